@@ -1,0 +1,89 @@
+"""Read a budget as users write it, and write sizes as users read them."""
+
+import math
+import numbers
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal
+
+from .errors import InputError
+
+_ACCEPTED = (
+    'give bytes (2**30, 6e9), a size ("6GiB", "500 MB", "800 B"),'
+    ' a share of the unplanned peak ("50%", 0.5), or "min"'
+)
+_UNITS = {"b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgtp", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+_TEXT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*(%|[a-z]*)", re.ASCII)
+_LARGEST_AMBIGUOUS = 100  # from 1 to here, a bare number could be bytes, a share or a percentage
+
+
+@dataclass(frozen=True)
+class Budget:
+    """An absolute size, a share of the unplanned peak, or with neither the lowest peak found."""
+
+    size: int | None = None
+    share: Fraction | None = None
+
+    def resolve(self, baseline_peak: int) -> int | Literal["min"]:
+        if self.share is not None:
+            return math.floor(self.share * baseline_peak)
+        return "min" if self.size is None else self.size
+
+
+def parse_budget(value: object, *, bare_integers: bool = False) -> Budget:
+    """Read `value`. With `bare_integers`, a whole number is a size however small it is."""
+    number, unit = _split(value)
+    if number is None:
+        return Budget()
+    if number <= 0:
+        raise InputError(f"the budget must be above zero, not {value!r}: {_ACCEPTED}")
+    if unit == "%":
+        return Budget(share=number / 100)
+    if unit:
+        if number * _UNITS[unit] < 1:
+            raise InputError(f"the budget {value!r} is less than one byte: {_ACCEPTED}")
+        return Budget(size=math.floor(number * _UNITS[unit]))
+    if number < 1:
+        return Budget(share=number)
+    if number <= _LARGEST_AMBIGUOUS and not (bare_integers and number.denominator == 1):
+        plain = f"{float(number):g}"
+        percent = "100" if number == 1 else plain
+        raise InputError(
+            f"the budget {value!r} could mean bytes or a share of the peak:"
+            f' write "{percent}%" for a share, or add a unit, as in "{plain} GiB" or "{plain} B"'
+        )
+    return Budget(size=math.floor(number))
+
+
+def _split(value: object) -> tuple[Fraction | None, str]:
+    """The number and its unit; no number for "min"."""
+    if isinstance(value, str):
+        text = value.strip().lower()
+        if text == "min":
+            return None, ""
+        match = _TEXT.fullmatch(text) if len(text) < 100 else None
+        if match is None:
+            raise InputError(f"cannot read the budget {value[:100]!r}: {_ACCEPTED}")
+        if match[2] not in ("", "%", *_UNITS):
+            raise InputError(f"the budget {value!r} has an unknown unit: {_ACCEPTED}")
+        return Fraction(match[1]), match[2]
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise InputError(f"the budget cannot be a {type(value).__name__}: {_ACCEPTED}")
+    if isinstance(value, numbers.Integral):
+        return Fraction(int(value)), ""
+    if not math.isfinite(value):
+        raise InputError(f"the budget must be finite, not {value!r}: {_ACCEPTED}")
+    return Fraction(repr(float(value))), ""
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(size) < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"

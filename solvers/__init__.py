@@ -1,0 +1,7 @@
+"""Rematerialization solvers on plain integers. Nothing here imports torch."""
+
+from .problem import Operator, Problem, Schedule
+from .result import Result
+from .simulator import Simulation, simulate
+
+__all__ = ["Operator", "Problem", "Result", "Schedule", "Simulation", "simulate"]
