@@ -1,7 +1,17 @@
 """Rematerialization solvers on plain integers. Nothing here imports torch."""
 
+from .api import SOLVERS, solve
 from .problem import Operator, Problem, Schedule
 from .result import Result
 from .simulator import Simulation, simulate
 
-__all__ = ["Operator", "Problem", "Result", "Schedule", "Simulation", "simulate"]
+__all__ = [
+    "SOLVERS",
+    "Operator",
+    "Problem",
+    "Result",
+    "Schedule",
+    "Simulation",
+    "simulate",
+    "solve",
+]

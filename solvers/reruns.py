@@ -1,0 +1,53 @@
+"""Turn a choice of what to keep into a schedule. Every method but annealing ends here."""
+
+from collections.abc import Iterable, Mapping, Set
+
+from .problem import Problem, Schedule
+
+
+def complete(problem: Problem, kept: Mapping[int, Set[int]]) -> Schedule:
+    """The schedule that holds only `kept[i]` after the first run of each operator i listed.
+
+    Anything else is made again just before it is needed, and is then held up to the next such
+    point. What cannot be made again, or takes no room, is held in any case.
+    """
+    operators, producers = problem.operators, problem.producers
+    always = [
+        not size or not operators[producer].rerunnable
+        for size, producer in zip(problem.sizes, producers, strict=True)
+    ]
+    schedule: list[int] = []
+    present: set[int] = set()
+
+    def provide(buffers: Iterable[int], before: int) -> None:
+        missing, reruns = list(buffers), []
+        while missing:
+            buffer = missing.pop()
+            if buffer not in present and not always[buffer] and producers[buffer] < before:
+                reruns.append(producers[buffer])
+                present.update(operators[reruns[-1]].outputs)
+                missing += operators[reruns[-1]].inputs
+        schedule.extend(sorted(reruns))
+
+    for index, operator in enumerate(operators):
+        results = problem.results if index + 1 == len(operators) else ()
+        provide([*operator.inputs, *kept.get(index, ()), *results], index)
+        schedule.append(index)
+        present.update(operator.outputs)
+        if index in kept:
+            present.intersection_update(kept[index])
+    return without_unread_reruns(problem, schedule)
+
+
+def without_unread_reruns(problem: Problem, schedule: list[int]) -> Schedule:
+    first_steps: dict[int, int] = {}
+    for step, index in enumerate(schedule):
+        first_steps.setdefault(index, step)
+    live, useful = set(problem.results), []
+    for step in reversed(range(len(schedule))):
+        operator = problem.operators[schedule[step]]
+        if first_steps[schedule[step]] == step or not live.isdisjoint(operator.outputs):
+            useful.append(schedule[step])
+            live.difference_update(operator.outputs)
+            live.update(operator.inputs)
+    return tuple(reversed(useful))

@@ -1,0 +1,96 @@
+"""What all the methods of one search share: the clock, the best plan and the best bound."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .problem import Problem, Schedule
+from .simulator import simulate
+
+_REPORT_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A valid schedule as the simulator priced it, and the methods that made it."""
+
+    schedule: Schedule
+    peak: int
+    cost: int
+    methods: tuple[str, ...]
+
+
+class Search:
+    """Collects the schedules and bounds that the methods offer.
+
+    `best` is the cheapest plan within the budget or, until there is one, the plan of lowest peak.
+    The clock only ever cuts a search short: how much work a method does is counted in moves,
+    nodes or iterations, so that one seed gives one plan.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        budget: int,
+        time_limit: float = 30.0,
+        seed: int = 0,
+        progress: Callable[[str], None] | None = None,
+    ) -> None:
+        self.problem, self.budget, self.seed = problem, budget, seed
+        self.time_limit = time_limit
+        self.deadline = time.monotonic() + time_limit
+        self.lower_bound, self.bounded_by = problem.base_cost, ""
+        self.impossible = False
+        self._progress, self._next_report = progress, 0.0
+        self.plain = self.best = self.price(problem.plain_schedule)
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0.0, self.deadline - time.monotonic())
+
+    @property
+    def fits(self) -> bool:
+        return self.best.peak <= self.budget
+
+    @property
+    def extra_cost(self) -> int | None:
+        """What the reruns of the best plan cost, if it fits."""
+        return self.best.cost - self.problem.base_cost if self.fits else None
+
+    @property
+    def gap(self) -> float:
+        if not self.fits:
+            return 1.0
+        return max(0, self.best.cost - self.lower_bound) / max(1, self.best.cost)
+
+    @property
+    def finished(self) -> bool:
+        return self.gap == 0 or not self.seconds_left
+
+    def price(self, schedule: Schedule, *methods: str) -> Plan:
+        simulation = simulate(self.problem, schedule)
+        return Plan(schedule, simulation.peak, simulation.cost, tuple(dict.fromkeys(methods)))
+
+    def offer(self, schedule: Schedule, *methods: str) -> Plan:
+        plan = self.price(schedule, *methods)
+        if self._rank(plan) < self._rank(self.best):
+            self.best = plan
+        return plan
+
+    def bound(self, extra_cost: int, method: str) -> None:
+        """Record a proof that the reruns of any plan cost at least `extra_cost`."""
+        if self.problem.base_cost + extra_cost > self.lower_bound:
+            self.lower_bound, self.bounded_by = self.problem.base_cost + extra_cost, method
+
+    def report(self, activity: str) -> None:
+        if self._progress is None or time.monotonic() < self._next_report:
+            return
+        self._next_report = time.monotonic() + _REPORT_SECONDS
+        if self.fits:
+            extra = self.best.cost / max(1, self.problem.base_cost) - 1
+            self._progress(f"{activity}: {extra:+.1%} cost, gap {self.gap:.1%}")
+        else:
+            self._progress(f"{activity}: peak at {self.best.peak / self.plain.peak:.0%}")
+
+    def _rank(self, plan: Plan) -> tuple[int, int]:
+        return max(plan.peak, self.budget), plan.cost
