@@ -1,0 +1,1 @@
+"""From a module and a call to a `Step`, on fake tensors."""

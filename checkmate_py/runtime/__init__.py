@@ -1,0 +1,1 @@
+"""The planned module: guards, the cache of plans, and the link to autograd."""

@@ -1,0 +1,286 @@
+"""Record the operators that run on fake tensors, by the storages that they read and write."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _torch, operators
+from ..errors import UnsupportedError
+from ..ir import Buffer, Call, Dim, Output, Ref, View, Write, map_leaves, tensors_in
+from .refusal import MOVE_IT_OUT, refusal
+from .shapes import expression, layout_of
+
+aten = torch.ops.aten
+
+_LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_IGNORED = ("prim", "profiler")
+_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
+
+
+class _Place(NamedTuple):
+    """Where a tensor lives: a storage, named by its first buffer, and the views from there."""
+
+    storage: Buffer
+    view: View | None
+
+
+class Recorder(_torch.TorchDispatchMode):
+    """Sits below autograd and autocast, and so sees exactly the operators that eager runs."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, fake_mode: _torch.FakeTensorMode) -> None:
+        super().__init__()
+        self.fake_mode = fake_mode
+        self.calls: list[Call] = []
+        self.sources: list[Buffer] = []
+        self.reals: list[Tensor | None] = []  # the real tensor of each source
+        self.fakes: list[Tensor] = []
+        self.edges: dict[int, Any] = {}  # where autograd would send each source's gradient
+        self.scopes = [""]
+        self.latest: dict[Buffer, Buffer] = {}  # the present version of each written storage
+        self.refused: UnsupportedError | None = None
+        self.reads_offsets = False
+        self.abstract = False
+        self._stand_ins: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
+        self._storages: dict[int, Buffer] = {}
+        self._places: dict[int, tuple[Tensor, _Place]] = {}
+        self._views: dict[tuple[Any, ...], View | None] = {}
+        self._uniform: set[Buffer] = set()
+
+    def refuse(self, cause: str, way_round: str = MOVE_IT_OUT) -> UnsupportedError:
+        """The error to raise. It is also kept, in case the user's code catches it."""
+        self.refused = self.refused or refusal(cause, way_round)
+        return self.refused
+
+    def stand_in(self, value: Any, geometry: tuple[Sequence[Dim], ...] | None = None) -> Any:
+        """The fake for a tensor from outside the step, which becomes a source."""
+        if not isinstance(value, Tensor) or getattr(value, "fake_mode", None) is self.fake_mode:
+            return value
+        known = self._stand_ins.get(id(value))
+        if known is not None and known[0]() is value:
+            return known[1]
+        with _torch.function_modes_off(), _torch.undisturbed(), torch.enable_grad():
+            self._check_source(value)
+            fake = self._fake_like(value, *(geometry or (value.shape, value.stride())))
+            buffer = Buffer(layout_of(fake), 0, source=len(self.sources))
+            self._own(fake, buffer)
+            if fake.requires_grad:
+                self.edges[len(self.sources)] = torch.autograd.graph.get_gradient_edge(fake)
+        self.sources.append(buffer)
+        self.reals.append(value)
+        self.fakes.append(fake)
+        self._stand_ins[id(value)] = weakref.ref(value), fake
+        return fake
+
+    def _check_source(self, tensor: Tensor) -> None:
+        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+            raise self.refuse("a lazy module has no weights yet", "Call the module once first.")
+        if not _torch.is_plain_tensor(tensor):
+            raise self.refuse(
+                f"it uses a tensor subclass, {type(tensor).__name__}", "Pass plain tensors."
+            )
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise self.refuse("it uses a sparse, nested or quantized tensor", "Use dense tensors.")
+        if tensor.device.type not in ("cpu", "cuda", "meta"):
+            raise self.refuse(f"it uses the device {tensor.device}", "Use the CPU or CUDA.")
+        self.abstract |= tensor.is_meta or isinstance(tensor, _torch.FakeTensor)
+
+    def _fake_like(self, real: Tensor, shape: Sequence[Dim], stride: Sequence[Dim]) -> Tensor:
+        # Meta tensors would pick kernels that no real device runs, so they stand in as CPU ones.
+        device = "cpu" if real.is_meta else real.device
+        offset = real.storage_offset()
+        with self.fake_mode:
+            fake = torch.empty_strided(shape, stride, dtype=real.dtype, device=device)
+            if offset and all(isinstance(dim, int) for dim in (*shape, *stride)):
+                length = offset + fake.untyped_storage().nbytes() // fake.element_size()
+                fake = fake.new_empty(length).as_strided(shape, stride, offset).detach()
+            if real.requires_grad and not real.is_leaf:
+                return _Computed.apply(fake.new_empty(0).requires_grad_(), [fake])
+            return fake.requires_grad_(real.requires_grad)
+
+    def new_tangent(self, output: Tensor) -> tuple[Tensor, Buffer]:
+        with self.fake_mode:
+            fake = torch.empty_like(output)
+        return fake, self._allocate(fake)
+
+    def ref(self, tensor: Tensor) -> Ref:
+        storage, view = self._place(tensor)
+        return Ref(self.latest.get(storage, storage), view)
+
+    def _place(self, tensor: Tensor) -> _Place:
+        if id(tensor) in self._places:
+            return self._places[id(tensor)][1]
+        # Autograd and `.data` make aliases without dispatching an operator.
+        storage = self._storages.get(_torch.storage_id(tensor))
+        key = _view_key(storage, tensor)
+        if storage is None or key not in self._views:
+            raise self.refuse("it makes a tensor in a way that bypasses torch's operators")
+        return _Place(storage, self._views[key])
+
+    def _own(self, tensor: Tensor, buffer: Buffer) -> None:
+        self._storages[_torch.storage_id(tensor)] = buffer
+        self._views[_view_key(buffer, tensor)] = None
+        self._places[id(tensor)] = tensor, _Place(buffer, None)
+
+    def _allocate(self, tensor: Tensor) -> Buffer:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise self.refuse(
+                "it makes a sparse or nested tensor", "Use dense ones: Embedding(sparse=False)."
+            )
+        buffer = Buffer(layout_of(tensor), expression(tensor.untyped_storage().nbytes()))
+        self._own(tensor, buffer)
+        return buffer
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, _torch.OpOverload):
+            raise self.refuse(f"it uses the higher-order operator {op.name()}")
+        if op.namespace in _IGNORED:
+            return op(*args, **kwargs)
+        if op.namespace in _COLLECTIVES:
+            raise self.refuse(f"it runs the collective {op}")
+        with _torch.function_modes_off():
+            if op in _LIFTS and not isinstance(args[0], _torch.FakeTensor):
+                return self._lift(op, args[0])
+            args, kwargs = map_leaves(self.stand_in, (args, kwargs))
+            return self._run(op, args, kwargs)
+
+    def _lift(self, op: Any, constant: Tensor) -> Tensor:
+        """`torch.tensor(...)` in forward: a constant, copied for each step since it may be edited."""
+        with _torch.undisturbed():
+            source = self.stand_in(constant.clone())
+        result = op(constant)
+        outputs = (Output(self._allocate(result)),)
+        self.calls.append(
+            Call(aten.clone.default, (self.ref(source),), {}, outputs, (), self.scopes[-1])
+        )
+        return result
+
+    def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorded = map_leaves(self._record_argument, (args, kwargs))
+        written = operators.written_arguments(op, args, kwargs)
+        if op is aten._local_scalar_dense.default and self._never_true(recorded[0][0]):
+            return False
+        result = self._compute(op, args, kwargs)
+        if torch.Tag.inplace_view in op.tags:
+            self._reshape_in_place(op, args[0], *recorded)
+        elif op.is_view or (not written and self._aliases(result, args)):
+            self._record_views(op, args[0], *recorded, result)
+        elif written or result is None or any(tensors_in(result)):
+            self._record_call(op, *recorded, written, result)
+        return result
+
+    def _record_argument(self, value: Any) -> Any:
+        return self.ref(value) if isinstance(value, Tensor) else expression(value)
+
+    def _compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except _torch.DataDependentOutputException:
+            raise self.refuse(
+                "Python reads a tensor's value, as `if tensor:` and `.item()` do",
+                f"Use tensor operators such as torch.where. {MOVE_IT_OUT}",
+            ) from None
+        except _torch.DynamicOutputShapeException:
+            raise self.refuse(
+                f"the shape of the result of {op} depends on tensor values",
+                f"Use a mask of fixed shape, with torch.where. {MOVE_IT_OUT}",
+            ) from None
+        except (_torch.UnsupportedOperatorException, _torch.UnsupportedFakeTensorException):
+            raise self.refuse(
+                f"{op} cannot run on fake tensors",
+                "Give it a shape function with torch.library.register_fake.",
+            ) from None
+
+    def _never_true(self, ref: Ref) -> bool:
+        """Whether this is `torch.rand(()) < 0`, as layer drop asks even when it is switched off."""
+        last = self.calls[-1] if self.calls else None
+        return (
+            last is not None
+            and last.op is aten.lt.Scalar
+            and last.made == [ref.buffer]
+            and last.args[0].buffer in self._uniform
+            and last.args[1] == 0
+        )
+
+    def _aliases(self, result: Any, args: tuple[Any, ...]) -> bool:
+        """Whether the operator returned views without declaring it, as `_unsafe_view` does."""
+        found = [_torch.storage_id(t) for _, t in tensors_in(result) if t.layout == torch.strided]
+        if not (found and args and isinstance(args[0], Tensor)):
+            return False
+        return set(found) == {_torch.storage_id(args[0])}
+
+    def _record_views(
+        self, op: Any, base: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        storage, parent = self._place(base)
+        self.reads_offsets |= storage.source is not None and op is aten.as_strided.default
+        for path, tensor in tensors_in(result):
+            view = View(parent, op, args[1:], kwargs, path[0] if path else None, layout_of(tensor))
+            shared = self._views.setdefault(_view_key(storage, tensor), view)
+            self._storages.setdefault(_torch.storage_id(tensor), storage)
+            self._places[id(tensor)] = tensor, _Place(storage, shared)
+
+    def _reshape_in_place(
+        self, op: Any, tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """`x.unsqueeze_(0)` and its kind: the same Python object now names a view."""
+        name = op.__name__.partition(".")[0]
+        view_op = operators.sibling(op, name.removesuffix("_"))
+        if view_op is None or not view_op.is_view or any(tensor is fake for fake in self.fakes):
+            raise self.refuse(f"{name} changes a tensor's shape or storage in place")
+        self._places.setdefault(
+            id(tensor), (tensor, _Place(self._storage_of(args[0]), args[0].view))
+        )
+        self._record_views(view_op, tensor, args, kwargs, tensor)
+
+    def _storage_of(self, ref: Ref) -> Buffer:
+        return next((first for first, now in self.latest.items() if now is ref.buffer), ref.buffer)
+
+    def _record_call(
+        self,
+        op: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        written: list[Tensor],
+        result: Any,
+    ) -> None:
+        writes = {}
+        for tensor in written:
+            storage, view = self._place(tensor)
+            before = self.latest.get(storage, storage)
+            if Ref(before, view).layout.shape != layout_of(tensor).shape:
+                raise self.refuse(f"{op} resizes its `out` tensor", "Use the operator's result.")
+            writes[storage] = Write(before, replace(before))
+        self.latest.update({storage: write.after for storage, write in writes.items()})
+        outputs = []
+        for path, tensor in tensors_in(result):
+            if tensor.layout != torch.strided or _torch.storage_id(tensor) not in self._storages:
+                outputs.append(Output(self._allocate(tensor), path))
+            elif not any(_torch.storage_id(tensor) == _torch.storage_id(each) for each in written):
+                raise self.refuse(f"{op} returns both new tensors and views")
+        if op is aten.rand.default:
+            self._uniform.add(outputs[0].buffer)
+        call = Call(op, args, kwargs, tuple(outputs), tuple(writes.values()), self.scopes[-1])
+        self.on_call(call)
+        self.calls.append(call)
+
+    def on_call(self, call: Call) -> None:
+        """Replaced by the sandbox, which checks each call as it is recorded."""
+
+
+class _Computed(torch.autograd.Function):
+    """Gives a tensor a history, so that it may be edited in place like the real one."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor, boxed: list[Tensor]) -> Tensor:
+        return boxed[0]
+
+
+def _view_key(storage: Buffer | None, tensor: Tensor) -> tuple[Any, ...]:
+    return storage, layout_of(tensor), tensor.is_conj(), tensor.is_neg()

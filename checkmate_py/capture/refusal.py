@@ -1,0 +1,36 @@
+"""Errors that point at the user's own line."""
+
+import os
+import traceback
+from collections.abc import Iterable
+
+import torch
+
+from ..errors import InputError, UnsupportedError
+
+_OURS = os.path.dirname(os.path.dirname(__file__))
+_NOT_THE_USERS = tuple(
+    folder + os.sep for folder in (_OURS, os.path.dirname(torch.__file__))
+) + tuple(
+    os.path.join(os.path.dirname(os.__file__), name) for name in ("contextlib.py", "unittest")
+)
+
+MOVE_IT_OUT = "Do that outside the planned module, or plan a submodule that does not do it."
+
+
+class RejectedCallError(InputError, RuntimeError):
+    """The module itself raises on these inputs. Like torch's own errors, it is a RuntimeError."""
+
+
+def refusal(cause: str, way_round: str, error: BaseException | None = None) -> UnsupportedError:
+    """An error naming the user's line: where `error` was raised, or else where we are now."""
+    frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
+    return UnsupportedError(f"cannot plan this step: {cause}{users_line(frames)}. {way_round}")
+
+
+def users_line(frames: Iterable[traceback.FrameSummary]) -> str:
+    for frame in reversed(list(frames)):
+        if not frame.filename.startswith(_NOT_THE_USERS):
+            code = f": {frame.line}" if frame.line else ""
+            return f" ({frame.filename}, line {frame.lineno}{code})"
+    return ""

@@ -1,0 +1,143 @@
+"""Input dimensions that vary from call to call, as symbols."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import sympy
+import torch
+
+from .. import _torch
+from ..ir import Dim, Layout
+from .tree import SYMBOLIC
+
+Geometry = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
+"""The shape and the strides of each tensor argument of a call."""
+
+
+def expression(value: Any) -> Any:
+    """A symbolic number as a sympy expression, or as a plain number if it is known."""
+    if not isinstance(value, SYMBOLIC):
+        return value
+    expr = value.node.expr
+    return expr if expr.free_symbols else value.node.pytype(expr)
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return Layout(
+        tuple(map(expression, tensor.shape)),
+        tuple(map(expression, tensor.stride())),
+        expression(tensor.storage_offset()),
+        tensor.dtype,
+        tensor.device,
+    )
+
+
+@lru_cache(maxsize=4096)
+def compile_expression(expr: Any, symbols: tuple[Any, ...]) -> Callable[..., Any]:
+    names = ", ".join(map(str, symbols))
+    code = _torch.PythonPrinter().doprint(expr)
+    function = eval(f"lambda {names}: {code}", {"math": math, "torch": torch})
+    function.__name__ = "dimension"
+    return function
+
+
+class Sizes:
+    """Evaluates expressions at one value of each symbol."""
+
+    def __init__(self, symbols: tuple[Any, ...] = (), values: tuple[int, ...] = ()) -> None:
+        self.symbols, self.values = symbols, values
+        self._known: dict[Any, Any] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if not isinstance(value, sympy.Basic):
+            return value
+        if value not in self._known:
+            self._known[value] = compile_expression(value, self.symbols)(*self.values)
+        return self._known[value]
+
+    def layout(self, layout: Layout) -> Layout:
+        if not self.symbols:
+            return layout
+        shape, stride = tuple(map(self, layout.shape)), tuple(map(self, layout.stride))
+        return Layout(shape, stride, self(layout.offset), layout.dtype, layout.device)
+
+
+class Shapes:
+    """The geometries that a capture holds for: `geometry` alone, or with the dimensions in which
+    it differs from any of `earlier` left free."""
+
+    def __init__(self, geometry: Geometry, earlier: Sequence[Geometry] = ()) -> None:
+        self.examples = (geometry, *earlier)
+        self.shape_env = None
+        if earlier:
+            self.shape_env = _torch.ShapeEnv(
+                allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
+            )
+        self._by_history: dict[tuple[int, ...], Any] = {}
+        self._places: dict[Any, tuple[int, int, int]] = {}
+        self.arguments = [self._argument(index) for index in range(len(geometry))]
+        self.symbols = tuple(self._places)
+        self._expected = [
+            [[expression(dim) for dim in part] for part in argument] for argument in self.arguments
+        ]
+        self._conditions: list[Any] = []
+
+    def _history(self, index: int, part: int, axis: int) -> tuple[int, ...]:
+        return tuple(example[index][part][axis] for example in self.examples)
+
+    def _dimension(self, *place: int) -> Dim:
+        """Dimensions that have always been equal share a symbol. Torch specializes 0 and 1."""
+        index, part, axis = place
+        history = self._history(index, part, axis)
+        if self.shape_env is None or len(set(history)) == 1 or history[0] < 2:
+            return history[0]
+        if history not in self._by_history:
+            symbol = _torch.new_symbol(self.shape_env, history[0], f"size{len(self._places)}")
+            self._by_history[history] = symbol
+            self._places[symbol.node.expr] = index, part, axis
+        return self._by_history[history]
+
+    def _argument(self, index: int) -> tuple[list[Dim], list[Dim]]:
+        sizes, strides = self.examples[0][index]
+        shape = [self._dimension(index, 0, axis) for axis in range(len(sizes))]
+        stride: list[Dim] = list(strides)
+        dense, dense_history = 1, [1] * len(self.examples)
+        for axis in sorted(range(len(sizes)), key=lambda axis: (strides[axis], -axis)):
+            history = self._history(index, 1, axis)
+            if history[0] == 0:
+                continue
+            packed = list(history) == dense_history
+            stride[axis] = dense if packed else self._dimension(index, 1, axis)
+            dense = stride[axis] * shape[axis]
+            lengths = self._history(index, 0, axis)
+            dense_history = [step * length for step, length in zip(history, lengths, strict=True)]
+        return shape, stride
+
+    def collect_conditions(self) -> None:
+        """Take in what tracing has assumed about the symbols so far."""
+        if (env := self.shape_env) is None:
+            return
+        conditions = [guard.expr for guard in env.guards]
+        conditions += [
+            each.expr for group in env.deferred_runtime_asserts.values() for each in group
+        ]
+        conditions += [sympy.Eq(old, new) for old, new in env.replacements.items()]
+        conditions += [symbol >= 2 for symbol in self.symbols]
+        known = set(self.symbols)
+        self._conditions = [each for each in conditions if each.free_symbols <= known]
+
+    def holds(self, sizes: Sizes) -> bool:
+        return all(map(sizes, self._conditions))
+
+    def match(self, geometry: Geometry) -> Sizes | None:
+        """The symbols' values in `geometry`, if the capture holds for it."""
+        if not self.symbols:
+            return Sizes() if geometry == self.examples[0] else None
+        values = tuple(geometry[index][part][axis] for index, part, axis in self._places.values())
+        if min(values) < 2:
+            return None
+        sizes = Sizes(self.symbols, values)
+        expected = tuple(tuple(tuple(map(sizes, part)) for part in each) for each in self._expected)
+        return sizes if expected == geometry and self.holds(sizes) else None

@@ -1,0 +1,188 @@
+"""A training step as a list of operator calls over storages.
+
+A `Buffer` is one version of a storage: an in-place edit reads one buffer and makes another, so no
+buffer ever changes and any call can be repeated. A tensor is a `Ref`: a buffer, and the chain of
+views that leads from it. Views own no memory, so they are not calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+Dim: TypeAlias = Any
+"""An int, or a sympy expression in the input dimensions that vary."""
+
+
+class Layout(NamedTuple):
+    shape: tuple[Dim, ...]
+    stride: tuple[Dim, ...]
+    offset: Dim
+    dtype: torch.dtype
+    device: torch.device
+
+    def same_order(self, other: Layout) -> bool:
+        """Whether both place the same elements at the same distances."""
+        return self.shape == other.shape and all(
+            size == 1 or a == b
+            for size, a, b in zip(self.shape, self.stride, other.stride, strict=True)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """`layout` is that of the tensor that owns the storage. A `source` existed before the step."""
+
+    layout: Layout
+    nbytes: Dim
+    source: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """`op(parent, *args, **kwargs)`, or item `index` of it. With no parent it views the buffer."""
+
+    parent: View | None
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    index: int | None
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Ref:
+    buffer: Buffer
+    view: View | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return self.view.layout if self.view else self.buffer.layout
+
+
+class Write(NamedTuple):
+    before: Buffer
+    after: Buffer
+
+
+class Output(NamedTuple):
+    """A new buffer, and the indices that lead to it in what the operator returns."""
+
+    buffer: Buffer
+    path: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One operator on `Ref`s and constants. `scope` is the submodule that called it.
+
+    `twin` is the same operator in its other form. For a call that writes its first argument, it
+    is the form that returns a new tensor; for any other, the form that writes its first argument.
+    """
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    outputs: tuple[Output, ...] = ()
+    writes: tuple[Write, ...] = ()
+    scope: str = ""
+    rerunnable: bool = True
+    twin: Any = None
+
+    @cached_property
+    def refs(self) -> tuple[Ref, ...]:
+        return tuple(leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Ref))
+
+    @property
+    def name(self) -> str:
+        return str(self.op.__name__).partition(".")[0]
+
+    @property
+    def made(self) -> list[Buffer]:
+        return [output.buffer for output in self.outputs] + [write.after for write in self.writes]
+
+    @property
+    def device(self) -> torch.device:
+        buffers = self.made + [ref.buffer for ref in self.refs]
+        return buffers[0].layout.device if buffers else torch.device("cpu")
+
+    def reading(self, renamed: dict[Buffer, Buffer]) -> Call:
+        """This call, with some of the buffers that it reads replaced."""
+        if not any(ref.buffer in renamed for ref in self.refs):
+            return self
+
+        def rename(leaf: Any) -> Any:
+            if isinstance(leaf, Ref) and leaf.buffer in renamed:
+                return Ref(renamed[leaf.buffer], leaf.view)
+            return leaf
+
+        args, kwargs = map_leaves(rename, (self.args, self.kwargs))
+        writes = tuple(Write(renamed.get(old, old), new) for old, new in self.writes)
+        return replace(self, args=args, kwargs=kwargs, writes=writes)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Forward, and backward for one choice of the outputs that get a gradient.
+
+    The first `differentiable` of `outputs` require grad. `tangents` maps an output to the buffer
+    of its incoming gradient, and `gradients` maps a source to the gradient that it receives.
+    """
+
+    sources: tuple[Buffer, ...]
+    symbols: tuple[Any, ...]
+    forward: tuple[Call, ...]
+    outputs: tuple[Ref, ...]
+    differentiable: int
+    tangents: dict[int, Buffer]
+    backward: tuple[Call, ...]
+    gradients: dict[int, Ref]
+
+    @cached_property
+    def calls(self) -> tuple[Call, ...]:
+        """Forward, then a boundary that trades the outputs for their gradients, then backward."""
+        tangents = tuple(Output(buffer) for buffer in self.tangents.values())
+        turn = Call(boundary, self.outputs, outputs=tangents, rerunnable=False)
+        return (*self.forward, turn, *self.backward)
+
+    @cached_property
+    def written_sources(self) -> frozenset[int]:
+        sources = (write.before.source for call in self.calls for write in call.writes)
+        return frozenset(source for source in sources if source is not None)
+
+
+def boundary(*outputs: Any) -> None:
+    """Marks where forward ends and backward begins."""
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    if isinstance(value, (tuple, list)):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple([map_leaves(function, item) for item in value])
+    if isinstance(value, list):
+        return [map_leaves(function, item) for item in value]
+    if isinstance(value, dict):
+        return {key: map_leaves(function, item) for key, item in value.items()}
+    return function(value)
+
+
+def tensors_in(value: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """The tensors in what an operator returned, each with the indices that lead to it."""
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif isinstance(value, (tuple, list)):
+        for index, item in enumerate(value):
+            yield from tensors_in(item, (*path, index))

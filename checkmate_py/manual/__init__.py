@@ -1,0 +1,1 @@
+"""Checkpointing by hand: regions, offload and sequences."""

@@ -1,0 +1,115 @@
+"""Judge a step by torch's own profiler and by eager, with none of the planner's accounting."""
+
+import copy
+import gc
+from itertools import accumulate
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import checkmate_py
+
+
+def peak_bytes(step, device="cpu"):
+    """The most that `step` holds at once. It must not free tensors older than itself."""
+    gc.collect(1)
+    if torch.device(device).type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        start = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - start
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
+        step()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate((e.nbytes() for e in events if e.name() == "[memory]"), initial=0))
+
+
+def snapshot(module, returned, inputs=()):
+    """All that a user can see after a step, by name."""
+    seen = {"random state": torch.get_rng_state()}
+    seen.update((f"result {i}", leaf) for i, leaf in enumerate(tree_leaves(returned)))
+    seen.update((f"{name}.grad", each.grad) for name, each in module.named_parameters())
+    seen.update(module.state_dict())
+    for i, tensor in enumerate(t for t in tree_leaves(inputs) if torch.is_tensor(t)):
+        seen.update(
+            {f"input {i}": tensor, f"input {i}.grad": tensor.grad if tensor.is_leaf else None}
+        )
+    return {name: v.detach().clone() if torch.is_tensor(v) else v for name, v in seen.items()}
+
+
+def differences(want, got, tolerance=1e-5):
+    """The names whose values differ, relative to each tensor's largest magnitude."""
+
+    def same(a, b):
+        if not (torch.is_tensor(a) and torch.is_tensor(b)):
+            return type(a) is type(b) and a == b
+        if a.shape != b.shape or a.dtype != b.dtype:
+            return False
+        if not a.is_floating_point() or not a.numel():
+            return torch.equal(a, b)
+        return bool((a - b).abs().max() <= tolerance * a.abs().max() + 1e-8)
+
+    return [name for name in want | got if not same(want.get(name, ...), got.get(name, ...))]
+
+
+def train_step(module, *args, **kwargs):
+    """Forward, then backward from every output that requires grad."""
+    result = module(*args, **kwargs)
+    outputs = [t for t in tree_leaves(result) if torch.is_tensor(t) and t.requires_grad]
+    sum(output.float().square().mean() for output in outputs).backward()
+    return result
+
+
+def step_peak(module, *args, **kwargs):
+    """The measured peak of one step, with no loss outside the module."""
+
+    def step():
+        result = module(*args, **kwargs)
+        outputs = [t for t in tree_leaves(result) if torch.is_tensor(t) and t.requires_grad]
+        torch.autograd.backward(outputs, gradients or [torch.ones_like(t) for t in outputs])
+        return outputs
+
+    gradients = None
+    gradients = [torch.ones_like(output) for output in step()]
+    module.zero_grad()
+    for tensor in tree_leaves((args, kwargs)):
+        if torch.is_tensor(tensor):
+            tensor.grad = None
+    peak = peak_bytes(step, gradients[0].device)
+    module.zero_grad()
+    return peak
+
+
+def solve(module, budget, *args, solver="anneal", **options):
+    """A quick, repeatable plan. With no `args` it is made on the first call."""
+    options = {"costs": "estimate", "time_limit": 2, "example_inputs": args or None} | options
+    return checkmate_py.solve(module, budget, solver, **options)
+
+
+def assert_like_eager(module, args, use=train_step, budget="80%", tolerance=1e-5, **options):
+    """Use a planned and a plain copy of `module` alike. Return the planned one."""
+    seen = []
+    for plan in (False, True):
+        original, inputs = copy.deepcopy((module, args))
+        used = solve(original, budget, **options) if plan else original
+        torch.manual_seed(1)
+        seen.append(snapshot(original, use(used, *inputs), inputs))
+    assert differences(*seen, tolerance) == []
+    return used
+
+
+def recomputed(plan):
+    return [node for node in plan.graph_module.graph.nodes if "recompute_of" in node.meta]
+
+
+def mlp(depth=6, width=32, extra=lambda: ()):
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.Linear(width, width), nn.GELU(), *extra()) for _ in range(depth))
+    return nn.Sequential(*blocks)
+
+
+def rows(count=512, width=32, requires_grad=False):
+    generator = torch.Generator().manual_seed(count)
+    return torch.randn(count, width, generator=generator).requires_grad_(requires_grad)
