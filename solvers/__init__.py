@@ -1,6 +1,7 @@
 """Rematerialization solvers on plain integers. Nothing here imports torch."""
 
 from .api import SOLVERS, solve
+from .graph_files import read_graph
 from .problem import Operator, Problem, Schedule
 from .result import Result
 from .simulator import Simulation, simulate
@@ -12,6 +13,7 @@ __all__ = [
     "Result",
     "Schedule",
     "Simulation",
+    "read_graph",
     "simulate",
     "solve",
 ]

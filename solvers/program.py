@@ -18,7 +18,7 @@ import numpy as np
 
 from .bounds import last_reads
 from .problem import Problem, Schedule
-from .reruns import complete
+from .reruns import complete_cuts
 from .rows import FALSE, TRUE, RowBuilder
 
 
@@ -67,7 +67,7 @@ class Program:
             cut: {buffer for buffer, literal in keep.items() if literal == TRUE or chosen[literal]}
             for cut, keep in zip(self.cuts, self.keep, strict=True)
         }
-        return complete(self.problem, kept)
+        return complete_cuts(self.problem, kept)
 
     def encode(self, schedule: Schedule) -> np.ndarray:
         """The values that describe `schedule`, whose first runs are in order."""

@@ -3,9 +3,29 @@
 from collections.abc import Iterable, Mapping, Set
 
 from .problem import Problem, Schedule
+from .simulator import simulate
 
 
-def complete(problem: Problem, kept: Mapping[int, Set[int]]) -> Schedule:
+def forward_length(problem: Problem) -> int:
+    """Where backward starts or, if the problem does not say, just after the plain peak."""
+    if problem.backward_start is not None:
+        return problem.backward_start
+    memory = simulate(problem, problem.plain_schedule).memory
+    return memory.index(max(memory)) + 1 if memory else 0
+
+
+def complete(problem: Problem, kept_buffers: Iterable[int]) -> Schedule:
+    """The schedule whose forward hands backward only `kept_buffers`.
+
+    Backward makes any other buffer again just before it first needs it, and holds it to its last
+    use. Results, and buffers that cannot be made again, are kept in any case.
+    """
+    last = forward_length(problem) - 1
+    made = {buffer for operator in problem.operators[: last + 1] for buffer in operator.outputs}
+    return complete_cuts(problem, {last: made & {*kept_buffers, *problem.results}})
+
+
+def complete_cuts(problem: Problem, kept: Mapping[int, Set[int]]) -> Schedule:
     """The schedule that holds only `kept[i]` after the first run of each operator i listed.
 
     Anything else is made again just before it is needed, and is then held up to the next such
