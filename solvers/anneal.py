@@ -9,6 +9,7 @@ It is not confined to Checkmate's form, and it is the only method that reorders 
 proves nothing: a plan of its own is known to be optimal only if it reruns nothing that costs.
 """
 
+import functools
 import math
 import random
 
@@ -17,7 +18,7 @@ import numpy as np
 from . import timeline
 from .bounds import least_peak
 from .moves import sweep
-from .problem import Problem
+from .problem import Operator, Problem
 from .search import Plan, Search
 
 _LARGEST_TOTAL = 2**61  # sizes are scaled so that no sum overflows
@@ -114,6 +115,13 @@ class Annealer:
         extra = float(reruns @ operators["cost"])
         saved = max(1, (self.search.plain.peak - plan.peak) // self._unit)
         return extra / reruns.sum(), extra / saved * 0.5
+
+
+@functools.cache
+def warm_up() -> None:
+    """Compile the moves, or load them from Numba's cache."""
+    search = Search(Problem((Operator("only", 1, (), (0,)),), (1,)), 0, math.inf)
+    Annealer(search).polish(search.plain)
 
 
 def _tabulate(problem: Problem, unit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

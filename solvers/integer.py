@@ -1,60 +1,81 @@
-"""Drive an integer solver: the merged program with more and more cuts, then the exact one.
+"""Drive an integer solver: the merged program, with more cuts wherever its plan overshoots.
 
 A plan is proved optimal when a program's bound reaches its cost. That is the rule for graphs of a
 few dozen operators and the exception beyond, where the search stops at a small gap. Near the lowest
-possible peak the memory between cuts decides, and the merged bound is loose.
+possible peak the memory between cuts decides, and the bound rises only slowly.
 """
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable
 
-from .bounds import least_memory
-from .program import Program, choose_cuts
+from .program import Program, first_cuts, overshooting_cuts
 from .rows import Answer, Backend, Request
-from .search import Plan, Search
-from .simulator import simulate
+from .search import SMALL_GAP, Plan, Search
 
-SMALL_GAP = 0.003
+EXACT_OPERATORS = 60
+_COVER_ROUNDS = 8
 
 
-def solve_merged(search: Search, backend: Backend, polish: Callable[[Plan], None]) -> None:
+def solve_integer(
+    search: Search, backend: Backend, polish: Callable[[Plan], None] | None = None
+) -> None:
     problem = search.problem
-    excess = [held - search.budget for held in simulate(problem, problem.plain_schedule).memory]
-    cuts = choose_cuts(excess, least_memory(problem), 8)
-    program = Program(problem, search.budget, cuts, proceed=lambda: search.seconds_left)
-    plan = solve_program(search, backend, program, len(problem.operators) / 400, SMALL_GAP)
-    if plan is not None and not search.finished:
-        polish(plan)
+    size = len(problem.operators)
+    is_small = size <= EXACT_OPERATORS
+    cuts = set(first_cuts(problem, search.budget, 8))
+    for _ in range(12):
+        if search.finished or search.impossible or (search.close_enough and not is_small):
+            return
+        program = Program(problem, search.budget, cuts, proceed=lambda: search.seconds_left)
+        plan = solve_program(search, backend, program, 5, 0 if is_small else SMALL_GAP / 2)
+        if plan is None or plan.peak <= search.budget:
+            return
+        if polish is not None and not search.finished:
+            polish(plan)
+        more = overshooting_cuts(problem, plan.schedule, search.budget, 4) - cuts
+        if not more:
+            return
+        cuts |= more
 
 
 def solve_program(
     search: Search, backend: Backend, program: Program, effort: float, gap: float = 0.0
 ) -> Plan | None:
-    """Offer the search a program's bound and its best solution, which is also returned."""
-    if not program.built:
-        return None
+    """Offer the search a program's bound and its best solution, which is also returned.
+
+    Sizes are rounded down, so that the bound holds. A solution that fits only thanks to that is
+    ruled out by a row of its own, and in the end by rounding up, which bounds nothing.
+    """
     plan = None
-    for cautious in (False, True):
-        extra = search.extra_cost
-        rows = program.rows.scaled(backend.max_weight, backend.max_cost, None, cautious)
+    for attempt in range(_COVER_ROUNDS + 1):
+        if not program.built or not search.seconds_left:
+            break
+        extra, cautious = search.extra_cost, attempt == _COVER_ROUNDS
+        rows = program.rows.scaled(backend.max_weight, backend.max_cost, extra, cautious)
         request = Request(
             search,
             effort,
             cutoff=None if extra is None else -(-extra // rows.cost_unit),
-            tolerance=int(gap * search.best.cost / rows.cost_unit),
+            tolerance=int(gap * search.best.cost) // rows.cost_unit,
             hint=program.encode(search.best.schedule) if search.fits else None,
         )
-        answer = (
-            Answer(None, math.inf) if program.rows.contradicted else backend.solve(rows, request)
-        )
-        if answer.values is not None:
-            plan = search.offer(program.decode(answer.values), backend.name)
-        if not cautious:
-            if answer.bound == math.inf:
-                search.impossible = True
-            else:
-                search.bound(int(answer.bound) * rows.cost_unit, backend.name)
-        if not (program.exact and rows.rounded and plan and plan.peak > search.budget):
+        if program.rows.contradicted:
+            answer = Answer(None, math.inf)
+        else:
+            answer = backend.solve(rows, request)
+        if not cautious and answer.bound < math.inf:
+            search.bound(int(answer.bound) * rows.cost_unit, backend.name)
+        elif not cautious and extra is not None:  # the best plan is not of Checkmate's form
+            search.bound(extra, backend.name)
+        elif not cautious:
+            search.impossible = True
+        if answer.values is None:
+            break
+        plan = search.offer(program.decode(answer.values), backend.name)
+        if gap or search.finished:
+            break
+        # Costs are cut to that of the best plan, so a much better plan allows a finer unit.
+        is_coarse = rows.rounded_costs and search.fits and search.extra_cost != extra
+        if not program.rows.exclude_overflows(answer.values) and not is_coarse:
             break
     return plan

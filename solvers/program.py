@@ -6,20 +6,21 @@ cut to the next. `keep[k][b]` (the paper's S) says that buffer b is alive at cut
 `rerun[k][i]` (its R) that operator i is rerun in the stage after it.
 
 The exact program cuts after every operator and bounds the memory of every step: its solutions are
-the schedules of Checkmate's form. The merged program has a few cuts and bounds memory only there.
-Every schedule gives a solution of it at no more than its cost, so its optimum is a lower bound,
-but its solutions may overshoot between the cuts.
+the schedules of Checkmate's form. The merged program has a few cuts, and bounds memory only there
+and between two that are neighbours. Every such schedule gives a solution of it at no more than its
+cost, so its optimum is a lower bound, but its solutions may overshoot between the cuts.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from .bounds import last_reads
+from .bounds import last_reads, least_memory
 from .problem import Problem, Schedule
 from .reruns import complete_cuts
 from .rows import FALSE, TRUE, RowBuilder
+from .simulator import simulate
 
 
 class Program:
@@ -34,18 +35,15 @@ class Program:
         problem: Problem,
         budget: int,
         cuts: Iterable[int] | None = None,
-        strengthen: bool = True,
         proceed: Callable[[], object] = lambda: True,
     ) -> None:
-        self.problem, self.budget, self.exact = problem, budget, cuts is None
+        self.problem, self.budget = problem, budget
         self.cuts = sorted(problem.plain_schedule if cuts is None else set(cuts))
         self.rows = RowBuilder()
         self.keep: list[dict[int, int]] = [{} for _ in self.cuts]
         self.rerun: list[dict[int, int]] = [{} for _ in self.cuts]
         self._last_read = last_reads(problem)
-        self._unions: list[
-            tuple[int, int, int]
-        ] = []  # a variable, and the two that it is the OR of
+        self._unions: list[tuple[int, int, int]] = []  # a variable is the OR of two others
         self.built = False
         later: dict[int, int] = {}
         for stage in reversed(range(len(self.cuts))):
@@ -54,9 +52,8 @@ class Program:
             self._add_variables(stage)
             self._add_dependencies(stage)
             self._bound_cut(stage)
-            if strengthen:
-                later = self._strengthen(stage, later)
-            if self.exact and stage + 1 < len(self.cuts):
+            later = self._strengthen(stage, later)
+            if self.cuts[stage + 1 : stage + 2] == [self.cuts[stage] + 1]:
                 self._bound_reruns(stage)
         self.built = True
 
@@ -200,15 +197,31 @@ class Program:
         return union
 
 
-def choose_cuts(excess: Sequence[int], own: Sequence[int], count: int) -> list[int]:
-    """Up to `count` cuts, from the peak on, where the plain schedule has `excess` over the budget.
+def first_cuts(problem: Problem, budget: int, count: int) -> list[int]:
+    """Up to `count` cuts, from the peak on, where the plain schedule is over the budget.
 
     The stretch is divided evenly, and each part gives the step that leaves the least room: the one
-    with the most excess and the most memory that it cannot do without (`own`).
+    with the most memory in all, and the most that it cannot do without.
     """
-    peak = max(range(len(excess)), key=excess.__getitem__)
-    over = [step for step in range(peak + 1, len(excess)) if excess[step] > 0]
+    memory, own = simulate(problem, problem.plain_schedule).memory, least_memory(problem)
+    peak = memory.index(max(memory))
+    over = [step for step in range(peak + 1, len(memory)) if memory[step] > budget]
     if len(over) < count:
         return [peak, *over]
     parts = np.array_split(over, count)[1:]
-    return [peak, *(max(part.tolist(), key=lambda t: excess[t] + own[t]) for part in parts)]
+    return [peak, *(max(part.tolist(), key=lambda t: memory[t] + own[t]) for part in parts)]
+
+
+def overshooting_cuts(problem: Problem, schedule: Schedule, budget: int, count: int) -> set[int]:
+    """The cuts that bound the worst step of `schedule` in each of `count` stretches.
+
+    A first run needs the cut after it. A rerun needs the cuts on both sides.
+    """
+    over, first_runs = [], 0
+    for index, held in zip(schedule, simulate(problem, schedule).memory, strict=True):
+        if held > budget:
+            last = min(first_runs, len(problem.operators) - 1)
+            over.append((held, (index,) if index == first_runs else (last - 1, last)))
+        first_runs += index == first_runs
+    stride = max(1, -(-len(over) // count))
+    return {cut for at in range(0, len(over), stride) for cut in max(over[at : at + stride])[1]}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..errors import CheckmateError
 from .search import Search
 
 # A literal is a column's index, or one of these constants.
@@ -17,8 +18,8 @@ class Rows:
     """Minimize `costs · x`. Row r says `weights[s:e] · x[columns[s:e]] ≤ limits[r]`, where s and
     e are `starts[r]` and `starts[r + 1]`.
 
-    `cost_unit` times the objective is at most the true cost. `rounded` says whether a memory row
-    lost precision.
+    `cost_unit` times the objective is at most the true cost. `rounded_costs` says whether it can
+    be less.
     """
 
     costs: np.ndarray
@@ -27,7 +28,12 @@ class Rows:
     weights: np.ndarray
     limits: np.ndarray
     cost_unit: int
-    rounded: bool
+    rounded_costs: bool
+
+    @property
+    def row_indices(self) -> np.ndarray:
+        """For each weight, its row."""
+        return np.repeat(np.arange(len(self.limits)), np.diff(self.starts))
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ class Backend:
     max_cost: int
 
 
-class SolverError(Exception):
+class SolverError(CheckmateError):
     """A back end is missing or has crashed."""
 
 
@@ -113,6 +119,19 @@ class RowBuilder:
         elif sum(weights.values()) > limit:
             self._knapsacks.append((weights, limit))
 
+    def exclude_overflows(self, values: np.ndarray) -> bool:
+        """Rule out each choice in `values` that breaks a memory row, and say if there was one."""
+        found = False
+        for row, limit in self._knapsacks.copy():
+            chosen = sorted((column for column in row if values[column]), key=row.__getitem__)
+            excess = sum(row[column] for column in chosen) - limit
+            if excess > 0:
+                while row[chosen[0]] < excess:
+                    excess -= row[chosen.pop(0)]
+                self.at_most(((column, 1) for column in chosen), len(chosen) - 1)
+                found = True
+        return found
+
     def scaled(
         self, max_weight: int, max_cost: int, cost_cap: int | None = None, cautious: bool = False
     ) -> Rows:
@@ -123,12 +142,11 @@ class RowBuilder:
         rounded down, after being cut to `cost_cap`.
         """
         starts, columns = self._starts.copy(), self._columns.copy()
-        weights, limits, rounded = self._weights.copy(), self._limits.copy(), False
+        weights, limits = self._weights.copy(), self._limits.copy()
         for row, limit in self._knapsacks:
             unit = _unit([weight for weight in row.values() if weight <= limit], limit, max_weight)
             for column, weight in row.items():
                 quotient, rest = divmod(weight, unit) if weight <= limit else (limit // unit + 1, 0)
-                rounded = rounded or rest > 0
                 columns.append(column)
                 weights.append(quotient + (cautious and rest > 0))
             starts.append(len(columns))
@@ -139,6 +157,7 @@ class RowBuilder:
         cost_array, start_array, column_array, weight_array, limit_array = (
             np.array(part, np.int64) for part in parts
         )
+        rounded = any(cost % unit for cost in costs)
         return Rows(cost_array, start_array, column_array, weight_array, limit_array, unit, rounded)
 
 

@@ -1,12 +1,14 @@
 """What all the methods of one search share: the clock, the best plan and the best bound."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from .problem import Problem, Schedule
 from .simulator import simulate
 
+SMALL_GAP = 0.005
 _REPORT_SECONDS = 0.5
 
 
@@ -67,6 +69,29 @@ class Search:
     def finished(self) -> bool:
         return self.gap == 0 or not self.seconds_left
 
+    @property
+    def close_enough(self) -> bool:
+        return self.gap <= SMALL_GAP
+
+    @contextmanager
+    def portion(self, share: float) -> Iterator[None]:
+        """Allow a method only a share of the time that is left."""
+        reserve = (1 - share) * self.seconds_left
+        self.deadline -= reserve
+        try:
+            yield
+        finally:
+            self.deadline += reserve
+
+    @contextmanager
+    def off_the_clock(self, activity: str) -> Iterator[None]:
+        """Set-up that a process does once must not decide which plan is found."""
+        start = time.monotonic()
+        if self._progress is not None:
+            self._progress(activity)
+        yield
+        self.deadline += time.monotonic() - start
+
     def price(self, schedule: Schedule, *methods: str) -> Plan:
         simulation = simulate(self.problem, schedule)
         return Plan(schedule, simulation.peak, simulation.cost, tuple(dict.fromkeys(methods)))
@@ -79,6 +104,8 @@ class Search:
 
     def bound(self, extra_cost: int, method: str) -> None:
         """Record a proof that the reruns of any plan cost at least `extra_cost`."""
+        if self.problem.reorder:  # the proofs cover only first runs in order
+            return
         if self.problem.base_cost + extra_cost > self.lower_bound:
             self.lower_bound, self.bounded_by = self.problem.base_cost + extra_cost, method
 

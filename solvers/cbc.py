@@ -1,0 +1,101 @@
+"""The integer program on COIN-OR's CBC, in the build that PuLP ships.
+
+CBC works in floating point, so it gets small numbers and its bounds get a margin. It runs as a
+child process on an MPS file: PuLP's own driver can be stopped neither by the clock nor by Ctrl-C.
+"""
+
+import math
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from .processes import run_process
+from .rows import Answer, Backend, Request, Rows, SolverError
+from .search import Search
+
+# `import pulp` loads highspy where that is installed, and OR-Tools then fails in the same process.
+_LOCATE = "import pulp; print(pulp.PULP_CBC_CMD().path)"
+_WORK_PER_EFFORT = 3_000_000  # nodes times non-zeros
+_executables: list[str] = []
+
+
+def _solve(rows: Rows, request: Request) -> Answer:
+    search = request.search
+    with TemporaryDirectory(prefix="checkmate-") as name:
+        folder = Path(name)
+        executable = _locate(folder, search)
+        if executable is None:
+            return Answer(None, 0)
+        (folder / "model.mps").write_text("\n".join(_mps(rows)))
+        command = [executable, "model.mps", *_options(rows, request), "solve", "solu", "answer"]
+        log = run_process("CBC", command, folder, search)
+        if log is None:
+            return Answer(None, 0)
+        if not (folder / "answer").exists():
+            raise SolverError(f"CBC wrote no answer ({log.strip()[-200:]!r})")
+        return _read((folder / "answer").read_text(), log, rows, request)
+
+
+def _locate(folder: Path, search: Search) -> str | None:
+    if not _executables:
+        output = run_process("PuLP", [sys.executable, "-Wignore", "-c", _LOCATE], folder, search)
+        if output is None:
+            return None
+        _executables.append(output.strip().rpartition("\n")[2])
+    return _executables[0]
+
+
+def _mps(rows: Rows) -> Iterator[str]:
+    yield from ("NAME checkmate FREE", "ROWS", " N cost")
+    yield from (f" L r{row}" for row in range(len(rows.limits)))
+    yield "COLUMNS"
+    entries = [[f" x{column} cost {cost}"] for column, cost in enumerate(rows.costs.tolist())]
+    triples = (rows.row_indices.tolist(), rows.columns.tolist(), rows.weights.tolist())
+    for row, column, weight in zip(*triples, strict=True):
+        if weight:
+            entries[column].append(f" x{column} r{row} {weight}")
+    yield from map("\n".join, entries)
+    yield "RHS"
+    yield from (f" limit r{row} {limit}" for row, limit in enumerate(rows.limits.tolist()))
+    yield "BOUNDS"
+    yield from (f" BV bound x{column}" for column in range(len(rows.costs)))
+    yield "ENDATA\n"
+
+
+def _options(rows: Rows, request: Request) -> Iterator[str]:
+    options: dict[str, object] = {
+        "timeMode": "elapsed",
+        "seconds": 0.8 * request.search.seconds_left,  # it looks at the clock only now and then
+        "maxNodes": min(10**9, int(request.effort * _WORK_PER_EFFORT / (len(rows.columns) + 1))),
+        "randomCbcSeed": request.search.seed % (2**31 - 2) + 1,
+        "allowableGap": request.tolerance,
+        "preprocess": "off",
+    }
+    if request.cutoff is not None:
+        options["cutoff"] = request.cutoff - 0.5
+    for option, value in options.items():
+        yield from (option, str(value))
+
+
+def _read(answer: str, log: str, rows: Rows, request: Request) -> Answer:
+    status, *lines = answer.splitlines() or [""]
+    if status.startswith(("Infeasible", "Integer infeasible")):
+        return Answer(None, math.inf if request.cutoff is None else request.cutoff)
+    if not status.startswith(("Optimal", "Stopped")):
+        raise SolverError(f"CBC gave an answer that cannot be read ({status!r})")
+    values = None
+    if "no integer solution" not in status:
+        values = np.zeros(len(rows.costs), np.int64)
+        for column, value in re.findall(r" x(\d+) +(\S+)", "\n".join(lines)):
+            values[int(column)] = round(float(value))
+    if status.startswith("Optimal") and values is not None:
+        return Answer(values, max(0, int(rows.costs @ values) - request.tolerance))
+    found = re.search(r"^Lower bound: +([\d.]+)$", log, re.MULTILINE)
+    return Answer(values, max(0, math.ceil(float(found[1]) * (1 - 1e-6) - 0.01)) if found else 0)
+
+
+CBC = Backend("cbc", _solve, max_weight=2**17, max_cost=2**30)

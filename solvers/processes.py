@@ -1,0 +1,39 @@
+"""Run a solver as a child process, which the clock or Ctrl-C can stop at any moment."""
+
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from .rows import SolverError
+from .search import Search
+
+_POLL_SECONDS = 0.05
+
+
+def run_process(name: str, command: Sequence[str], folder: Path, search: Search) -> str | None:
+    """Run `command` in `folder`. Returns what it printed, or None if the time ran out."""
+    log = folder / "output.log"
+    with log.open("wb") as output:
+        try:
+            process = subprocess.Popen(
+                command, cwd=folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+        except OSError as error:
+            raise SolverError(f"{name} cannot be started ({error})") from error
+        try:
+            while search.seconds_left and process.returncode is None:
+                search.report(name)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(min(_POLL_SECONDS, search.seconds_left))
+            status = process.poll()
+        finally:
+            process.kill()
+            process.wait()
+    if status is None:
+        return None
+    text = log.read_text(errors="replace")
+    if status:
+        last_line = text.strip().rpartition("\n")[2]
+        raise SolverError(f"{name} failed with exit status {status} ({last_line or 'no output'})")
+    return text

@@ -1,0 +1,43 @@
+"""Checkmate's two-phase rounding of the linear relaxation (Jain et al., MLSys 2020, section 5).
+
+Round what is kept, then add the reruns that this makes necessary. Rounding ignores the budget, so
+it is tried at several thresholds, on the relaxations of ever tighter budgets, and the simulator
+picks the cheapest plan that fits. There is no polish. Large graphs use the merged program.
+"""
+
+from .bounds import least_peak
+from .program import Program, first_cuts
+from .relaxation import MAX_COST, MAX_WEIGHT, relax
+from .search import Search
+
+_THRESHOLDS = (0.5, 0.01, 0.1, 0.3, 0.7, 0.9, 0.99)
+_EVERY_STAGE_OPERATORS = 60
+# How much of the room between the least possible peak and the budget each relaxation may use.
+_SHARES = (1.0, 0.95, 0.9, 0.8, 0.7, 0.55, 0.4, 0.25, 0.1, 0.0)
+
+
+def solve_rounding(search: Search) -> None:
+    problem = search.problem
+    floor, fitted = least_peak(problem), False
+    top = search.budget if search.budget > floor else search.plain.peak - 1
+    is_small = len(problem.operators) <= _EVERY_STAGE_OPERATORS
+    for budget in dict.fromkeys(floor + int(share * (top - floor)) for share in _SHARES):
+        cuts = None if is_small else first_cuts(problem, budget, 16)
+        program = Program(problem, budget, cuts, proceed=lambda: search.seconds_left)
+        if not program.built or program.rows.contradicted:
+            return
+        rows = program.rows.scaled(MAX_WEIGHT, MAX_COST)
+        answer = relax(rows, search)
+        if answer.values is None:
+            return
+        if budget >= search.budget > floor:
+            search.bound(int(answer.bound) * rows.cost_unit, "lp_rounding")
+        peaks = [
+            search.offer(program.decode(answer.values, threshold), "lp_rounding").peak
+            for threshold in _THRESHOLDS
+            if search.seconds_left
+        ]
+        search.report("LP rounding")
+        if fitted or search.finished:  # one tighter budget after the first that gives a plan
+            return
+        fitted = min(peaks) <= search.budget

@@ -1,0 +1,102 @@
+"""Which methods run for each solver's name, in what order, and what stands in when one fails."""
+
+import warnings
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from .bounds import least_peak
+from .cbc import CBC
+from .chen import solve_chen
+from .cpsat import CPSAT
+from .integer import EXACT_OPERATORS, solve_integer
+from .rounding import solve_rounding
+from .rows import Backend, SolverError
+from .search import Plan, Search
+
+if TYPE_CHECKING:
+    from .anneal import Annealer
+
+
+def run(search: Search, solver: str, hint: Plan | None, lowest: bool) -> None:
+    """Run `solver`. With `lowest`, the budget starts at a floor and rises to the peak reached."""
+    if solver == "lp_rounding":
+        solve_rounding(search)
+    elif solver in ("chen_sqrt", "chen_greedy"):
+        solve_chen(search, greedy=solver == "chen_greedy")
+    else:
+        _search(search, {"cpsat": CPSAT, "cbc": CBC}.get(solver), hint, lowest)
+    if lowest:
+        search.budget = max(search.budget, search.best.peak)
+
+
+def _search(search: Search, backend: Backend | None, hint: Plan | None, lowest: bool) -> None:
+    with search.off_the_clock("loading the annealer (the first time, compiling it)"):
+        from .anneal import Annealer, warm_up
+
+        warm_up()
+    annealer = Annealer(search)
+    if hint is not None:
+        search.offer(hint.schedule, *hint.methods)
+    if backend is not None:
+        with search.portion(0.1):  # first, since there is no time for it after a time-out
+            solve_chen(search, greedy=False)
+            solve_chen(search, greedy=True)
+    with search.portion(0.7 if lowest else 1.0):
+        if hint is not None and not search.fits and not lowest:
+            annealer.polish(hint)
+        annealer.descend()
+    if backend is None:
+        if lowest:
+            search.budget = max(search.budget, search.best.peak)
+        annealer.improve()
+        return
+    try:
+        _prove(search, backend, annealer, lowest)
+    except SolverError as error:
+        warnings.warn(
+            f"{error}; using the best plan from annealing, LP rounding and Chen's methods",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+        _fall_back(search, annealer, lowest)
+
+
+def _prove(search: Search, backend: Backend, annealer: "Annealer", lowest: bool) -> None:
+    problem = search.problem
+    is_small = len(problem.operators) <= EXACT_OPERATORS
+    if lowest:
+        search.budget = max(search.budget, search.best.peak)
+    if search.budget < least_peak(problem):
+        return
+    if problem.reorder:
+        if is_small and not search.finished:
+            with search.portion(0.5):
+                _solve_in_order(search, backend)
+        annealer.improve()
+        return
+    with search.portion(0.3):
+        annealer.improve(rounds=2)
+    if search.fits or is_small:
+        with search.portion(1.0 if is_small else 0.7):
+            solve_integer(search, backend, annealer.polish)
+    if not search.close_enough:
+        annealer.improve()
+
+
+def _solve_in_order(search: Search, backend: Backend) -> None:
+    """The integer program keeps first runs in order, so here it finds plans and proves nothing."""
+    problem = replace(search.problem, reorder=False)
+    ordered = Search(problem, search.budget, search.seconds_left, search.seed)
+    solve_integer(ordered, backend)
+    search.offer(ordered.best.schedule, *ordered.best.methods)
+
+
+def _fall_back(search: Search, annealer: "Annealer", lowest: bool) -> None:
+    if lowest:
+        search.budget = max(search.budget, search.best.peak)
+    try:
+        with search.portion(0.5):
+            solve_rounding(search)
+    except SolverError as error:
+        warnings.warn(f"{error}; going on without LP rounding", RuntimeWarning, stacklevel=5)
+    annealer.improve()
