@@ -40,6 +40,7 @@ __all__ = [
 ]
 
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
+SIGNS_OF_FAKES = ("faketensor", "fake tensor", "meta tensor", "data pointer", "data-dependent")
 MODULE_CALL = "_call_impl"
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -49,6 +50,7 @@ autocast_off = torch._C._DisableAutocast
 below_autograd = torch._C._AutoDispatchBelowAutograd
 function_modes_off = torch._C.DisableTorchFunction
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 next_node_number = torch.autograd._get_sequence_nr
 
 
@@ -75,8 +77,20 @@ def fastest_callable(op: Any) -> Any:
     return op._op if isinstance(op, OpOverload) else op
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+def generator_id(generator: torch.Generator) -> int:
+    """The same for every Python object that names one generator."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+def same_metadata_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test that tensors have the metadata of these. Under a new mode it also says no."""
+    guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Drop autograd's own hold on what `ctx` saved, unless the graph is retained."""
+    ctx.maybe_clear_saved_tensors()
 
 
 def version(tensor: torch.Tensor) -> int:

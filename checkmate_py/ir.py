@@ -7,7 +7,7 @@ views that leads from it. Views own no memory, so they are not calls.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -31,6 +31,15 @@ class Layout(NamedTuple):
             size == 1 or a == b
             for size, a, b in zip(self.shape, self.stride, other.stride, strict=True)
         )
+
+    def is_dense(self) -> bool:
+        """Whether the elements fill a stretch of storage, each in a place of its own."""
+        left = [(size, step) for size, step in zip(self.shape, self.stride, strict=True) if size != 1]
+        expected = 1
+        while found := next((axis for axis in left if axis[1] == expected), None):
+            left.remove(found)
+            expected *= found[0]
+        return not left
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +91,8 @@ class Call:
 
     `twin` is the same operator in its other form. For a call that writes its first argument, it
     is the form that returns a new tensor; for any other, the form that writes its first argument.
+    `first` runs in its place the first time, and makes more. A call that `repeats` another is the
+    rerun that a `region` label asks for.
     """
 
     op: Any
@@ -90,8 +101,11 @@ class Call:
     outputs: tuple[Output, ...] = ()
     writes: tuple[Write, ...] = ()
     scope: str = ""
+    region: int | None = None
     rerunnable: bool = True
     twin: Any = None
+    first: Call | None = None
+    repeats: Call | None = None
 
     @cached_property
     def refs(self) -> tuple[Ref, ...]:
@@ -131,6 +145,7 @@ class Step:
 
     The first `differentiable` of `outputs` require grad. `tangents` maps an output to the buffer
     of its incoming gradient, and `gradients` maps a source to the gradient that it receives.
+    `marked` are the buffers that the user wants kept.
     """
 
     sources: tuple[Buffer, ...]
@@ -141,6 +156,7 @@ class Step:
     tangents: dict[int, Buffer]
     backward: tuple[Call, ...]
     gradients: dict[int, Ref]
+    marked: frozenset[Buffer] = frozenset()
 
     @cached_property
     def calls(self) -> tuple[Call, ...]:
@@ -150,13 +166,24 @@ class Step:
         return (*self.forward, turn, *self.backward)
 
     @cached_property
-    def written_sources(self) -> frozenset[int]:
-        sources = (write.before.source for call in self.calls for write in call.writes)
-        return frozenset(source for source in sources if source is not None)
+    def results(self) -> frozenset[Buffer]:
+        """What outlives the step. `backward()` holds the gradient that it gives a scalar."""
+        scalars = (each for each in self.tangents.values() if set(each.layout.shape) <= {1})
+        refs = (*self.outputs, *self.gradients.values())
+        return frozenset([*scalars, *(ref.buffer for ref in refs)])
+
+
+def written_sources(calls: Iterable[Call]) -> frozenset[int]:
+    sources = (write.before.source for call in calls for write in call.writes)
+    return frozenset(source for source in sources if source is not None)
 
 
 def boundary(*outputs: Any) -> None:
     """Marks where forward ends and backward begins."""
+
+
+def announce() -> None:
+    """Stands for the part of the next call's `first` form that is never repeated."""
 
 
 def leaves(value: Any) -> Iterator[Any]:

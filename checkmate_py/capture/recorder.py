@@ -1,8 +1,11 @@
 """Record the operators that run on fake tensors, by the storages that they read and write."""
 
+import contextlib
 import weakref
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +14,7 @@ from torch import Tensor
 from .. import _torch, operators
 from ..errors import UnsupportedError
 from ..ir import Buffer, Call, Dim, Output, Ref, View, Write, map_leaves, tensors_in
+from .randomness import Randomness
 from .refusal import MOVE_IT_OUT, refusal
 from .shapes import expression, layout_of
 
@@ -38,10 +42,12 @@ class Recorder(_torch.TorchDispatchMode):
         self.fake_mode = fake_mode
         self.calls: list[Call] = []
         self.sources: list[Buffer] = []
-        self.reals: list[Tensor | None] = []  # the real tensor of each source
+        self.reals: list[Tensor] = []  # the real tensor of each source
         self.fakes: list[Tensor] = []
         self.edges: dict[int, Any] = {}  # where autograd would send each source's gradient
         self.scopes = [""]
+        self.region: int | None = None
+        self.randomness = Randomness()
         self.latest: dict[Buffer, Buffer] = {}  # the present version of each written storage
         self.refused: UnsupportedError | None = None
         self.reads_offsets = False
@@ -50,6 +56,7 @@ class Recorder(_torch.TorchDispatchMode):
         self._storages: dict[int, Buffer] = {}
         self._places: dict[int, tuple[Tensor, _Place]] = {}
         self._views: dict[tuple[Any, ...], View | None] = {}
+        self._entered = [(_torch.next_node_number(), "")]
         self._uniform: set[Buffer] = set()
 
     def refuse(self, cause: str, way_round: str = MOVE_IT_OUT) -> UnsupportedError:
@@ -151,7 +158,7 @@ class Recorder(_torch.TorchDispatchMode):
             return self._run(op, args, kwargs)
 
     def _lift(self, op: Any, constant: Tensor) -> Tensor:
-        """`torch.tensor(...)` in forward: a constant, copied for each step since it may be edited."""
+        """`torch.tensor(...)` in forward: a constant, copied for each step since it may change."""
         with _torch.undisturbed():
             source = self.stand_in(constant.clone())
         result = op(constant)
@@ -266,12 +273,29 @@ class Recorder(_torch.TorchDispatchMode):
                 raise self.refuse(f"{op} returns both new tensors and views")
         if op is aten.rand.default:
             self._uniform.add(outputs[0].buffer)
-        call = Call(op, args, kwargs, tuple(outputs), tuple(writes.values()), self.scopes[-1])
-        self.on_call(call)
-        self.calls.append(call)
+        made = tuple(outputs), tuple(writes.values())
+        self.calls.append(Call(op, args, kwargs, *made, self._scope(), self.region))
+        if operators.is_random(op, args, kwargs):
+            given = operators.argument(op, args, kwargs, "generator")
+            if fault := self.randomness.on_draw(given):
+                raise self.refuse(fault, "Make and seed generators outside forward.")
 
-    def on_call(self, call: Call) -> None:
-        """Replaced by the sandbox, which checks each call as it is recorded."""
+    def _scope(self) -> str:
+        """The submodule now running or, in backward, the one that made the running node."""
+        number = _torch.running_node_number()
+        if number is None or number < self._entered[0][0]:
+            return self.scopes[-1]
+        return self._entered[bisect_right(self._entered, number, key=itemgetter(0)) - 1][1]
+
+    @contextlib.contextmanager
+    def inside(self, scope: str) -> Iterator[None]:
+        self.scopes.append(scope)
+        self._entered.append((_torch.next_node_number(), scope))
+        try:
+            yield
+        finally:
+            self.scopes.pop()
+            self._entered.append((_torch.next_node_number(), self.scopes[-1]))
 
 
 class _Computed(torch.autograd.Function):

@@ -2,7 +2,6 @@
 
 import os
 import traceback
-from collections.abc import Iterable
 
 import torch
 
@@ -24,12 +23,12 @@ class RejectedCallError(InputError, RuntimeError):
 
 def refusal(cause: str, way_round: str, error: BaseException | None = None) -> UnsupportedError:
     """An error naming the user's line: where `error` was raised, or else where we are now."""
+    return UnsupportedError(f"cannot plan this step: {cause}{users_line(error)}. {way_round}")
+
+
+def users_line(error: BaseException | None = None) -> str:
     frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
-    return UnsupportedError(f"cannot plan this step: {cause}{users_line(frames)}. {way_round}")
-
-
-def users_line(frames: Iterable[traceback.FrameSummary]) -> str:
-    for frame in reversed(list(frames)):
+    for frame in reversed(frames):
         if not frame.filename.startswith(_NOT_THE_USERS):
             code = f": {frame.line}" if frame.line else ""
             return f" ({frame.filename}, line {frame.lineno}{code})"

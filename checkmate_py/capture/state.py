@@ -90,10 +90,11 @@ def _same(a: Any, b: Any) -> bool:
 
 
 class Watcher:
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, on_generator: Callable[[torch.Generator], None]) -> None:
+        self._on_generator = on_generator
         self.guard = StateGuard()
         self.slots: list[Probe] = []  # places that hold tensors: fetched anew for each call
-        self.names = {id(module): name for name, module in root.named_modules()}
+        self.names = {id(vars(module)): name for name, module in root.named_modules()}
         self._seen: dict[Any, Any] = {}
         self._copies: dict[int, tuple[Any, Any, str]] = {}
         self._variables: list[tuple[Probe, Callable[[Any], None]]] = []
@@ -106,7 +107,7 @@ class Watcher:
         if (id(attributes), name) in self._seen:
             return
         self._seen[id(attributes), name] = module
-        owner = self.names.get(id(module)) or type(module).__name__
+        owner = self.names.get(id(attributes)) or type(module).__name__
         if id(attributes) not in self._copies:
             self._copies[id(attributes)] = attributes, dict(attributes), owner
             for registry in _torch.MODULE_REGISTRIES:
@@ -120,6 +121,14 @@ class Watcher:
         if value is MISSING and (type(module), name) not in self._seen:
             self._seen[type(module), name] = None
             self._watch_class_attribute(type(module), name)
+
+    def on_class(self, kind: type) -> None:
+        """Watch the attributes of an `autograd.Function`, and what its methods reach."""
+        if id(kind) not in self._seen:
+            self._seen[id(kind)] = kind
+            for name in vars(kind):
+                if not name.startswith("_"):
+                    self._watch_class_attribute(kind, name)
 
     def _watch_class_attribute(self, kind: type, name: str) -> None:
         holder = next((base for base in kind.__mro__ if name in vars(base)), nn.Module)
@@ -147,6 +156,8 @@ class Watcher:
 
     def _watch(self, value: Any, label: str, depth: int) -> None:
         """Watch what is inside `value`. A module's insides are watched as they are read."""
+        if isinstance(value, torch.Generator):
+            self._on_generator(value)
         ignored = value is None or isinstance(value, (*_PLAIN, *_OPAQUE, nn.Module, Tensor))
         if ignored or not depth or id(value) in self._seen:
             return
@@ -179,6 +190,10 @@ class Watcher:
             self._watch_function(value, depth)
         elif isinstance(value, types.MethodType):
             self._watch((value.__self__, value.__func__), label, depth + 1)
+        elif isinstance(value, (staticmethod, classmethod)):
+            self._watch(value.__func__, label, depth + 1)
+        elif isinstance(value, property):
+            self._watch(value.fget, label, depth + 1)
         elif isinstance(value, partial):
             self._watch((value.func, value.args, value.keywords), label, depth + 1)
         elif isinstance(getattr(value, "__dict__", None), dict):

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..ir import leaves
 from .refusal import refusal
 
 Spec = tuple[Any, ...]
@@ -34,6 +35,11 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Same) and other.value is self.value
+
+
+def generators_in(spec: Any) -> list[torch.Generator]:
+    objects = (leaf.value for leaf in leaves(spec) if isinstance(leaf, _Same))
+    return [each for each in objects if isinstance(each, torch.Generator)]
 
 
 def flatten(value: object) -> tuple[list[Any], Spec]:

@@ -1,0 +1,177 @@
+"""Run the user's code on fake tensors, and refuse whatever a plan could not repeat.
+
+The module is never altered. Its real tensors are swapped for fakes as they enter torch's
+functions, and `nn.Module` is patched, for this thread alone, to report what forward reads.
+"""
+
+import contextlib
+import inspect
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .. import _torch
+from ..ir import leaves, map_leaves
+from ..manual import labels
+from .recorder import Recorder
+from .state import Watcher
+
+_LOCK = threading.RLock()  # the patches are global, so captures take turns
+_THREAD = threading.local()
+
+_READS_VALUES = "Python reads a tensor's values"
+_REFUSED = {
+    Tensor.__array__: _READS_VALUES,
+    Tensor.__dlpack__: _READS_VALUES,
+    Tensor.numpy: _READS_VALUES,
+    Tensor.tolist: _READS_VALUES,
+    Tensor.__repr__: "it prints a tensor",
+    Tensor.data_ptr: "it takes a tensor's address, as a kernel that is not a torch operator does",
+    Tensor.register_hook: "it puts a hook on a tensor",
+    Tensor.register_post_accumulate_grad_hook: "it puts a hook on a tensor",
+    Tensor.retain_grad: "it calls retain_grad()",
+    Tensor.backward: "it calls backward() itself",
+    torch.autograd.backward: "it calls backward() itself",
+    Tensor.data.__set__: "it assigns to a tensor's .data",  # type: ignore[attr-defined]
+    Tensor.grad.__get__: "it reads a tensor's .grad",  # type: ignore[union-attr]
+    Tensor.grad.__set__: "it assigns to a tensor's .grad",  # type: ignore[union-attr]
+}
+
+
+def capturing() -> bool:
+    return getattr(_THREAD, "capturing", False)
+
+
+@contextlib.contextmanager
+def sandbox(recorder: Recorder, watcher: Watcher, fake_parameters: bool = False) -> Iterator[None]:
+    """With `fake_parameters`, modules hand out fakes even before torch's functions see them."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_LOCK)
+        stack.enter_context(_torch.undisturbed())
+        stack.callback(recorder.randomness.restore)
+        for generator in (torch.default_generator, *torch.cuda.default_generators):
+            recorder.randomness.watch(generator)
+        stack.callback(setattr, _THREAD, "capturing", capturing())
+        _THREAD.capturing = True
+        log = logging.getLogger(_torch.FAKE_TENSOR_LOGGER)  # it logs each error that it raises
+        stack.enter_context(mock.patch.object(log, "disabled", True))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_torch.checkpoint_passes_through(capturing))
+        stack.enter_context(_torch.intercept_functions(_Functions(recorder, watcher)))
+        for name, method in _module_patches(recorder, watcher, fake_parameters).items():
+            stack.enter_context(mock.patch.object(nn.Module, name, method))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        # Autocast's cache of cast weights would otherwise keep fakes for the user's next step.
+        stack.callback(torch.clear_autocast_cache)
+        with recorder.fake_mode, recorder, _Substitution(recorder):
+            yield
+        if fault := recorder.randomness.fault():
+            raise recorder.refuse(fault, "Seed generators outside forward.")
+
+
+class _Substitution(TorchFunctionMode):
+    """Swaps real tensors for fakes above autograd, so that no real one joins the graph."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _REFUSED:
+            raise self.recorder.refuse(_REFUSED[func])
+        args, kwargs = _substituted(self.recorder, args, kwargs or {})
+        return func(*args, **kwargs)
+
+
+def _substituted(recorder: Recorder, args: Any, kwargs: Any) -> Any:
+    tensors = (leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor))
+    if all(recorder.stand_in(tensor) is tensor for tensor in tensors):
+        return args, kwargs
+    return map_leaves(recorder.stand_in, (args, kwargs))
+
+
+class _Functions:
+    """Stands before `autograd.Function.apply`, which function modes do not see."""
+
+    def __init__(self, recorder: Recorder, watcher: Watcher) -> None:
+        self.recorder, self.watcher = recorder, watcher
+
+    def __call__(self, kind: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not capturing() or kind.__module__.startswith(f"{__package__}."):
+            return apply(*args, **kwargs)
+        if kind is torch.utils.checkpoint.CheckpointFunction:
+            function, _, *inputs = args
+            tracked = any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
+            with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+                return function(*inputs)
+        self.watcher.on_class(kind)
+        return apply(*map(self.recorder.stand_in, args), **kwargs)
+
+
+def _module_patches(recorder: Recorder, watcher: Watcher, fake_parameters: bool) -> dict[str, Any]:
+    plain_call, plain_lookup = getattr(nn.Module, _torch.MODULE_CALL), nn.Module.__getattr__
+
+    def read(module: nn.Module, name: str) -> Any:
+        if capturing():
+            watcher.on_read(module, name)
+        return object.__getattribute__(module, name)
+
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not capturing():
+            return plain_call(module, *args, **kwargs)
+        with recorder.inside(watcher.names.get(id(vars(module)), recorder.scopes[-1])):
+            if _has_regions(module) and not any(getattr(module, n) for n in _torch.MODULE_HOOKS):
+                return call_forward(recorder, module, args, kwargs)
+            return plain_call(module, *args, **kwargs)
+
+    def look_up(module: nn.Module, name: str) -> Any:
+        value = plain_lookup(module, name)
+        if capturing() and isinstance(value, nn.Parameter):
+            value = recorder.stand_in(value)
+            _torch.pose_as_parameter(value)
+        return value
+
+    patches: dict[str, Any] = {"__getattribute__": read, _torch.MODULE_CALL: call}
+    return patches | {"__getattr__": look_up} if fake_parameters else patches
+
+
+def _has_regions(module: nn.Module) -> bool:
+    return isinstance(module, torch.fx.GraphModule) and any(
+        map(labels.region_path, module.graph.nodes)
+    )
+
+
+def call_forward(recorder: Recorder, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """`module.forward`; a labelled graph goes node by node, so that each call knows its region."""
+    if not _has_regions(module):
+        return module.forward(*args, **kwargs)
+    assert isinstance(module, torch.fx.GraphModule)
+    labels.check_labels(module.graph)
+    bound = inspect.signature(module.forward).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return _RegionInterpreter(module, recorder).run(*bound.args)
+
+
+class _RegionInterpreter(torch.fx.Interpreter):
+    def __init__(self, module: torch.fx.GraphModule, recorder: Recorder) -> None:
+        super().__init__(module)
+        self.recorder, self.outer = recorder, recorder.region
+        self.extra_traceback = False
+
+    def run_node(self, n: torch.fx.Node) -> Any:
+        path = labels.region_path(n)
+        if self.outer is None and path:
+            depth = next(depth for depth, label in enumerate(path) if label is not None)
+            self.recorder.region = hash((self.recorder.scopes[-1], depth, path[depth]))
+        try:
+            return super().run_node(n)
+        finally:
+            self.recorder.region = self.outer

@@ -1,0 +1,248 @@
+"""Capture a module's forward once, and its backward for any choice of outputs."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from .. import _torch, marks
+from ..errors import CheckmateError, UnsupportedError
+from ..ir import Buffer, Step, written_sources
+from .guard import Guard, Invocation
+from .outcome import Outcome
+from .recorder import Recorder
+from .refusal import MOVE_IT_OUT, RejectedCallError, refusal, users_line
+from .sandbox import call_forward, sandbox
+from .shapes import Geometry, Shapes
+from .state import Watcher, check_hooks
+from .tree import flatten, generators_in, unflatten
+
+_WRAPPERS = {
+    "FSDPModule": "FSDP2",
+    "FullyShardedDataParallel": "FSDP",
+    "DistributedDataParallel": "DistributedDataParallel",
+    "DataParallel": "DataParallel",
+    "ScriptModule": "TorchScript",
+}
+
+
+class _Retrace(Exception):  # noqa: N818
+    """Forward needs one of the precautions that are not taken at first."""
+
+    def __init__(self, **precautions: Any) -> None:
+        self.precautions = precautions
+
+
+def capture(module: nn.Module, invocation: Invocation, earlier: Sequence[Geometry] = ()) -> "Capture":
+    """Dimensions in which the call differs from `earlier` ones stay free, if torch can trace so."""
+    check_module(module)
+    for dispatcher in (contextlib.nullcontext, _torch.enable_python_dispatcher) if earlier else ():
+        # A fault of the module's own is raised again by the capture at fixed sizes.
+        with contextlib.suppress(CheckmateError):
+            return _capture(module, invocation, earlier, dispatcher=dispatcher)
+    return _capture(module, invocation, ())
+
+
+def _capture(
+    module: nn.Module, invocation: Invocation, earlier: Sequence[Geometry], **options: Any
+) -> "Capture":
+    try:
+        return Capture(module, invocation, Shapes(invocation.geometry, earlier), **options)
+    except _Retrace as again:
+        return _capture(module, invocation, earlier, **options | again.precautions)
+
+
+def check_module(module: nn.Module) -> None:
+    check_hooks(_torch.global_module_hooks(), "every module")
+    for each in module.modules():
+        kinds = [kind.__name__ for kind in type(each).__mro__ if "torch." in kind.__module__]
+        hooks = (hook for name in _torch.MODULE_HOOKS for hook in getattr(each, name).values())
+        if any(".fsdp." in str(getattr(hook, "__module__", "")) for hook in hooks):
+            kinds.append("FSDPModule")
+        for kind in filter(_WRAPPERS.__contains__, kinds):
+            raise UnsupportedError(
+                f"cannot plan a module that uses {_WRAPPERS[kind]}. Plan the plain module; for"
+                " several devices, wrap the planned one in DistributedDataParallel."
+            )
+
+
+class Capture:
+    """`receivers` are the sources that some output sends a gradient to."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        invocation: Invocation,
+        shapes: Shapes,
+        dispatcher: Any = contextlib.nullcontext,
+        fake_parameters: bool = False,
+        copied_inputs: frozenset[int] = frozenset(),
+    ) -> None:
+        self.shapes, self._dispatcher, self._fake_parameters = shapes, dispatcher, fake_parameters
+        self._module = weakref.ref(module)
+        fake_mode = _torch.FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes.shape_env)
+        self._recorder = recorder = Recorder(fake_mode)
+        self._marked: set[Buffer] = set()
+        self._steps: dict[tuple[int, ...], Step] = {}
+        watcher = Watcher(module, recorder.randomness.watch)
+        self.outcome = self._forward(module, invocation, watcher, copied_inputs)
+        self._forward_calls, self._latest = tuple(recorder.calls), dict(recorder.latest)
+        self.receivers = self._find_receivers()
+        if self.receivers:
+            self._backward(self.outcome.expected, watcher)
+        self.written = written_sources(recorder.calls) | copied_inputs
+        self.abstract = recorder.abstract
+        self.guard = Guard(invocation, watcher, recorder.reals, recorder.reads_offsets)
+        self._source_count = len(recorder.sources)
+        recorder.reals.clear()
+
+    def step(self, pattern: tuple[int, ...]) -> Step:
+        """The step in which the outputs in `pattern` get gradients."""
+        if pattern not in self._steps:
+            watcher = Watcher(self._module() or nn.Module(), self._recorder.randomness.watch)
+            self._backward(pattern, watcher)
+        if len(self._steps[pattern].sources) != self._source_count:
+            raise refusal(
+                "the backward of an output that was not planned for reads a tensor of its own",
+                "Hand it over with ctx.save_for_backward.",
+            )
+        return self._steps[pattern]
+
+    @contextlib.contextmanager
+    def _tracing(self, watcher: Watcher) -> Iterator[None]:
+        """On an error the module is put back as it was; otherwise that is left to the caller."""
+        recorder = self._recorder
+        try:
+            with sandbox(recorder, watcher, self._fake_parameters), self._dispatcher():
+                yield
+            if recorder.refused:
+                raise recorder.refused
+        except BaseException as error:
+            watcher.undo()
+            refused, recorder.refused = recorder.refused, None
+            if not isinstance(error, Exception) or isinstance(error, CheckmateError):
+                raise
+            raise refused or _explained(error) from error
+        self.shapes.collect_conditions()
+
+    def _forward(
+        self, module: nn.Module, invocation: Invocation, watcher: Watcher, copied: frozenset[int]
+    ) -> Outcome:
+        recorder = self._recorder
+        fakes = list(map(recorder.stand_in, invocation.tensors, self.shapes.arguments))
+        inputs = len(recorder.fakes)
+        token = marks.listener.set(lambda x: self._marked.add(recorder.ref(recorder.stand_in(x)).buffer))
+        try:
+            with self._tracing(watcher), torch.enable_grad():
+                for generator in generators_in(invocation.spec):
+                    recorder.randomness.watch(generator)
+                edited = {source: recorder.fakes[source].clone() for source in sorted(copied)}
+                copies = {id(recorder.fakes[source]): copy for source, copy in edited.items()}
+                fakes = [copies.get(id(fake), fake) for fake in fakes]
+                args, kwargs = unflatten(invocation.spec, fakes)
+                before = flatten((args, kwargs))[1]
+                result = call_forward(recorder, module, args, kwargs)
+        finally:
+            marks.listener.reset(token)
+        effects, fault = watcher.undo()
+        if fault:
+            raise fault
+        found, after = flatten((args, kwargs))
+        if after != before or list(map(id, found)) != list(map(id, fakes)):
+            raise refusal(
+                "forward changes a list, a dict or an object that it was passed",
+                "Return the new values instead. For a Hugging Face cache, pass use_cache=False.",
+            )
+        self._check_histories(inputs, copied)
+        return Outcome(recorder, result, effects, edited)
+
+    def _check_histories(self, inputs: int, copied: frozenset[int]) -> None:
+        """An input that forward gives a new autograd history is edited as a copy, and written
+        back afterwards, in autograd's sight."""
+        recorder, changed = self._recorder, set()
+        for source, (real, fake) in enumerate(zip(recorder.reals, recorder.fakes, strict=True)):
+            edge = recorder.edges.get(source)
+            if fake.grad_fn is not None and (edge is None or fake.grad_fn is not edge.node):
+                changed.add(source)
+            elif fake.requires_grad != real.requires_grad:
+                raise refusal(
+                    "forward changes requires_grad on an input or a weight", "Set it beforehand."
+                )
+        if changed and (copied or max(changed) >= inputs):
+            raise refusal(
+                "forward writes a value that requires grad into a buffer, in place",
+                "Update the buffer under torch.no_grad(), or from a detached value.",
+            )
+        if changed:
+            raise _Retrace(copied_inputs=frozenset(changed))
+
+    def _find_receivers(self) -> tuple[int, ...]:
+        sources = {edge.node: source for source, edge in self._recorder.edges.items()}
+        pending = [edge.node for edge in self._edges(range(self.outcome.differentiable))]
+        seen = set(pending)
+        while pending:
+            node = pending.pop()
+            leaf = getattr(node, "variable", None)
+            if node in sources:
+                continue
+            if leaf is not None and getattr(leaf, "fake_mode", None) is not self._recorder.fake_mode:
+                if not self._fake_parameters:
+                    raise _Retrace(fake_parameters=True)
+                raise refusal(
+                    "a tensor that requires grad reaches native code that we cannot follow",
+                    f"Make it a parameter or an argument. {MOVE_IT_OUT}",
+                )
+            following = {each for each, _ in node.next_functions if each is not None} - seen
+            seen |= following
+            pending += following
+        return tuple(sorted(sources[node] for node in seen if node in sources))
+
+    def _edges(self, outputs: Sequence[int]) -> list[GradientEdge]:
+        with _torch.undisturbed(), torch.enable_grad():
+            return [get_gradient_edge(self.outcome.tensors[index]) for index in outputs]
+
+    def _backward(self, pattern: tuple[int, ...], watcher: Watcher) -> None:
+        recorder, outcome = self._recorder, self.outcome
+        recorder.calls[len(self._forward_calls) :] = []
+        recorder.latest = dict(self._latest)
+        with _torch.undisturbed():
+            tangents = [recorder.new_tangent(outcome.tensors[index]) for index in pattern]
+        edges = self._edges(pattern)
+        with self._tracing(watcher), _torch.autocast_off():
+            gradients = torch.autograd.grad(
+                edges,
+                [recorder.edges[source] for source in self.receivers],
+                [fake for fake, _ in tangents],
+                retain_graph=True,
+                allow_unused=True,
+            )
+        effects, fault = watcher.undo()
+        if fault or effects:
+            raise refusal("a custom backward changes Python state", MOVE_IT_OUT)
+        received = zip(self.receivers, gradients, strict=True)
+        self._steps[pattern] = Step(
+            tuple(recorder.sources),
+            self.shapes.symbols,
+            self._forward_calls,
+            outcome.refs,
+            outcome.differentiable,
+            {index: buffer for index, (_, buffer) in zip(pattern, tangents, strict=True)},
+            tuple(recorder.calls[len(self._forward_calls) :]),
+            {source: recorder.ref(each) for source, each in received if isinstance(each, Tensor)},
+            frozenset(self._marked),
+        )
+
+
+def _explained(error: Exception) -> CheckmateError:
+    """Tell the module's own complaint about its inputs from one that only fakes provoke."""
+    text = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    if any(sign in text.lower() for sign in _torch.SIGNS_OF_FAKES):
+        return refusal(f"it needs real tensors ({text})", MOVE_IT_OUT, error)
+    return RejectedCallError(
+        f"the module rejects these inputs with {text}{users_line(error)}."
+        " Give inputs on which it runs, in the order and form that its forward takes."
+    )
