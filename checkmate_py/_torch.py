@@ -88,6 +88,10 @@ def same_metadata_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def release_saved_tensors(ctx: Any) -> None:
     """Drop autograd's own hold on what `ctx` saved, unless the graph is retained."""
     ctx.maybe_clear_saved_tensors()
@@ -208,3 +212,14 @@ def cpu_allocations(function: Callable[[], Any]) -> tuple[Any, list[int]]:
         origin = events[0]
         events.sort(key=origin.cpu_elapsed_us)
     return result, [event.cpu_memory_usage() for event in events]
+
+
+def saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], Any]] | None:
+    """The pack and unpack hooks now in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def versions_preserved(tensors: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Hide from autograd any edits of `tensors`, which the caller must undo."""
+    counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
+    return torch.autograd._unsafe_preserve_version_counter(counted)

@@ -7,6 +7,7 @@ views that leads from it. Views own no memory, so they are not calls.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -31,6 +32,10 @@ class Layout(NamedTuple):
             size == 1 or a == b
             for size, a, b in zip(self.shape, self.stride, other.stride, strict=True)
         )
+
+    @property
+    def nbytes(self) -> Dim:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def is_dense(self) -> bool:
         """Whether the elements fill a stretch of storage, each in a place of its own."""
@@ -85,12 +90,20 @@ class Output(NamedTuple):
     path: tuple[int, ...] = ()
 
 
+class Twin(NamedTuple):
+    """An operator's other form. One that works in place overwrites the argument at `position`,
+    which it may have to be given a second time as `keyword`."""
+
+    op: Any
+    position: int = 0
+    keyword: str | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
     """One operator on `Ref`s and constants. `scope` is the submodule that called it.
 
-    `twin` is the same operator in its other form. For a call that writes its first argument, it
-    is the form that returns a new tensor; for any other, the form that writes its first argument.
+    `twin` returns a new tensor if the call writes in place, and the other way round.
     `first` runs in its place the first time, and makes more. A call that `repeats` another is the
     rerun that a `region` label asks for.
     """
@@ -103,7 +116,7 @@ class Call:
     scope: str = ""
     region: int | None = None
     rerunnable: bool = True
-    twin: Any = None
+    twin: Twin | None = None
     first: Call | None = None
     repeats: Call | None = None
 
@@ -118,6 +131,13 @@ class Call:
     @property
     def made(self) -> list[Buffer]:
         return [output.buffer for output in self.outputs] + [write.after for write in self.writes]
+
+    @property
+    def overwrites(self) -> list[Buffer]:
+        """The buffers whose storage this call takes over, if it is their last reader."""
+        if self.twin and not self.writes:
+            return [self.args[self.twin.position].buffer]
+        return [write.before for write in self.writes if write.before.source is None]
 
     @property
     def device(self) -> torch.device:
@@ -136,7 +156,8 @@ class Call:
 
         args, kwargs = map_leaves(rename, (self.args, self.kwargs))
         writes = tuple(Write(renamed.get(old, old), new) for old, new in self.writes)
-        return replace(self, args=args, kwargs=kwargs, writes=writes)
+        first = self.first and self.first.reading(renamed)
+        return replace(self, args=args, kwargs=kwargs, writes=writes, first=first)
 
 
 @dataclass(frozen=True, eq=False)

@@ -77,6 +77,8 @@ def default_generator(device: torch.device) -> torch.Generator:
 def repeats_exactly(call: Call) -> bool:
     """Whether a second run is known to give the same bits, once its random state is replayed."""
     op = call.op
+    if not isinstance(op, _torch.OpOverload):
+        return True
     if op.namespace not in _PURE_NAMESPACES or call.name in _STATEFUL:
         return False
     if call.device.type == "cpu":
@@ -84,6 +86,16 @@ def repeats_exactly(call: Call) -> bool:
     return (
         torch.Tag.nondeterministic_bitwise not in op.tags
         and call.name.rstrip("_") not in _ATOMIC_ON_CUDA
+    )
+
+
+def has_effect(call: Call) -> bool:
+    """Whether the call must run even if nothing reads what it makes."""
+    return (
+        not call.made
+        or any(write.before.source is not None for write in call.writes)
+        or is_random(call.op, call.args, call.kwargs)
+        or getattr(call.op, "namespace", "aten") not in _PURE_NAMESPACES
     )
 
 

@@ -1,5 +1,7 @@
 """The functions, other than torch's own operators, that a lowered graph calls."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,12 +20,21 @@ def replay(
     state: torch.Generator, generator: torch.Generator, op: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Run `op` with the random numbers of its first run, and leave `generator` where it is."""
-    now = generator.clone_state()
-    generator.set_state(state.get_state())
-    try:
+    with rewound([(generator, state)]):
         return op(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def rewound(states: Sequence[tuple[torch.Generator, torch.Generator]]) -> Iterator[None]:
+    """Give each generator the state paired with it, for the time being."""
+    present = [(generator, generator.clone_state()) for generator, _ in states]
+    try:
+        for generator, state in states:
+            generator.set_state(state.get_state())
+        yield
     finally:
-        generator.set_state(now.get_state())
+        for generator, state in present:
+            generator.set_state(state.get_state())
 
 
 def hand_over(sources: tuple[int, ...], *gradients: Tensor) -> None:
@@ -47,9 +58,27 @@ def draw_mask(shape: list[int], stride: list[int], keep: float) -> Tensor:
     return torch.empty_strided(shape, stride, dtype=torch.bool, device="cpu").bernoulli_(keep)
 
 
-def scale_mask(mask: Tensor, dtype: torch.dtype, divisor: float) -> Tensor:
+def widen_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
     # Converting from uint8 is vectorized, and converting from bool is not.
-    return mask.view(torch.uint8).to(dtype).div_(divisor)
+    return mask.view(torch.uint8).to(dtype)
+
+
+def normalize(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor
+) -> Tensor:
+    """The CPU's BatchNorm from its statistics, in one pass over `x` and to the same bits.
+
+    Its kernel folds everything into `x * scale + shift`. A variance of one gives it our scale.
+    """
+    scale = invstd if weight is None else invstd * weight
+    return torch.native_batch_norm(x, scale, bias, mean, torch.ones_like(mean), False, 0.0, 0.0)[0]
+
+
+def unpool(gradient: Tensor, indices: Tensor, shape: list[int], stride: list[int], *window: Any) -> Tensor:
+    """Max-pooling's backward. Of the input it needs only the layout, which its result has too."""
+    result = gradient.new_empty_strided(shape, stride)
+    backward = torch.ops.aten.max_pool2d_with_indices_backward.grad_input
+    return backward(gradient, result, *window, indices, grad_input=result)
 
 
 def lstm_layer(*args: Any) -> Any:

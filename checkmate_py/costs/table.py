@@ -1,0 +1,190 @@
+"""Price a step's calls at given input sizes, and pose them as a `Problem`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import torch
+
+from .. import operators
+from ..capture.shapes import Sizes
+from ..errors import UnsupportedError
+from ..ir import Buffer, Call, Layout, Ref, Step, announce, boundary, map_leaves
+from ..lowering import kernels
+from ..solvers import Operator, Problem
+from . import measure
+from .estimate import estimate_ns
+from .kernel import Kernel
+from .memory import block_bytes
+
+Costs = Literal["profile", "estimate"]
+
+
+@dataclass(frozen=True)
+class Prices:
+    """By call, and by buffer. `restrided` buffers come from their kernels with other strides than
+    the fakes had, and are copied so that the recorded views hold."""
+
+    cost_ns: tuple[int, ...]
+    workspace_bytes: tuple[int, ...]
+    buffer_bytes: tuple[int, ...]
+    restrided: frozenset[int]
+
+
+class _Quote(NamedTuple):
+    """What one kernel costs, and how each of its outputs differs from the fake one."""
+
+    cost_ns: int
+    workspace_bytes: int
+    output_bytes: tuple[int, ...]
+    restrided: tuple[int, ...]
+    corrected: dict[int, Layout]
+
+
+_FREE = _Quote(0, 0, (), (), {})
+
+
+class Table:
+    """With `abstract` no kernel is run, so workspace is unknown. `reserve` is held throughout."""
+
+    def __init__(self, step: Step, abstract: bool, reserve: Sequence[Layout] = ()) -> None:
+        self.step, self.abstract, self.reserve = step, abstract, reserve
+        self.buffers = [b for call in step.calls for b in call.made if b.source is None]
+        self.index = {buffer: index for index, buffer in enumerate(self.buffers)}
+        devices = (buffer.layout.device for buffer in self.buffers)
+        self.device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+        distinct: dict[Kernel, Call] = {}
+        # Each call is priced as the first one that has its kernel.
+        self._peers = {
+            form: distinct.setdefault(Kernel.of(form.op, form.args, form.kwargs), form)
+            for call in step.calls
+            for form in (call, call.first)
+            if form is not None and form.op not in (announce, boundary)
+        }
+        self._kernels = {call: kernel for kernel, call in distinct.items()}
+        self._calibration: dict[Call, float] = {}
+
+    @cached_property
+    def outline(self) -> tuple[Operator, ...]:
+        """The operators, without their prices."""
+
+        def indices(buffers: list[Buffer]) -> tuple[int, ...]:
+            return tuple(dict.fromkeys(self.index[b] for b in buffers if b.source is None))
+
+        return tuple(
+            Operator(
+                f"{call.scope}:{(call.first or call).name}",
+                0,
+                indices([ref.buffer for ref in call.refs]),
+                indices(call.made),
+                rerunnable=call.rerunnable,
+                overwrites=indices(call.overwrites),
+            )
+            for call in self.step.calls
+        )
+
+    def problem(self, prices: Prices) -> Problem:
+        rows = zip(self.outline, prices.cost_ns, prices.workspace_bytes, strict=True)
+        priced = tuple(
+            Operator(op.name, cost, op.inputs, op.outputs, workspace, op.rerunnable, op.overwrites)
+            for op, cost, workspace in rows
+        )
+        results = frozenset(self.index[b] for b in self.step.results if b.source is None)
+        return Problem(priced, prices.buffer_bytes, results, len(self.step.forward) + 1)
+
+    def price(self, sizes: Sizes, costs: Costs) -> Prices:
+        """Times are measured once. At other sizes they are scaled as their estimates scale."""
+        quotes: dict[Call, _Quote] = {}
+        corrected: dict[Buffer, Layout] = {}
+        nbytes: dict[Buffer, int] = {}
+        restrided: set[int] = set()
+
+        def quote(call: Call) -> _Quote:
+            peer = self._peers[call]
+            if corrected and any(ref.buffer in corrected for ref in call.refs):
+                found = self._quote(call, _corrected_kernel(call, corrected), sizes, costs)
+            elif (found := quotes.get(peer, _FREE)) is _FREE:
+                found = quotes[peer] = self._quote(peer, self._kernels[peer], sizes, costs)
+            for (buffer, _), size in zip(call.outputs, found.output_bytes, strict=True):
+                nbytes[buffer] = size
+            if found.restrided or found.corrected:
+                restrided.update(self.index[call.outputs[i].buffer] for i in found.restrided)
+                corrected.update((call.outputs[i].buffer, v) for i, v in found.corrected.items())
+            return found
+
+        reserve = sum(self._held(sizes(each.nbytes), each.device) for each in self.reserve)
+        times: list[int] = []
+        workspaces = []
+        for call in self.step.calls:
+            first = quote(call.first) if call.first else _FREE
+            own = quote(call) if call in self._peers else _FREE
+            if call.first:
+                times[-1] = max(first.cost_ns - own.cost_ns, 0)
+            times.append(own.cost_ns)
+            workspaces.append(max(own.workspace_bytes, first.workspace_bytes) + reserve)
+            for before, after in call.writes:
+                if before in nbytes:
+                    nbytes[after] = nbytes[before]
+        held = tuple(
+            nbytes[each] if each in nbytes else self._held(sizes(each.nbytes), each.layout.device)
+            for each in self.buffers
+        )
+        return Prices(tuple(times), tuple(workspaces), held, frozenset(restrided))
+
+    def _held(self, nbytes: int, device: torch.device) -> int:
+        """A budget counts the accelerator's memory, if there is one."""
+        return block_bytes(nbytes, device) if device.type == self.device.type else 0
+
+    def _quote(self, call: Call, kernel: Kernel, sizes: Sizes, costs: Costs) -> _Quote:
+        kernel = kernel.at(sizes)
+        layouts = {path: sizes.layout(buffer.layout) for buffer, path in call.outputs}
+        written = {(): sizes.layout(call.refs[0].layout)} if call.writes else {}
+        estimate = estimate_ns(kernel, layouts or written)
+        if self.abstract:
+            fake = (self._held(sizes(b.nbytes), b.layout.device) for b, _ in call.outputs)
+            return _Quote(estimate, 0, tuple(fake), (), {})
+        quote = self._measure(call, kernel, layouts)
+        if costs == "profile" and call not in self._calibration:
+            self._calibration[call] = measure.time_ns(kernel) / estimate
+        scale = self._calibration[call] if costs == "profile" else 1
+        return quote._replace(cost_ns=max(round(estimate * scale), 1))
+
+    def _measure(self, call: Call, kernel: Kernel, layouts: dict[tuple[int, ...], Layout]) -> _Quote:
+        measured = measure.measure(kernel)
+        workspace = measured.workspace_bytes if kernel.device.type == self.device.type else 0
+        if self.device.type == "cpu" and operators.is_random(call.op, call.args, call.kwargs):
+            workspace = max(workspace, kernels.CPU_RANDOM_STATE_BYTES)
+        if not call.writes or call.outputs:
+            unasked = (value for path, value in measured.outputs.items() if path not in layouts)
+            workspace += sum(self._held(size, layout.device) for layout, size in unasked)
+        output_bytes, restrided, corrected = [], [], {}
+        for place, (path, expected) in enumerate(layouts.items()):
+            real, size = measured.outputs.get(path, (expected, 0))
+            output_bytes.append(self._held(size, real.device))
+            if (real.shape, real.dtype) != (expected.shape, expected.dtype):
+                corrected[place] = real
+            elif 0 not in real.shape and (real.offset or not real.same_order(expected)):
+                restrided.append(place)
+                workspace += output_bytes[-1]
+        return _Quote(0, workspace, tuple(output_bytes), tuple(restrided), corrected)
+
+
+def _corrected_kernel(call: Call, corrected: dict[Buffer, Layout]) -> Kernel:
+    """The kernel of a call that reads a buffer whose fake had the wrong dtype or shape."""
+
+    def correct(leaf: object) -> object:
+        if not isinstance(leaf, Ref) or leaf.buffer not in corrected:
+            return leaf
+        view = leaf.view
+        while view is not None and view.op is torch.ops.aten.detach.default:
+            view = view.parent
+        if view is not None:
+            raise UnsupportedError(
+                f"cannot plan this step: {call.name} in {call.scope or 'the module'!r} reads a"
+                " result whose shape or dtype torch's fake tensors get wrong. Plan a submodule"
+                " that does not use it."
+            )
+        return Ref(replace(leaf.buffer, layout=corrected[leaf.buffer]))
+
+    return Kernel.of(call.op, *map_leaves(correct, (call.args, call.kwargs)))

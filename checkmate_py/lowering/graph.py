@@ -1,0 +1,236 @@
+"""A schedule as one FX graph: forward, a boundary, then backward with its reruns."""
+
+import operator
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from .. import operators
+from ..capture.shapes import compile_expression
+from ..costs.table import Table
+from ..ir import Buffer, Call, Ref, View, announce, boundary, map_leaves
+from ..solvers import Schedule
+from . import kernels
+
+aten = torch.ops.aten
+
+_LAZY_VIEWS = (aten._conj.default, aten._neg_view.default)
+_FEWEST_PIECES, _MOST_PIECES, _CALLS_A_PIECE = 4, 64, 24
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """The placeholders are the step's sources, symbols, `generators` and tangents, in that order.
+
+    `pieces` lists the sources whose gradients each `hand_over` node gives up. Backward edits the
+    `overwritten` nodes in place.
+    """
+
+    graph: Graph
+    generators: tuple[torch.Generator, ...]
+    pieces: tuple[tuple[int, ...], ...]
+    overwritten: frozenset[Node]
+
+
+def lower(table: Table, schedule: Schedule, restrided: frozenset[int]) -> Lowered:
+    step = table.step
+    calls = [step.calls[index] for index in schedule]
+    builder = _Builder(table, calls, {table.buffers[index] for index in restrided})
+    pieces = _pieces(table, calls)
+    for position, (call, dying) in enumerate(zip(calls, _deaths(calls, step.results), strict=True)):
+        builder.run(call, dying)
+        if position in pieces:
+            builder.hand_over(pieces[position])
+    builder.graph.output((builder.outputs, builder.gradients))
+    generators = tuple(builder.generators)
+    return Lowered(builder.graph, generators, tuple(pieces.values()), frozenset(builder.overwritten))
+
+
+def _deaths(calls: list[Call], results: frozenset[Buffer]) -> list[set[Buffer]]:
+    """For each run, the inputs that nothing reads again before they are next made."""
+    live, deaths = set(results), []
+    for call in reversed(calls):
+        deaths.append({ref.buffer for ref in call.refs} - live)
+        live.update(deaths[-1])
+        live.difference_update(call.made)
+    return deaths[::-1]
+
+
+def _pieces(table: Table, calls: list[Call]) -> dict[int, tuple[int, ...]]:
+    """After which runs to hand over which gradients, in shares of about equal size.
+
+    The user's hooks may then edit a gradient or its weight, so neither may be read again.
+    """
+    step = table.step
+    last: dict[Any, int] = {}
+    for position, call in enumerate(calls):
+        for buffer in (*call.made, *(ref.buffer for ref in call.refs)):
+            last[buffer if buffer.source is None else buffer.source] = position
+    turn = calls.index(step.calls[len(step.forward)])
+    ready = defaultdict(list)
+    for source, ref in step.gradients.items():
+        ready[max(turn, last[ref.buffer], last.get(source, 0))].append(source)
+    weights = {source: step.sources[source].layout.nbytes for source in step.gradients}
+    weights = {source: size if isinstance(size, int) else 0 for source, size in weights.items()}
+    count = min(max(len(step.calls) // _CALLS_A_PIECE, _FEWEST_PIECES), _MOST_PIECES)
+    share = sum(weights.values()) / count
+    pieces: dict[int, tuple[int, ...]] = {}
+    waiting: list[int] = []
+    for position in sorted(ready):
+        waiting += ready[position]
+        if position < len(calls) - 1 and sum(map(weights.__getitem__, waiting)) >= share:
+            pieces[position], waiting = tuple(waiting), []
+    return pieces | {len(calls) - 1: tuple(waiting)}
+
+
+class _Builder:
+    def __init__(self, table: Table, calls: list[Call], restrided: set[Buffer]) -> None:
+        self.step, self.restrided = table.step, restrided
+        self.graph = Graph()
+        self.outputs: tuple[Node, ...] = ()
+        self.gradients: dict[int, Node] = {}
+        self.overwritten: set[Node] = set()
+        runs = Counter(call.repeats or call for call in calls)
+        self._replayed = {
+            call: generator
+            for call, count in runs.items()
+            if count > 1 and (generator := operators.generator_of(call))
+        }
+        self._sources = self._placeholders("source", len(self.step.sources))
+        self._sizes = self._placeholders("size", len(self.step.symbols))
+        drawn_from = dict.fromkeys(filter(None, map(operators.generator_of, self.step.calls)))
+        nodes = self._placeholders("generator", len(drawn_from))
+        self.generators = dict(zip(drawn_from, nodes, strict=True))
+        self._tangents = self._placeholders("tangent", len(self.step.tangents))
+        self._nodes: dict[Buffer, Node] = {}
+        self._derived: dict[Any, Node] = {}  # views and dimensions, made again in backward
+        self._first_runs: dict[Call, Node] = {}
+        self._states: dict[Call, Node] = {}
+        self._in_backward = False
+
+    def _placeholders(self, name: str, count: int) -> list[Node]:
+        return [self.graph.placeholder(f"{name}_{index}") for index in range(count)]
+
+    def _call(self, op: Any, /, *args: Any, **kwargs: Any) -> Node:
+        name = op.__name__.partition(".")[0].strip("_")
+        return self.graph.create_node("call_function", op, args, kwargs, name)
+
+    def _once(self, key: Any, op: Any, /, *args: Any, **kwargs: Any) -> Node:
+        if key not in self._derived:
+            self._derived[key] = self._call(op, *self._values(args), **self._values(kwargs))
+        return self._derived[key]
+
+    def _values(self, value: Any) -> Any:
+        return map_leaves(self._value, value)
+
+    def _value(self, leaf: Any) -> Any:
+        if isinstance(leaf, Ref):
+            return self._tensor(leaf, shortcut=True)
+        if isinstance(leaf, sympy.Basic):
+            if leaf in self.step.symbols:
+                return self._sizes[self.step.symbols.index(leaf)]
+            return self._once(leaf, compile_expression(leaf, self.step.symbols), *self._sizes)
+        return self.generators[leaf] if isinstance(leaf, torch.Generator) else leaf
+
+    def _base(self, buffer: Buffer) -> Node:
+        return self._nodes[buffer] if buffer.source is None else self._sources[buffer.source]
+
+    def _tensor(self, ref: Ref, shortcut: bool) -> Node:
+        """With `shortcut`, a chain of views of a buffer whose strides we know is one view."""
+        node, layout = self._base(ref.buffer), ref.layout
+        chain: list[View] = []
+        view = ref.view
+        while view is not None:
+            chain.insert(0, view)
+            view = view.parent
+        if (
+            shortcut
+            and (len(chain) > 1 or (chain and chain[0].index is not None))
+            and ref.buffer.source is None
+            and layout.dtype == ref.buffer.layout.dtype
+            and not any(view.op in _LAZY_VIEWS for view in chain)
+        ):
+            geometry = list(layout.shape), list(layout.stride), layout.offset
+            return self._once((node, ref.view), aten.as_strided.default, node, *geometry)
+        for view in chain:
+            key = node, view.op, repr((view.args, view.kwargs))
+            node = self._once(key, view.op, node, *view.args, **view.kwargs)
+            if view.index is not None:
+                node = self._once((node, view.index), operator.getitem, node, view.index)
+        return node
+
+    def run(self, call: Call, dying: set[Buffer]) -> None:
+        if call.op is boundary:
+            self._turn()
+        elif call.op is not announce:
+            original = call.repeats or call
+            earlier = self._first_runs.get(original)
+            node = self._emit(call if earlier else call.first or call, original, dying)
+            node.meta["scope"] = call.scope
+            if earlier:
+                node.meta["recompute_of"] = earlier.name
+            else:
+                self._first_runs[original] = node
+
+    def _turn(self) -> None:
+        self.outputs = tuple(self._tensor(ref, shortcut=False) for ref in self.step.outputs)
+        self._call(boundary, *self.outputs)
+        self._derived.clear()
+        self._in_backward = True
+        for buffer, node in zip(self.step.tangents.values(), self._tangents, strict=True):
+            self._nodes[buffer] = self._conform(node, buffer)
+
+    def _conform(self, node: Node, buffer: Buffer) -> Node:
+        return self._call(kernels.conform, node, self._values(list(buffer.layout.stride)))
+
+    def _emit(self, call: Call, original: Call, dying: set[Buffer]) -> Node:
+        again = original in self._first_runs
+        op, args = operators.rerun_form(call) if again else (call.op, call.args)
+        kwargs, outputs = call.kwargs, call.outputs
+        reusable = dying.difference(self.step.tangents.values())  # the user may hold a tangent
+        in_place = reusable.issuperset(call.overwrites)
+        if in_place and self._in_backward:
+            self.overwritten.update(map(self._base, call.overwrites))
+        bases = {before: self._nodes[before] for before in call.overwrites}
+        returns_new = bool(call.writes) and not in_place and call.twin is not None
+        if call.twin and (returns_new or (in_place and not call.writes)):
+            op, position, keyword = call.twin
+            kwargs = kwargs | {keyword: args[position]} if keyword else kwargs
+        elif call.writes:
+            for before in call.overwrites:
+                if before not in reusable:
+                    self._nodes[before] = self._call(aten.clone.default, bases[before])
+                elif self._in_backward:
+                    self.overwritten.add(bases[before])
+        node = self._draw(original, operators.executable(op), *self._values((args, kwargs)))
+        for before, after in call.writes:
+            if before.source is None:
+                self._nodes[after] = node if returns_new else self._nodes[before]
+        self._nodes.update(bases)
+        for buffer, path in outputs:
+            made = node
+            for index in path:
+                made = self._call(operator.getitem, made, index)
+            self._nodes[buffer] = made
+        for buffer, _ in outputs:
+            if buffer in self.restrided:
+                self._nodes[buffer] = self._conform(self._nodes[buffer], buffer)
+        return node
+
+    def _draw(self, original: Call, op: Any, args: Any, kwargs: Any) -> Node:
+        """Call `op`, with the random numbers of the first run if this is a later one."""
+        if original in self._replayed:
+            generator = self.generators[self._replayed[original]]
+            if original in self._states:
+                return self._call(kernels.replay, self._states[original], generator, op, *args, **kwargs)
+            self._states[original] = self._call(kernels.random_state, generator)
+        return self._call(op, *args, **kwargs)
+
+    def hand_over(self, sources: tuple[int, ...]) -> None:
+        nodes = [self._tensor(self.step.gradients[source], shortcut=True) for source in sources]
+        self.gradients.update(zip(sources, nodes, strict=True))
+        self._call(kernels.hand_over, sources, *nodes)

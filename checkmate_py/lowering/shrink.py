@@ -1,0 +1,178 @@
+"""Rewrites that make a step smaller or quicker and leave every bit of its results alone."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import torch
+
+from .. import operators
+from ..ir import Buffer, Call, Output, Ref, Step, announce
+from . import kernels
+
+aten = torch.ops.aten
+
+# The places of the running statistics, which a BatchNorm's backward ignores in training.
+_NORM_BACKWARDS = {
+    aten.native_batch_norm_backward.default: lambda args: args[7],
+    aten.cudnn_batch_norm_backward.default: lambda args: True,
+    aten.miopen_batch_norm_backward.default: lambda args: True,
+}
+
+
+def shrink(step: Step) -> Step:
+    for rewrite in (
+        _drop_running_statistics,
+        _drop_clones,
+        _clamp_backward_reads_result,
+        _unpool_without_input,
+        _narrow_dropout_masks,
+        drop_unused,
+    ):
+        step = rewrite(step)
+    return step
+
+
+def each_call(step: Step, rewrite: Callable[[Call], Iterable[Call]]) -> Step:
+    forward, backward = (
+        tuple(new for call in calls for new in rewrite(call))
+        for calls in (step.forward, step.backward)
+    )
+    return replace(step, forward=forward, backward=backward)
+
+
+def readers_of(step: Step) -> dict[Buffer, list[Call]]:
+    readers = defaultdict(list)
+    for call in step.calls:
+        for buffer in {ref.buffer for ref in call.refs}:
+            readers[buffer].append(call)
+    return readers
+
+
+def drop_unused(step: Step) -> Step:
+    needed, kept = set(step.results), set()
+    for call in reversed(step.calls):
+        if operators.has_effect(call) or not needed.isdisjoint(call.made):
+            kept.add(call)
+            needed.update(ref.buffer for ref in call.refs)
+    return each_call(step, lambda call: [call] if call in kept else [])
+
+
+def _drop_running_statistics(step: Step) -> Step:
+    def rewrite(call: Call) -> list[Call]:
+        if call.op in _NORM_BACKWARDS and _NORM_BACKWARDS[call.op](call.args):
+            return [replace(call, args=(*call.args[:3], None, None, *call.args[5:]))]
+        return [call]
+
+    return each_call(step, rewrite)
+
+
+def _drop_clones(step: Step) -> Step:
+    """Buffers never change, so a copy that nothing edits can be its original."""
+    readers, renamed = readers_of(step), {}
+    private = step.results | step.marked
+
+    def writers(buffer: Buffer) -> list[Call]:
+        return [call for call in readers[buffer] if any(w.before is buffer for w in call.writes)]
+
+    def rewrite(call: Call) -> list[Call]:
+        call = call.reading(renamed)
+        if call.op is aten.clone.default and call.args[0].view is None:
+            original, copy = call.args[0].buffer, call.outputs[0].buffer
+            if (
+                original.source is None
+                and original.layout == copy.layout
+                and private.isdisjoint((original, copy))
+                and not writers(copy)
+                and not any(writer in readers[copy] for writer in writers(original))
+            ):
+                renamed[copy] = original
+                return []
+        return [call]
+
+    return each_call(step, rewrite)
+
+
+def _clamp_backward_reads_result(step: Step) -> Step:
+    """ReLU6 passes a gradient where its input is strictly within bounds, and so is its result.
+
+    The next layer keeps that result anyway. Small whole bounds are exact in every dtype.
+    """
+    results = {}
+    for call in step.forward:
+        if call.op in (aten.hardtanh.default, aten.hardtanh_.default) and call.args[0].view is None:
+            bounds, result = call.args[1:] + (-1, 1)[len(call.args) - 1 :], call.made[0]
+            exact = all(bound in range(-8, 9) for bound in bounds) and bounds[0] < bounds[1]
+            if exact and result not in step.results and result.source is None:
+                results[call.args[0], *bounds] = result
+
+    def rewrite(call: Call) -> list[Call]:
+        result = results.get(call.args[1:]) if call.op is aten.hardtanh_backward.default else None
+        if result is None or result.layout != call.args[1].layout:
+            return [call]
+        return [replace(call, args=(call.args[0], Ref(result), *call.args[2:]))]
+
+    return replace(step, backward=each_call(step, rewrite).backward)
+
+
+def _unpool_without_input(step: Step) -> Step:
+    def rewrite(call: Call) -> list[Call]:
+        if call.op is not aten.max_pool2d_with_indices_backward.default:
+            return [call]
+        gradient, x, *window, indices = call.args
+        layout = call.outputs[0].buffer.layout
+        if not layout.same_order(x.layout):
+            return [call]
+        args = gradient, indices, list(layout.shape), list(x.layout.stride), *window
+        return [replace(call, op=kernels.unpool, args=args)]
+
+    return each_call(step, rewrite)
+
+
+def _narrow_dropout_masks(step: Step) -> Step:
+    """The CPU's dropout draws floats. Draw booleans, which a plan can keep at a quarter of the
+    size and widen again far quicker than it could draw them."""
+
+    def rewrite(call: Call) -> list[Call]:
+        if call.op is not aten.bernoulli_.float or call.device.type != "cpu":
+            return [call]
+        target, layout = call.args[0], call.args[0].layout
+        plain = len(call.args) == 2 and call.kwargs.get("generator") is None
+        whole = target.view is None and target.buffer.source is None and layout.is_dense()
+        if not (plain and whole and layout.dtype.is_floating_point):
+            return [call]
+        narrow = layout._replace(dtype=torch.bool)
+        mask = Buffer(narrow, narrow.nbytes)
+        draw = list(layout.shape), list(layout.stride), call.args[1]
+        return [
+            replace(call, op=op, args=args, kwargs={}, outputs=(Output(made),), writes=())
+            for op, args, made in (
+                (kernels.draw_mask, draw, mask),
+                (kernels.widen_mask, (Ref(mask), layout.dtype), call.made[0]),
+            )
+        ]
+
+    return each_call(step, rewrite)
+
+
+def normalize_from_statistics(step: Step) -> Step:
+    """Keep BatchNorm's statistics, so that a rerun on the CPU is one pass rather than three."""
+
+    def rewrite(call: Call) -> list[Call]:
+        if not (call.op is aten.native_batch_norm.default and call.args[5] and call.rerunnable):
+            return [call]
+        x, (result, *statistics) = call.args[0].layout, call.outputs
+        if (
+            call.device.type != "cpu"
+            or call.region is not None
+            or not x.same_order(result.buffer.layout)
+            or {ref.layout.dtype for ref in call.refs} not in ({torch.float32}, {torch.float64})
+        ):
+            return [call]
+        args = *call.args[:3], *(Ref(each.buffer) for each in statistics)
+        return [
+            Call(announce, (), outputs=tuple(statistics), scope=call.scope, rerunnable=False),
+            Call(kernels.normalize, args, {}, (Output(result.buffer),), scope=call.scope, first=call),
+        ]
+
+    return each_call(step, rewrite)

@@ -1,0 +1,173 @@
+"""Run a program under autograd: one node for the outputs, then a chain of pieces of backward.
+
+With a single node every gradient would arrive at the end, too late for DistributedDataParallel to
+overlap its transfers and too many at once for gradient accumulation. Each piece instead hands
+over the gradients that are ready. An empty token links it to the next.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from ..capture.refusal import refusal
+from ..capture.shapes import Sizes
+from ..lowering import kernels
+from ..lowering.codegen import Program
+from ..prepared import Prepared
+
+Pattern = tuple[int, ...]
+"""The outputs that get a gradient."""
+
+
+class Execution:
+    """One forward, and the backward passes that follow it.
+
+    `program_for` gives the program for gradients of other outputs than `prepared` expects.
+    """
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        program: Program,
+        sources: list[Tensor],
+        sizes: Sizes,
+        program_for: Callable[[Pattern], Program],
+    ) -> None:
+        self._prepared, self._program, self._program_for = prepared, program, program_for
+        self._step, self._sources, self._sizes = prepared.step, sources, sizes.values
+        self.device = prepared.table.device
+        self._pieces: list[tuple[int, ...]] = list(program.pieces)
+        self._running: Iterator[None] | None = None
+        self._handed: list[Sequence[Tensor | None]] = []
+        self._strides: list[Any] | None = None
+
+    def start(self, receivers: Sequence[int]) -> tuple[Tensor, ...]:
+        """Run forward, and return outputs that lead back to the `receivers` among the sources."""
+        pieces, gradients = self._pieces, self._step.gradients
+        if len(receivers) != len(gradients):
+            pieces[-1] += tuple(source for source in receivers if source not in gradients)
+        token, source = None, self._sources.__getitem__
+        for index in reversed(range(len(pieces))):
+            token = _Piece.apply(self, index, token, *map(source, pieces[index]))
+        return _Outputs.apply(self, token)
+
+    def forward(self, ctx: Any) -> tuple[Tensor, ...]:
+        step, sources, program = self._step, self._sources, self._program
+        self._watched: Sequence[int] = program.rereads
+        with _torch.below_autograd(), _torch.autocast_off():
+            if step.differentiable > 1:
+                self._random = [(each, each.clone_state()) for each in program.generators]
+                self._before = {index: sources[index].clone() for index in self._prepared.replayed}
+            outputs, saved, self._states = program.forward(sources, self._sizes)
+        if step.differentiable > 1:
+            self._watched = range(len(sources))
+        self._versions = {index: _torch.version(sources[index]) for index in self._watched}
+        if _torch.has_saved_tensor_hooks():
+            self._strides = [None if each is None else each.stride() for each in saved]
+        # Autograd forbids editing a view that a Function returns. It is right to only if the view
+        # shares its storage with a source or another output.
+        sharing = Counter(ref.buffer for ref in step.outputs)
+        for index, ref in enumerate(step.outputs):
+            if ref.buffer.source is None and sharing[ref.buffer] == 1:
+                outputs[index] = outputs[index].detach()
+        ctx.save_for_backward(*saved)
+        ctx.mark_non_differentiable(*outputs[step.differentiable :])
+        return tuple(outputs)
+
+    def begin_backward(self, ctx: Any, gradients: Sequence[Tensor | None]) -> None:
+        if torch.is_grad_enabled():
+            raise refusal(
+                "double backward (create_graph=True) cannot pass through a plan",
+                "Call the original module for that term, or compute it inside forward.",
+            )
+        saved = list(ctx.saved_tensors)
+        _torch.release_saved_tensors(ctx)
+        tangents = {index: each for index, each in enumerate(gradients) if each is not None}
+        _torch.at_end_of_backward(self._end_backward)
+        if tangents.keys() != self._step.tangents.keys():
+            self._running = self._backward_otherwise(tangents)
+            return
+        self._check_versions(self._program.rereads)
+        if self._strides is not None:  # hooks may give back other strides, or their own tensors
+            pairs = zip(saved, self._strides, strict=True)
+            saved = [each if each is None else kernels.conform(each, old) for each, old in pairs]
+        if self._strides is not None or _torch.keeps_graph():
+            for index in self._program.overwritten:
+                saved[index] = saved[index].clone()
+        self._running = self._program.backward(
+            self._sources, self._sizes, saved, self._states, list(tangents.values()), self._handed
+        )
+
+    def _check_versions(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            source = self._sources[index]
+            if _torch.version(source) != self._versions[index]:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an"
+                    f" inplace operation: a weight, buffer or input of shape {list(source.shape)}"
+                    " changed between the planned module's forward and its backward"
+                )
+
+    def _backward_otherwise(self, tangents: dict[int, Tensor]) -> Iterator[None]:
+        """What forward saved does not serve these outputs, so run it again, with no effects."""
+        found: dict[int, Tensor] = {}
+        if tangents:
+            program, volatile = self._program_for(tuple(tangents)), self._prepared.volatile
+            self._check_versions([index for index in self._watched if index not in volatile])
+            sources = [
+                self._before.get(index, source).clone() if index in volatile else source
+                for index, source in enumerate(self._sources)
+            ]
+            with kernels.rewound(self._random):
+                saved, states = program.forward(sources, self._sizes)[1:]
+            given, handed = list(tangents.values()), []  # type: ignore[var-annotated]
+            tangents.clear()
+            running = program.backward(sources, self._sizes, saved, states, given, handed)
+            for piece, _ in zip(program.pieces, running, strict=True):
+                found.update(zip(piece, handed.pop(), strict=True))
+        for piece in self._pieces:
+            self._handed.append([found.pop(source, None) for source in piece])
+            yield
+
+    def next_piece(self, index: int) -> list[Tensor | None]:
+        assert self._running is not None
+        with _torch.below_autograd(), _torch.autocast_off():
+            next(self._running)
+        gradients = list(self._handed.pop())
+        return gradients + [None] * (len(self._pieces[index]) - len(gradients))
+
+    def _end_backward(self) -> None:
+        """`autograd.grad` may stop before the last piece, and a retained loss holds the chain."""
+        self._running = None
+
+
+class _Outputs(torch.autograd.Function):
+    """Its backward only sets the chain going: autograd holds a node's incoming gradients until
+    the node returns."""
+
+    @staticmethod
+    def forward(ctx: Any, execution: Execution, token: Tensor) -> tuple[Tensor, ...]:
+        ctx.execution = execution
+        ctx.set_materialize_grads(False)
+        return execution.forward(ctx)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None]:
+        ctx.execution.begin_backward(ctx, gradients)
+        return None, None
+
+
+class _Piece(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, execution: Execution, index: int, token: Any, *sources: Tensor) -> Tensor:
+        ctx.execution, ctx.index = execution, index
+        ctx.set_materialize_grads(False)
+        return torch.empty(0, dtype=torch.float32, device=execution.device)
+
+    @staticmethod
+    def backward(ctx: Any, token: None) -> tuple[Tensor | None, ...]:
+        return None, None, None, *ctx.execution.next_piece(ctx.index)
