@@ -31,13 +31,11 @@ def _solve(rows: Rows, request: Request) -> Answer:
         if executable is None:
             return Answer(None, 0)
         (folder / "model.mps").write_text("\n".join(_mps(rows)))
-        command = [executable, "model.mps", *_options(rows, request), "solve", "solu", "answer"]
+        # The answer is binary because CBC crashes while writing some infeasible ones as text.
+        actions = ("solve", "saveSolution", "answer")
+        command = [executable, "model.mps", *_options(rows, request), *actions]
         log = run_process("CBC", command, folder, search)
-        if log is None:
-            return Answer(None, 0)
-        if not (folder / "answer").exists():
-            raise SolverError(f"CBC wrote no answer ({log.strip()[-200:]!r})")
-        return _read((folder / "answer").read_text(), log, rows, request)
+        return Answer(None, 0) if log is None else _read(folder / "answer", log, rows, request)
 
 
 def _locate(folder: Path, search: Search) -> str | None:
@@ -81,21 +79,22 @@ def _options(rows: Rows, request: Request) -> Iterator[str]:
         yield from (option, str(value))
 
 
-def _read(answer: str, log: str, rows: Rows, request: Request) -> Answer:
-    status, *lines = answer.splitlines() or [""]
-    if status.startswith(("Infeasible", "Integer infeasible")):
+def _read(answer: Path, log: str, rows: Rows, request: Request) -> Answer:
+    verdict = re.search(r"^(?:Result - |(?=Problem is infeasible))(.*)", log, re.MULTILINE)
+    status = verdict[1] if verdict else ""
+    if "infeasible" in status:
         return Answer(None, math.inf if request.cutoff is None else request.cutoff)
-    if not status.startswith(("Optimal", "Stopped")):
-        raise SolverError(f"CBC gave an answer that cannot be read ({status!r})")
+    if not status.startswith(("Optimal", "Stopped")) or not answer.exists():
+        raise SolverError(f"CBC gave no answer that can be read ({log.strip()[-200:]!r})")
     values = None
-    if "no integer solution" not in status:
-        values = np.zeros(len(rows.costs), np.int64)
-        for column, value in re.findall(r" x(\d+) +(\S+)", "\n".join(lines)):
-            values[int(column)] = round(float(value))
+    if "Objective value:" in log:
+        # Two counts and the objective, then values and prices: of the rows, then of the columns.
+        offset = 16 + 16 * len(rows.limits)
+        values = np.fromfile(answer, count=len(rows.costs), offset=offset).round().astype(np.int64)
     if status.startswith("Optimal") and values is not None:
         return Answer(values, max(0, int(rows.costs @ values) - request.tolerance))
     found = re.search(r"^Lower bound: +([\d.]+)$", log, re.MULTILINE)
     return Answer(values, max(0, math.ceil(float(found[1]) * (1 - 1e-6) - 0.01)) if found else 0)
 
 
-CBC = Backend("cbc", _solve, max_weight=2**17, max_cost=2**30)
+CBC = Backend("cbc", _solve, max_weight=2**17, max_cost=2**34)

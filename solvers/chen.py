@@ -78,7 +78,7 @@ def greedy_segmentations(candidates: Sequence[int], sizes: Sequence[int]) -> lis
 
 
 def segmentations(problem: Problem, greedy: bool) -> Iterator[Segmentation]:
-    """One method's segmentations of a problem's forward: by articulation points, then linearized."""
+    """One method's segmentations of forward: by articulation points, then linearized."""
     forward = problem.operators[: forward_length(problem)]
     edges = ((problem.producers[b], i) for i, step in enumerate(forward) for b in step.inputs)
     sizes = [sum(problem.sizes[buffer] for buffer in step.outputs) for step in forward]

@@ -1,8 +1,8 @@
 """The integer program on OR-Tools' CP-SAT (Perron, Didier and Gay, CP 2023).
 
-CP-SAT works in integers, so its bounds and its proofs of infeasibility are exact. It runs on one
-worker, which makes it repeatable and leaves it without its neighbourhood searches: the annealer
-does that job.
+CP-SAT works in integers, but gets small ones: with weights near 2**40 it now and then calls a wrong
+answer optimal. It runs on one worker, which makes it repeatable and leaves it without its
+neighbourhood searches: the annealer does that job.
 """
 
 import math
@@ -87,4 +87,4 @@ def _run(solver: Any, model: Any, request: Request) -> Any:
     return future.result()
 
 
-CPSAT = Backend("cpsat", _solve, max_weight=2**40, max_cost=2**40)
+CPSAT = Backend("cpsat", _solve, max_weight=2**22, max_cost=2**40)

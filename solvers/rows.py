@@ -61,7 +61,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Backend:
-    """An integer solver, and the largest weight and cost that it can be trusted with."""
+    """An integer solver, and the largest weight and sum of costs that it can be trusted with."""
 
     name: str
     solve: Callable[[Rows, Request], Answer]
@@ -152,7 +152,7 @@ class RowBuilder:
             starts.append(len(columns))
             limits.append(limit // unit)
         costs = self.costs if cost_cap is None else [min(cost, cost_cap) for cost in self.costs]
-        unit = _unit(costs, max(costs, default=0), max_cost)
+        unit = _unit(costs, sum(costs), max_cost)
         parts = ([cost // unit for cost in costs], starts, columns, weights, limits)
         cost_array, start_array, column_array, weight_array, limit_array = (
             np.array(part, np.int64) for part in parts
