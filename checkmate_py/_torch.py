@@ -51,6 +51,7 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 function_modes_off = torch._C.DisableTorchFunction
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+tracing = torch._C._is_tracing
 next_node_number = torch.autograd._get_sequence_nr
 
 

@@ -5,6 +5,7 @@ from functools import cached_property, lru_cache
 
 from . import operators
 from .capture.shapes import Sizes
+from .costs import measure
 from .costs.table import Table
 from .ir import Step, written_sources
 from .lowering.codegen import Program, compile_program
@@ -39,6 +40,9 @@ class Prepared:
         self.replayed = tuple(sorted(volatile - (statistics - read) - counters)) if several else ()
         reserve = [captured.sources[source].layout for source in self.replayed]
         self.table = Table(self.step, abstract, reserve)
+        self.environment = "no device" if abstract else measure.environment(self.table.device)
+        if not abstract:
+            measure.warm_up(self.table.device)
         self.program = lru_cache(_PROGRAMS)(self._compile)
 
     def _compile(self, schedule: Schedule, restrided: frozenset[int]) -> Program:

@@ -39,6 +39,24 @@ def time_ns(kernel: Kernel) -> int:
     return _time_ns(kernel, _settings())
 
 
+def environment(device: torch.device) -> str:
+    """All else that a measurement depends on."""
+    cuda = device.type == "cuda"
+    name = torch.cuda.get_device_name(device) if cuda else torch.backends.cpu.get_cpu_capability()
+    return f"torch {torch.__version__} on {name} with {_settings()}"
+
+
+def warm_up(device: torch.device) -> None:
+    """cuBLAS takes a lasting workspace for each thread and stream. Have it take those of forward
+    and of autograd's thread now, so that they are not new memory in the first step."""
+    if device.type == "cuda":
+        with _apart(device), torch.enable_grad():
+            x = torch.ones(16, 16, device=device, requires_grad=True)
+            product = torch.addmm(x[0], x, x)
+            product.register_hook(lambda gradient: torch.addmm(gradient[0], gradient, gradient))
+            torch.autograd.grad(product.sum(), x)
+
+
 def _settings() -> tuple[Any, ...]:
     return torch.get_num_threads(), torch.get_default_dtype(), _torch.kernel_switches()
 

@@ -72,6 +72,7 @@ class Table:
         def indices(buffers: list[Buffer]) -> tuple[int, ...]:
             return tuple(dict.fromkeys(self.index[b] for b in buffers if b.source is None))
 
+        tangents = set(self.step.tangents.values())
         return tuple(
             Operator(
                 f"{call.scope}:{(call.first or call).name}",
@@ -79,7 +80,7 @@ class Table:
                 indices([ref.buffer for ref in call.refs]),
                 indices(call.made),
                 rerunnable=call.rerunnable,
-                overwrites=indices(call.overwrites),
+                overwrites=indices([each for each in call.overwrites if each not in tangents]),
             )
             for call in self.step.calls
         )

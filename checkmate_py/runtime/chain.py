@@ -45,8 +45,12 @@ class Execution:
         self._handed: list[Sequence[Tensor | None]] = []
         self._strides: list[Any] | None = None
 
-    def start(self, receivers: Sequence[int]) -> tuple[Tensor, ...]:
-        """Run forward, and return outputs that lead back to the `receivers` among the sources."""
+    def start(self, receivers: Sequence[int], expected: Pattern) -> tuple[Tensor, ...]:
+        """Run forward, and return outputs that lead back to the `receivers` among the sources.
+
+        Each of the `expected` outputs may have a backward of its own, as separate heads do.
+        """
+        self._awaited, self._spent = set(expected), False
         pieces, gradients = self._pieces, self._step.gradients
         if len(receivers) != len(gradients):
             pieces[-1] += tuple(source for source in receivers if source not in gradients)
@@ -84,11 +88,15 @@ class Execution:
                 "double backward (create_graph=True) cannot pass through a plan",
                 "Call the original module for that term, or compute it inside forward.",
             )
-        saved = list(ctx.saved_tensors)
-        _torch.release_saved_tensors(ctx)
         tangents = {index: each for index, each in enumerate(gradients) if each is not None}
+        another_head = self._spent and self._awaited.issuperset(tangents)
+        saved = [] if another_head else list(ctx.saved_tensors)
+        _torch.release_saved_tensors(ctx)
         _torch.at_end_of_backward(self._end_backward)
-        if tangents.keys() != self._step.tangents.keys():
+        if not _torch.keeps_graph():
+            self._spent = True
+            self._awaited.difference_update(tangents)
+        if another_head or tangents.keys() != self._step.tangents.keys():
             self._running = self._backward_otherwise(tangents)
             return
         self._check_versions(self._program.rereads)
@@ -138,11 +146,15 @@ class Execution:
         with _torch.below_autograd(), _torch.autocast_off():
             next(self._running)
         gradients = list(self._handed.pop())
+        if index == len(self._pieces) - 1:
+            self._end_backward()
         return gradients + [None] * (len(self._pieces[index]) - len(gradients))
 
     def _end_backward(self) -> None:
         """`autograd.grad` may stop before the last piece, and a retained loss holds the chain."""
         self._running = None
+        if self._spent and not self._awaited:
+            self._sources, self._before = [], {}
 
 
 class _Outputs(torch.autograd.Function):

@@ -1,0 +1,127 @@
+"""Plans on disk: versioned JSON that holds only numbers and names, so loading executes nothing."""
+
+import hashlib
+import json
+import os
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .costs.table import Costs, Prices
+from .errors import InputError
+from .solvers import Result
+
+FORMAT, VERSION = "checkmate_py plan", 1
+MAX_FILE_BYTES = 64 * 2**20
+
+_TEXTS = ("fingerprint", "environment", "costs", "solver")
+_NUMBERS = ("budget_bytes", "baseline_peak_bytes", "peak_bytes", "total_cost_ns", "lower_bound_ns")
+_LISTS = ("schedule", "cost_ns", "workspace_bytes", "buffer_bytes", "restrided")
+
+
+@dataclass(frozen=True)
+class StoredPlan:
+    """A plan apart from its step. `origin` is how an error names it."""
+
+    fingerprint: str
+    environment: str
+    costs: Costs
+    prices: Prices
+    result: Result
+    budget_bytes: int
+    baseline_peak_bytes: int
+    origin: str = "the given plan"
+
+
+def write(stored: StoredPlan, path: str | os.PathLike[str]) -> None:
+    prices, result = stored.prices, stored.result
+    body = {
+        "fingerprint": stored.fingerprint,
+        "environment": stored.environment,
+        "costs": stored.costs,
+        "solver": result.solver,
+        "budget_bytes": stored.budget_bytes,
+        "baseline_peak_bytes": stored.baseline_peak_bytes,
+        "peak_bytes": result.peak,
+        "total_cost_ns": result.cost,
+        "lower_bound_ns": result.lower_bound,
+        "schedule": result.schedule,
+        "cost_ns": prices.cost_ns,
+        "workspace_bytes": prices.workspace_bytes,
+        "buffer_bytes": prices.buffer_bytes,
+        "restrided": sorted(prices.restrided),
+    }
+    document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(body), **body}
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        try:
+            with draft.open("x", encoding="ascii") as file:
+                file.write(json.dumps(document) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write the plan file {path}: {error.strerror}") from error
+
+
+def read(path: str | os.PathLike[str]) -> StoredPlan:
+    origin = f"the plan file {path}"
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {origin}: {error.strerror}") from error
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{origin} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError):
+        raise InputError(f"{origin} is damaged: it is empty, cut short or not JSON") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InputError(f"{origin} is damaged, or is not a plan: plan.save() writes one")
+    version = document.get("version")
+    if _is_count(version) and version > VERSION:
+        raise InputError(
+            f"{origin} has the newer format version {version}, and this release reads up to"
+            f" {VERSION}: upgrade checkmate_py, or plan again"
+        )
+    body = {key: document.get(key) for key in (*_TEXTS, *_NUMBERS, *_LISTS)}
+    if version != VERSION or not _well_formed(body) or _checksum(body) != document.get("checksum"):
+        raise InputError(f"{origin} is damaged: its contents do not match its checksum")
+    return _from_body(body, origin)
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**62
+
+
+def _well_formed(body: dict[str, Any]) -> bool:
+    return (
+        all(isinstance(body[key], str) for key in _TEXTS)
+        and body["costs"] in ("profile", "estimate")
+        and all(_is_count(body[key]) for key in _NUMBERS)
+        and all(isinstance(body[key], list) and all(map(_is_count, body[key])) for key in _LISTS)
+    )
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def _from_body(body: dict[str, Any], origin: str) -> StoredPlan:
+    schedule, cost_ns, workspace, buffers, restrided = (tuple(body[key]) for key in _LISTS)
+    budget, baseline, peak, cost, bound = (body[key] for key in _NUMBERS)
+    return StoredPlan(
+        body["fingerprint"],
+        body["environment"],
+        body["costs"],
+        Prices(cost_ns, workspace, buffers, frozenset(restrided)),
+        Result(schedule, peak, cost, bound, body["solver"]),
+        budget,
+        baseline,
+        origin,
+    )

@@ -1,0 +1,215 @@
+"""Find the plan that is valid for a call, or make one, and run it."""
+
+import threading
+import warnings
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch, progress
+from ..budget import format_bytes
+from ..capture.guard import Invocation, volatile_sources
+from ..capture.refusal import refusal
+from ..capture.sandbox import capturing
+from ..capture.shapes import Geometry
+from ..capture.trace import Capture, capture
+from ..errors import BudgetError, InputError
+from ..lowering.codegen import Program
+from ..plan import Plan
+from ..planner import Planner
+from ..prepared import Prepared
+from .chain import Execution, Pattern
+
+_MOST_CAPTURES = 8
+_MOST_STEPS = 8  # for one capture: patterns of gradients
+_MOST_GEOMETRIES = 512  # for one capture
+_MOST_EXAMPLES = 8
+_REPLANS_BEFORE_WARNING = 5
+
+_Variant = tuple[Pattern, frozenset[int]]
+
+
+class NothingToDifferentiateError(InputError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the module has nothing to differentiate: no output depends on a parameter or an"
+            " input that requires grad. Give a module and inputs that have a backward pass"
+        )
+
+
+@dataclass(eq=False)
+class _Entry:
+    """A capture and its plans. `pattern` is the outputs that last got a gradient."""
+
+    capture: Capture
+    pattern: Pattern
+    steps: dict[_Variant, Prepared] = field(default_factory=dict)
+    plans: dict[Geometry, dict[_Variant, Plan]] = field(default_factory=dict)
+
+    def prepared(self, pattern: Pattern, volatile: frozenset[int]) -> Prepared:
+        if (pattern, volatile) not in self.steps:
+            step = Prepared(self.capture.step(pattern), volatile, self.capture.abstract)
+            _put(self.steps, (pattern, volatile), step, _MOST_STEPS)
+        return self.steps[pattern, volatile]
+
+
+class _Match(NamedTuple):
+    entry: _Entry
+    sources: list[Tensor]
+
+
+def _put(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
+    cache[key] = value
+    if len(cache) > limit:
+        del cache[next(iter(cache))]
+
+
+class Runner:
+    def __init__(self, module: nn.Module, planner: Planner) -> None:
+        self.module, self.planner = module, planner
+        self.plan: Plan | None = None
+        self._entries: list[_Entry] = []  # the last used comes first
+        self._lock = threading.RLock()
+        self._replans = 0
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not torch.is_grad_enabled() or capturing() or _being_traced(args):
+            return self.module.forward(*args, **kwargs)
+        invocation = Invocation.of(args, kwargs)
+        (entry, sources), plan = self._prepare(invocation)
+        if plan is None or entry.capture.abstract:
+            return self.module.forward(*args, **kwargs)
+        prepared, outcome = plan._prepared, entry.capture.outcome
+        program_for = partial(self._program_for, entry, invocation.geometry, prepared.volatile)
+        execution = Execution(prepared, plan._program, sources, plan._sizes, program_for)
+        outputs = execution.start(entry.capture.receivers, outcome.expected)
+        return outcome.deliver(outputs, sources, plan._sizes)
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Plan for this call without making it."""
+        with torch.inference_mode(False):
+            self._prepare(Invocation.of(args, kwargs))
+
+    def has_captured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        with self._lock:
+            return isinstance(self._find(Invocation.of(args, kwargs), []), _Match)
+
+    def _prepare(self, invocation: Invocation) -> tuple[_Match, Plan | None]:
+        if _torch.under_transform():
+            raise refusal(
+                "torch.func and forward-mode differentiation cannot pass through a plan",
+                "Call the original module there.",
+            )
+        with self._lock:
+            earlier: list[Geometry] = []
+            match = self._find(invocation, earlier)
+            if isinstance(match, str):
+                match = self._capture(invocation, earlier, match)
+            entry, sources = match
+            if not entry.capture.receivers:
+                return match, None
+            volatile = volatile_sources(sources, entry.capture.written)
+            self.plan = self._plan(entry, invocation.geometry, (entry.pattern, volatile))
+            return match, self.plan
+
+    def _find(self, invocation: Invocation, earlier: list[Geometry]) -> _Match | str:
+        """A capture that holds, or else what has changed. `earlier` is given the geometries of
+        one that differs in nothing else."""
+        geometry, entries, changes = invocation.geometry, self._entries, []
+        for entry in sorted(entries, key=lambda entry: geometry not in entry.plans):
+            sources = entry.capture.guard.sources(invocation)
+            if isinstance(sources, str):
+                changes.append(sources)
+            elif geometry in entry.plans or entry.capture.shapes.match(geometry):
+                entries.insert(0, entries.pop(entries.index(entry)))
+                return _Match(entry, sources)
+            elif not earlier:
+                earlier += entry.capture.shapes.examples[:_MOST_EXAMPLES]
+        return "an input's shape or strides" if earlier else next(iter(changes), "")
+
+    def _capture(self, invocation: Invocation, earlier: list[Geometry], change: str) -> _Match:
+        with progress.shown():
+            progress.report("capturing the step")
+            captured = capture(self.module, invocation, earlier)
+            if not captured.receivers and self.plan is None:
+                raise NothingToDifferentiateError
+            sources = captured.guard.sources(invocation)
+            if isinstance(sources, str):
+                raise refusal(f"{sources} changed while the step was captured", "Call it again.")
+            entry = _Entry(captured, captured.outcome.expected)
+            if captured.receivers:
+                volatile = volatile_sources(sources, captured.written)
+                plan = self._plan(entry, invocation.geometry, (entry.pattern, volatile), counts=False)
+                if captured.shapes.symbols:
+                    self._compile_ahead(plan)
+        self._entries = [entry, *self._entries][:_MOST_CAPTURES]
+        if change:
+            self._count_replan(change)
+        return _Match(entry, sources)
+
+    def _compile_ahead(self, plan: Plan) -> None:
+        """So that no later size waits for the code of a schedule that is already known."""
+        prepared = plan._prepared
+        known = [result.schedule for result in self.planner.schedules_for(prepared)]
+        for schedule in (tuple(range(len(prepared.step.calls))), *known):
+            prepared.program(schedule, plan._restrided)
+
+    def _plan(self, entry: _Entry, geometry: Geometry, variant: _Variant, counts: bool = True) -> Plan:
+        plans = entry.plans.get(geometry, {})
+        if variant not in plans:
+            searches = self.planner.searches
+            with progress.shown():
+                plans[variant] = self.planner.plan(*self._step(entry, geometry, variant))
+            _put(entry.plans, geometry, plans, _MOST_GEOMETRIES)
+            if counts and self.planner.searches > searches:
+                self._count_replan("an input's shape")
+        return plans[variant]
+
+    def _step(self, entry: _Entry, geometry: Geometry, variant: _Variant) -> tuple[Prepared, Any]:
+        prepared, sizes = entry.prepared(*variant), entry.capture.shapes.match(geometry)
+        if sizes is None:
+            self._entries = [each for each in self._entries if each is not entry]
+            raise refusal(
+                "the backward of an output that was not planned for does not hold at these sizes",
+                "Call the module again, and it is captured anew.",
+            )
+        return prepared, sizes
+
+    def _program_for(
+        self, entry: _Entry, geometry: Geometry, volatile: frozenset[int], pattern: Pattern
+    ) -> Program:
+        """Called from backward, which is too late to refuse a budget: the results come first."""
+        with self._lock:
+            try:
+                plan = self._plan(entry, geometry, (pattern, volatile), counts=False)
+            except BudgetError:
+                plan = self.planner.lowest(*self._step(entry, geometry, (pattern, volatile)))
+                entry.plans.setdefault(geometry, {})[pattern, volatile] = plan
+                warnings.warn(
+                    "checkmate_py: backward brought gradients for other outputs than planned, and"
+                    f" that step needs {format_bytes(plan.peak_bytes)}, which is over the budget",
+                    stacklevel=2,
+                )
+            entry.pattern, self.plan = pattern, plan
+            return plan._program
+
+    def _count_replan(self, change: str) -> None:
+        self._replans += 1
+        if self._replans == _REPLANS_BEFORE_WARNING:
+            warnings.warn(
+                f"checkmate_py has planned this module again {self._replans} times, last because"
+                f" {change} changed. Keep that fixed, or make a changing number a tensor.",
+                stacklevel=2,
+            )
+
+
+def _being_traced(args: tuple[Any, ...]) -> bool:
+    """Exporters and tracers want the module's own forward."""
+    return (
+        _torch.tracing()
+        or torch.compiler.is_exporting()
+        or bool(args and isinstance(args[0], torch.fx.Proxy))
+    )
