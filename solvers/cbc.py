@@ -70,20 +70,24 @@ def _options(rows: Rows, request: Request) -> Iterator[str]:
         "seconds": 0.8 * request.search.seconds_left,  # it looks at the clock only now and then
         "maxNodes": min(10**9, int(request.effort * _WORK_PER_EFFORT / (len(rows.columns) + 1))),
         "randomCbcSeed": request.search.seed % (2**31 - 2) + 1,
-        "allowableGap": request.tolerance,
         "preprocess": "off",
     }
     if request.cutoff is not None:
-        options["cutoff"] = request.cutoff - 0.5
+        options["cutoff"] = _worth_finding(request) - 0.5
     for option, value in options.items():
         yield from (option, str(value))
+
+
+def _worth_finding(request: Request) -> float:
+    """CBC takes no hint, and looks only for objectives under this."""
+    return math.inf if request.cutoff is None else max(0, request.cutoff - request.tolerance)
 
 
 def _read(answer: Path, log: str, rows: Rows, request: Request) -> Answer:
     verdict = re.search(r"^(?:Result - |(?=Problem is infeasible))(.*)", log, re.MULTILINE)
     status = verdict[1] if verdict else ""
     if "infeasible" in status:
-        return Answer(None, math.inf if request.cutoff is None else request.cutoff)
+        return Answer(None, _worth_finding(request))
     if not status.startswith(("Optimal", "Stopped")) or not answer.exists():
         raise SolverError(f"CBC gave no answer that can be read ({log.strip()[-200:]!r})")
     values = None
@@ -92,7 +96,7 @@ def _read(answer: Path, log: str, rows: Rows, request: Request) -> Answer:
         offset = 16 + 16 * len(rows.limits)
         values = np.fromfile(answer, count=len(rows.costs), offset=offset).round().astype(np.int64)
     if status.startswith("Optimal") and values is not None:
-        return Answer(values, max(0, int(rows.costs @ values) - request.tolerance))
+        return Answer(values, int(rows.costs @ values))
     found = re.search(r"^Lower bound: +([\d.]+)$", log, re.MULTILINE)
     return Answer(values, max(0, math.ceil(float(found[1]) * (1 - 1e-6) - 0.01)) if found else 0)
 

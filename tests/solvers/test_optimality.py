@@ -1,0 +1,100 @@
+"""Every solver against an exhaustive search, on small random graphs."""
+
+import pytest
+
+from checkmate_py import BudgetError
+from checkmate_py.solvers import SOLVERS, simulate, solve
+from checkmate_py.solvers.bounds import least_peak
+from checkmate_py.solvers.cbc import CBC
+from checkmate_py.solvers.cpsat import CPSAT
+from checkmate_py.solvers.integer import solve_integer, solve_program
+from checkmate_py.solvers.program import Program
+from checkmate_py.solvers.search import Search
+from tests.solvers.exhaustive import frontier, price
+from tests.solvers.graphs import random_problem
+
+EXTREME = {"size_unit": 2**47, "cost_spread": 10**12}
+BACKENDS = pytest.mark.parametrize("backend", [CPSAT, CBC], ids=lambda backend: backend.name)
+
+
+def cases(seeds, **options):
+    """Each budget at which the optimum changes, and the one just under it. None is impossible."""
+    for seed in seeds:
+        problem = random_problem(seed, 7 + seed % 2, **options)
+        points = frontier(problem)
+        optima = [None] + [cost for _, cost in points]
+        plain_peak = simulate(problem, problem.plain_schedule).peak
+        for (peak, cost), below in zip(points, optima, strict=False):
+            for budget, optimum in ((peak, cost), (peak - 1, below)):
+                if 0 < budget < plain_peak:
+                    yield problem, budget, optimum
+
+
+@pytest.fixture(scope="module")
+def ordinary():
+    found = list(cases(range(40)))
+    assert sum(optimum is not None for _, _, optimum in found) > 40
+    assert any(optimum is None and budget >= least_peak(p) for p, budget, optimum in found)
+    return found
+
+
+@pytest.fixture(scope="module")
+def extreme():
+    return list(cases([35, 38, 45, 56, 73, 80, 104, 133, 151, 192], **EXTREME))
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_plans_fit_and_bounds_hold(solver, ordinary, extreme):
+    for problem, budget, optimum in ordinary + extreme:
+        try:
+            result = solve(problem, budget, solver)
+        except BudgetError as error:
+            assert error.smallest_found > budget
+            assert optimum is None or not error.proved_impossible
+            if solver in ("cpsat", "cbc"):
+                assert optimum is None and error.proved_impossible
+            continue
+        assert price(problem, result.schedule) == (result.peak, result.cost)
+        assert result.peak <= budget
+        assert optimum is None or result.lower_bound <= optimum
+        if solver in ("cpsat", "cbc") and problem.base_cost < 10**6:
+            assert result.status == "optimal"
+            assert optimum is None or result.cost <= optimum
+
+
+@BACKENDS
+@pytest.mark.parametrize("merged", [False, True], ids=["exact", "refined"])
+def test_the_program_alone_finds_the_optimum(backend, merged, ordinary):
+    for problem, budget, optimum in ordinary:
+        search = Search(problem, budget)
+        if merged:
+            solve_integer(search, backend)
+        else:
+            solve_program(search, backend, Program(problem, budget), effort=10)
+        assert search.fits == (optimum is not None) != search.impossible
+        assert optimum is None or search.best.cost == search.lower_bound == optimum
+
+
+@BACKENDS
+def test_extreme_numbers_lose_only_the_last_digits_of_the_proof(backend, extreme):
+    for problem, budget, optimum in extreme:
+        search = Search(problem, budget)
+        solve_program(search, backend, Program(problem, budget), effort=10)
+        assert search.fits == (optimum is not None) != search.impossible
+        assert optimum is None or (search.lower_bound <= optimum and search.gap < 1e-6)
+
+
+def test_any_cuts_give_a_bound(ordinary):
+    for number, (problem, budget, optimum) in enumerate(ordinary):
+        cuts = [i for i in problem.plain_schedule if (37 * number + 1) >> i & 1] or [3]
+        search = Search(problem, budget)
+        solve_program(search, CPSAT, Program(problem, budget, cuts), effort=10)
+        assert optimum is None or (search.lower_bound <= optimum and not search.impossible)
+
+
+@pytest.mark.parametrize("solver", ["cpsat", "cbc"])
+def test_min_is_the_cheapest_plan_at_the_lowest_peak(solver):
+    for seed in range(25):
+        problem = random_problem(seed)
+        result = solve(problem, "min", solver)
+        assert (result.peak, result.cost) <= frontier(problem)[0]
