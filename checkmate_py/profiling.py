@@ -211,9 +211,8 @@ class _NodeLedger(_Ledger):
             def run_node(self, node: Node) -> Any:
                 ledger.rows.append(Row(node.name, _module_of(node)))
                 value = super().run_node(node)
-                if node.op == "call_module":
-                    ledger.read(self.fetch_attr(str(node.target)).parameters())
-                ledger.read([value])
+                used = self.fetch_attr(str(node.target)) if node.op == "call_module" else value
+                ledger.read(used.parameters() if isinstance(used, nn.Module) else [used])
                 ledger.describe(value)
                 ledger.metadata.append(map_aggregate(value, _tensor_meta))
                 return value

@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import inspect
-import traceback
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -81,7 +82,9 @@ class DryRun(_torch.TorchDispatchMode):
             stack.enter_context(_torch.undisturbed())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
-            stack.callback(torch.clear_autocast_cache)
+            stack.callback(torch.clear_autocast_cache)  # it would hold casts of the stand-ins
+            log = logging.getLogger(_torch.FAKE_TENSOR_LOGGER)  # it logs each error that it raises
+            stack.enter_context(mock.patch.object(log, "disabled", True))
             cuda = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
             stack.enter_context(torch.random.fork_rng(cuda))
             for attributes in map(vars, module.modules()):
@@ -94,7 +97,7 @@ class DryRun(_torch.TorchDispatchMode):
                 with self:
                     yield example
             except _NEED_DATA as error:
-                where = users_line(traceback.extract_tb(error.__traceback__))
+                where = users_line(error)
                 raise NeedsDataError(
                     f"the module cannot run on shapes alone: {error} needs real data{where}."
                     " Use tensor operators of fixed shape there, such as torch.where"

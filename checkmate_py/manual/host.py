@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import _torch
 from ..capture.shapes import layout_of
 from ..capture.tree import flatten
-from ..ir import Layout
+from ..ir import Layout, leaves
 from .edits import EditWatcher, has_storage, record_if_traced, whole_storage
 from .saving import Saved, Saver, enclosing_saver
 
@@ -37,7 +37,8 @@ def offload(
         return function(*args, *state)
     choices = dict.fromkeys(_storages(flatten(args)[0]), inputs)
     choices |= dict.fromkeys(_storages(_weights(state)), False)
-    with _Offloader(outer, choices, intermediates).hooks(), EditWatcher():
+    blanks = _Blanks()
+    with _Offloader(outer, choices, intermediates, blanks.storages).hooks(), blanks:
         return function(*args, *state)
 
 
@@ -93,18 +94,37 @@ def _unpack(copy: HostCopy, layout: Layout, conjugate: bool) -> Tensor:
     return tensor.conj() if conjugate else tensor
 
 
+class _Blanks(EditWatcher):
+    """Knows the storages not yet written. RReLU saves one, its noise, and only then fills it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages: set[int] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        if isinstance(op, _torch.OpOverload) and not op.is_view:
+            if "empty" in op.__name__:
+                self.storages.update(_storages([result]))
+            else:
+                self.storages.difference_update(_storages(leaves((args, kwargs, result))))
+        return result
+
+
 class _Offloader(Saver):
     """`choices` says whether to offload each storage that is not an intermediate."""
 
-    def __init__(self, outer: Saver, choices: dict[int, bool], intermediates: bool) -> None:
+    def __init__(
+        self, outer: Saver, choices: dict[int, bool], intermediates: bool, blank: set[int]
+    ) -> None:
         super().__init__(outer.report)
         self.outer, self.choices, self.intermediates = outer, choices, intermediates
-        self.host = Host()
+        self.blank, self.host = blank, Host()
 
     def offloads(self, tensor: Tensor) -> bool:
-        return can_offload(tensor) and self.choices.get(
-            _torch.storage_id(tensor), self.intermediates
-        )
+        if not can_offload(tensor) or (storage := _torch.storage_id(tensor)) in self.blank:
+            return False
+        return self.choices.get(storage, self.intermediates)
 
     def save(self, tensor: Tensor) -> Saved:
         return self.host.pack(tensor) if self.offloads(tensor) else self.outer.save(tensor)

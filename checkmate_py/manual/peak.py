@@ -37,7 +37,7 @@ class Meter:
         with self.dry_run.of(module, example) as (args, _):
             result = forward(*args)
             outputs = [tensor for tensor in _differentiated(result) if tensor.requires_grad]
-            trained = [x for x in self.dry_run.stand_ins if x.requires_grad and x.is_leaf]
+            trained = [x for x in self.dry_run.stand_ins if x.requires_grad]
             if outputs and trained:
                 with _torch.autocast_off():
                     gradients = [torch.ones_like(output) for output in outputs]

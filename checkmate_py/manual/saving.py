@@ -9,7 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import _torch, marks
+from .. import _torch
+from ..capture.sandbox import capturing
 from .edits import check_unedited
 
 Saved = Callable[[], Tensor]
@@ -58,7 +59,7 @@ def enclosing_saver() -> Saver | None:
     That is where nothing is saved, where `solve` is capturing a step that it will plan itself,
     and under torch.func, which forbids hooks.
     """
-    if not torch.is_grad_enabled() or marks.listener.get() or _torch.under_transform():
+    if not torch.is_grad_enabled() or capturing() or _torch.under_transform():
         return None
     hooks = _torch.saved_tensor_hooks()
     if hooks is None:

@@ -16,7 +16,7 @@ from .rerun import checkpoint
 from .saving import enclosing_saver
 
 
-@torch.compiler.disable(recursive=False)
+@torch.compiler.disable
 def checkpoint_sequential(
     functions: nn.Sequential | nn.ModuleList | Iterable[Callable[[Any], Any]],
     segments: int,

@@ -77,7 +77,7 @@ class Surroundings(EditWatcher):
                 generator.set_state(state)
             for holder, name, value in self._bindings:
                 stack.callback(holder.__setitem__, name, holder.get(name))
-                holder[name] = value
+                holder[name] = _alias(value)
             for kind, (dtype, enabled) in self._autocast.items():
                 if enabled or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
@@ -120,7 +120,13 @@ def _bindings(modules: Iterable[nn.Module]) -> Iterator[tuple[dict[str, Any], st
             for name, value in registry.items():
                 # A subclass, such as a sharded weight, is swapped by hooks that run again.
                 if value is None or has_storage(value):
-                    yield registry, name, value
+                    yield registry, name, _alias(value)
+
+
+def _alias(value: Any) -> Any:
+    """A buffer under another name, which `buffer.data = ...` does not reach."""
+    plain = isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+    return value.detach() if plain and not value.requires_grad else value
 
 
 def _device_types() -> set[str]:
