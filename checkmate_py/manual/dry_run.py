@@ -118,7 +118,7 @@ class DryRun(_torch.TorchDispatchMode):
         if not isinstance(value, Tensor):
             return value
         if id(value) not in self._made:
-            if isinstance(value, nn.parameter.UninitializedTensorMixin):
+            if nn.parameter.is_lazy(value):
                 raise UnsupportedError("a lazy module has no weights yet: call it once first")
             if not has_storage(value):
                 raise UnsupportedError(

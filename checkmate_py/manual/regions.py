@@ -101,8 +101,8 @@ class _Outliner:
         names = [self._reserve_name(span) for span in found]
         for span, name in reversed(list(zip(found, names, strict=True))):
             self._outline(span, name)
-        for module in (self, *(self.root.get_submodule(name) for name in names)):
-            for node in module.graph.nodes:  # type: ignore[union-attr]
+        for graph in (self.graph, *(getattr(self.root, name).graph for name in names)):
+            for node in graph.nodes:
                 node.meta.pop(CHECKPOINT, None)
                 node.meta.pop(OFFLOAD, None)
 
@@ -156,7 +156,7 @@ class _Outliner:
     def _call(self, span: Span, args: tuple[Any, ...]) -> Node:
         if span.offload:
             _, inputs, intermediates = span.offload
-            kinds = {"inputs": inputs, "intermediates": intermediates}
+            kinds: dict[str, Any] = {"inputs": inputs, "intermediates": intermediates}
             return self.graph.call_function(offload, args, kinds)
         return self.graph.call_function(
             checkpoint, args, {"offload": True} if span.offloads_inputs else {}
