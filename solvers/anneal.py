@@ -64,10 +64,16 @@ class Annealer:
 
     def polish(self, plan: Plan) -> None:
         """Bring a plan that is nearly right within the budget, and take what is left to gain."""
-        self._anneal(plan, self.search.budget, 200, heat=0.1)
+        self._anneal(plan, self.search.budget, 200, heat=0.1, credit=plan.methods)
 
     def _anneal(
-        self, plan: Plan, budget: int, effort: int, heat: float, first_fit: bool = False
+        self,
+        plan: Plan,
+        budget: int,
+        effort: int,
+        heat: float,
+        first_fit: bool = False,
+        credit: tuple[str, ...] = (),
     ) -> Plan:
         """Cool from `plan` over `effort` moves for each operator, and return the best plan seen."""
         search, budget = self.search, budget // self._unit
@@ -101,7 +107,7 @@ class Annealer:
             rate = 1 + min(0.5, 20 / sweeps)
             price = price * rate if fitting < 0.2 else price / rate
             search.report("annealing")
-        return search.offer(tuple(best.tolist()), *plan.methods, "anneal")
+        return search.offer(tuple(best.tolist()), "anneal", *credit)
 
     def _scales(self, plan: Plan) -> tuple[float, float]:
         """The cost of a typical rerun, and a first price for a unit of excess."""

@@ -19,7 +19,7 @@ from .search import Search
 
 # `import pulp` loads highspy where that is installed, and OR-Tools then fails in the same process.
 _LOCATE = "import pulp; print(pulp.PULP_CBC_CMD().path)"
-_WORK_PER_EFFORT = 3_000_000  # nodes times non-zeros
+_WORK_PER_EFFORT = 100_000_000  # simplex iterations times non-zeros
 _executables: list[str] = []
 
 
@@ -65,10 +65,14 @@ def _mps(rows: Rows) -> Iterator[str]:
 
 
 def _options(rows: Rows, request: Request) -> Iterator[str]:
+    iterations = int(request.effort * _WORK_PER_EFFORT / (len(rows.columns) + 1))
     options: dict[str, object] = {
         "timeMode": "elapsed",
         "seconds": 0.8 * request.search.seconds_left,  # it looks at the clock only now and then
-        "maxNodes": min(10**9, int(request.effort * _WORK_PER_EFFORT / (len(rows.columns) + 1))),
+        "maxNodes": min(10**9, iterations // 100),
+        "passCuts": min(20, 1 + iterations // 1000),
+        "strongBranching": 0,
+        "heuristicsOnOff": "off" if request.cutoff else "on",
         "randomCbcSeed": request.search.seed % (2**31 - 2) + 1,
         "preprocess": "off",
     }
@@ -86,8 +90,10 @@ def _worth_finding(request: Request) -> float:
 def _read(answer: Path, log: str, rows: Rows, request: Request) -> Answer:
     verdict = re.search(r"^(?:Result - |(?=Problem is infeasible))(.*)", log, re.MULTILINE)
     status = verdict[1] if verdict else ""
+    iterations = re.search(r"^Total iterations: +(\d+)", log, re.MULTILINE)
+    spent = int(iterations[1]) * len(rows.columns) / _WORK_PER_EFFORT if iterations else 0
     if "infeasible" in status:
-        return Answer(None, _worth_finding(request))
+        return Answer(None, _worth_finding(request), spent)
     if not status.startswith(("Optimal", "Stopped")) or not answer.exists():
         raise SolverError(f"CBC gave no answer that can be read ({log.strip()[-200:]!r})")
     values = None
@@ -96,9 +102,10 @@ def _read(answer: Path, log: str, rows: Rows, request: Request) -> Answer:
         offset = 16 + 16 * len(rows.limits)
         values = np.fromfile(answer, count=len(rows.costs), offset=offset).round().astype(np.int64)
     if status.startswith("Optimal") and values is not None:
-        return Answer(values, int(rows.costs @ values))
+        return Answer(values, int(rows.costs @ values), spent)
     found = re.search(r"^Lower bound: +([\d.]+)$", log, re.MULTILINE)
-    return Answer(values, max(0, math.ceil(float(found[1]) * (1 - 1e-6) - 0.01)) if found else 0)
+    bound = math.ceil(float(found[1]) * (1 - 1e-6) - 0.01) if found else 0
+    return Answer(values, bound, max(spent, request.effort))
 
 
 CBC = Backend("cbc", _solve, max_weight=2**17, max_cost=2**34)

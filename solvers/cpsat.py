@@ -28,13 +28,14 @@ def _solve(rows: Rows, request: Request) -> Answer:
         return Answer(None, 0)
     _configure(solver.parameters, request)
     status = _run(solver, model, request)
+    response = solver.response_proto
+    spent = response.deterministic_time
     if status == cp_model.INFEASIBLE:
-        return Answer(None, math.inf if request.cutoff is None else request.cutoff)
+        return Answer(None, math.inf if request.cutoff is None else request.cutoff, spent)
     if status == cp_model.MODEL_INVALID:
         raise SolverError(f"CP-SAT rejected the model: {model.validate()}")
-    response = solver.response_proto
     values = None if status == cp_model.UNKNOWN else np.array(list(response.solution))
-    return Answer(values, max(0, response.inner_objective_lower_bound))
+    return Answer(values, max(0, response.inner_objective_lower_bound), spent)
 
 
 def _write(proto: Any, rows: Rows, request: Request) -> None:

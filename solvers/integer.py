@@ -8,34 +8,54 @@ possible peak the memory between cuts decides, and the bound rises only slowly.
 import math
 from collections.abc import Callable
 
+from .bounds import least_peak
 from .program import Program, first_cuts, overshooting_cuts
 from .rows import Answer, Backend, Request
 from .search import SMALL_GAP, Plan, Search
 
-EXACT_OPERATORS = 60
+EXACT_OPERATORS = 60  # up to here the aim is a proof, and beyond it a small gap
+_ROUNDS = 16
 _COVER_ROUNDS = 8
 
 
 def solve_integer(
     search: Search, backend: Backend, polish: Callable[[Plan], None] | None = None
 ) -> None:
+    """The effort grows with the problem and, past the default, with the time limit."""
     problem = search.problem
     size = len(problem.operators)
     is_small = size <= EXACT_OPERATORS
-    cuts = set(first_cuts(problem, search.budget, 8))
-    for _ in range(12):
+    effort = (0.2 + size / 800) * max(1, search.time_limit / 30) ** 2
+    allowance = search.effort_spent + 2 * effort
+    cuts = set(first_cuts(problem, search.budget, min(8, 2 + 20_000 // size)))
+    for _ in range(_ROUNDS):
         if search.finished or search.impossible or (search.close_enough and not is_small):
             return
         program = Program(problem, search.budget, cuts, proceed=lambda: search.seconds_left)
-        plan = solve_program(search, backend, program, 5, 0 if is_small else SMALL_GAP / 2)
-        if plan is None or plan.peak <= search.budget:
+        plan = solve_program(search, backend, program, effort, 0 if is_small else SMALL_GAP / 2)
+        if plan is None:
             return
-        if polish is not None and not search.finished:
+        if polish is not None and _is_promising(plan, search):
             polish(plan)
         more = overshooting_cuts(problem, plan.schedule, search.budget, 4) - cuts
-        if not more:
+        if not more or search.effort_spent >= allowance:
             return
         cuts |= more
+
+
+def _is_promising(plan: Plan, search: Search) -> bool:
+    return not search.finished and (not search.fits or plan.cost < search.best.cost)
+
+
+def lower_peak(search: Search, backend: Backend) -> None:
+    """Ask for a plan just under the lowest peak so far, until there is none or none is found."""
+    floor = max(search.budget, least_peak(search.problem))
+    while search.best.peak > floor and search.seconds_left:
+        attempt = search.branch(search.problem, search.best.peak - 1)
+        solve_integer(attempt, backend)
+        if not attempt.fits:
+            return
+        search.offer(attempt.best.schedule, *attempt.best.methods)
 
 
 def solve_program(
@@ -63,6 +83,7 @@ def solve_program(
             answer = Answer(None, math.inf)
         else:
             answer = backend.solve(rows, request)
+            search.effort_spent += answer.effort
         if not cautious and answer.bound < math.inf:
             search.bound(int(answer.bound) * rows.cost_unit, backend.name)
         elif not cautious and extra is not None:  # the best plan is not of Checkmate's form

@@ -38,10 +38,14 @@ class Rows:
 
 @dataclass(frozen=True)
 class Answer:
-    """The best solution found, and a bound on the objective: infinite if there is no solution."""
+    """The best solution found, and a bound on the objective: infinite if there is no solution.
+
+    `effort` is what the search spent, in the units of `Request`.
+    """
 
     values: np.ndarray | None
     bound: float
+    effort: float = 0.0
 
 
 @dataclass(frozen=True)

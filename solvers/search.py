@@ -43,6 +43,7 @@ class Search:
         self.deadline = time.monotonic() + time_limit
         self.lower_bound, self.bounded_by = problem.base_cost, ""
         self.impossible = False
+        self.effort_spent = 0.0
         self._progress, self._next_report = progress, 0.0
         self.plain = self.best = self.price(problem.plain_schedule)
 
@@ -91,6 +92,12 @@ class Search:
             self._progress(activity)
         yield
         self.deadline += time.monotonic() - start
+
+    def branch(self, problem: Problem, budget: int) -> "Search":
+        """A search on the same clock, whose plans and proofs stay its own."""
+        other = Search(problem, budget, self.time_limit, self.seed, self._progress)
+        other.deadline = self.deadline
+        return other
 
     def price(self, schedule: Schedule, *methods: str) -> Plan:
         simulation = simulate(self.problem, schedule)

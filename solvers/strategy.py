@@ -8,7 +8,7 @@ from .bounds import least_peak
 from .cbc import CBC
 from .chen import solve_chen
 from .cpsat import CPSAT
-from .integer import EXACT_OPERATORS, solve_integer
+from .integer import EXACT_OPERATORS, lower_peak, solve_integer
 from .rounding import solve_rounding
 from .rows import Backend, SolverError
 from .search import Plan, Search
@@ -64,9 +64,13 @@ def _search(search: Search, backend: Backend | None, hint: Plan | None, lowest: 
 def _prove(search: Search, backend: Backend, annealer: "Annealer", lowest: bool) -> None:
     problem = search.problem
     is_small = len(problem.operators) <= EXACT_OPERATORS
+    is_hopeless = search.budget < least_peak(problem)
+    if (lowest or is_hopeless) and is_small and not problem.reorder:
+        with search.portion(0.5):
+            lower_peak(search, backend)
     if lowest:
         search.budget = max(search.budget, search.best.peak)
-    if search.budget < least_peak(problem):
+    if is_hopeless:
         return
     if problem.reorder:
         if is_small and not search.finished:
@@ -85,8 +89,7 @@ def _prove(search: Search, backend: Backend, annealer: "Annealer", lowest: bool)
 
 def _solve_in_order(search: Search, backend: Backend) -> None:
     """The integer program keeps first runs in order, so here it finds plans and proves nothing."""
-    problem = replace(search.problem, reorder=False)
-    ordered = Search(problem, search.budget, search.seconds_left, search.seed)
+    ordered = search.branch(replace(search.problem, reorder=False), search.budget)
     solve_integer(ordered, backend)
     search.offer(ordered.best.schedule, *ordered.best.methods)
 
