@@ -1,0 +1,111 @@
+"""Measure real training steps, with none of the planner's own accounting."""
+
+import gc
+import math
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch.profiler is otherwise noisy
+
+MIB = 2**20
+
+Key = TypeVar("Key")
+Results = dict[str, Tensor | None]
+
+
+def train_step(module: nn.Module, inputs: Sequence[Tensor]) -> Tensor:
+    """Forward and backward from no gradients, for a module that returns its loss."""
+    module.zero_grad()
+    loss = module(*inputs)
+    loss.backward()
+    return loss.detach()
+
+
+def peak_bytes(work: Callable[[], object], device: str | torch.device = "cpu") -> int:
+    """The most that `work` holds at once. It must not free tensors older than itself."""
+    gc.collect()
+    if torch.device(device).type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as recording:
+        work()
+    assert recording.kineto_results is not None
+    events = (each for each in recording.kineto_results.events() if each.name() == "[memory]")
+    changes = (each.nbytes() for each in sorted(events, key=lambda each: each.start_ns()))
+    return max(accumulate(changes, initial=0))
+
+
+def step_peak_bytes(module: nn.Module, inputs: Sequence[Tensor], warm_up: bool = True) -> int:
+    """The peak of one step. A first one, to warm up, plans, compiles and fills library caches."""
+    if warm_up:
+        train_step(module, inputs)
+    module.zero_grad()
+    peak = peak_bytes(partial(train_step, module, inputs), inputs[0].device)
+    module.zero_grad()
+    return peak
+
+
+def best_seconds(
+    steps: Mapping[Key, Callable[[], object]], rounds: int = 5, device: str | torch.device = "cpu"
+) -> dict[Key, float]:
+    """Each step's best time. The steps take turns, so a machine that drifts treats all alike."""
+
+    def now() -> float:
+        if torch.device(device).type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    best = dict.fromkeys(steps, math.inf)
+    for _ in range(rounds):
+        for key, step in steps.items():
+            start = now()
+            step()
+            best[key] = min(best[key], now() - start)
+    return best
+
+
+def results(module: nn.Module, inputs: Sequence[Tensor], seed: int = 1) -> Results:
+    """The loss, gradients, buffers and random state after one seeded step, on the CPU.
+
+    The buffers are put back, so two modules that share them can be compared.
+    """
+    buffers = dict(module.named_buffers())
+    saved = {name: buffer.clone() for name, buffer in buffers.items()}
+    torch.manual_seed(seed)
+    seen: Results = {"loss": train_step(module, inputs), "random state": torch.get_rng_state()}
+    if inputs[0].is_cuda:
+        seen["CUDA random state"] = torch.cuda.get_rng_state(inputs[0].device)
+    seen.update((f"gradient {name}", each.grad) for name, each in module.named_parameters())
+    seen.update((f"buffer {name}", each) for name, each in module.named_buffers())
+    seen = {
+        name: each if each is None else each.to("cpu", copy=True) for name, each in seen.items()
+    }
+    for name, buffer in buffers.items():
+        buffer.copy_(saved[name])
+    module.zero_grad()
+    return seen
+
+
+def differences(want: Results, got: Results, tolerance: float = 1e-4) -> list[str]:
+    """The names whose values differ by more than `tolerance` of the largest magnitude."""
+
+    def agree(a: Tensor | None, b: Tensor | None) -> bool:
+        if a is None or b is None:
+            return a is b
+        if a.shape != b.shape or a.dtype != b.dtype:
+            return False
+        if not a.is_floating_point() or not a.numel():
+            return torch.equal(a, b)
+        return bool((a - b).abs().max() <= tolerance * a.abs().max() + 1e-7)
+
+    shared = want.keys() & got.keys()
+    return [name for name in want | got if name not in shared or not agree(want[name], got[name])]
