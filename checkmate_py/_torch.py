@@ -202,7 +202,8 @@ def cpu_allocations(function: Callable[[], Any]) -> tuple[Any, list[int]]:
     if torch.autograd._profiler_enabled():
         with ThreadPoolExecutor(max_workers=1) as elsewhere:
             return elsewhere.submit(cpu_allocations, function).result()
-    config = ProfilerConfig(ProfilerState.CPU, False, True, *[False] * 3, _ExperimentalConfig())
+    memory_only: Any = (ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
+    config = ProfilerConfig(*memory_only)
     torch.autograd._enable_profiler_legacy(config)
     try:
         result = function()

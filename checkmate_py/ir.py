@@ -39,7 +39,9 @@ class Layout(NamedTuple):
 
     def is_dense(self) -> bool:
         """Whether the elements fill a stretch of storage, each in a place of its own."""
-        left = [(size, step) for size, step in zip(self.shape, self.stride, strict=True) if size != 1]
+        left = [
+            (size, step) for size, step in zip(self.shape, self.stride, strict=True) if size != 1
+        ]
         expected = 1
         while found := next((axis for axis in left if axis[1] == expected), None):
             left.remove(found)

@@ -84,7 +84,7 @@ def read(path: str | os.PathLike[str]) -> StoredPlan:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError(f"{origin} is damaged, or is not a plan: plan.save() writes one")
     version = document.get("version")
-    if _is_count(version) and version > VERSION:
+    if isinstance(version, int) and version > VERSION:
         raise InputError(
             f"{origin} has the newer format version {version}, and this release reads up to"
             f" {VERSION}: upgrade checkmate_py, or plan again"

@@ -112,7 +112,9 @@ def _follow_marks(priced: Priced, budget: int | Literal["min"]) -> Plan:
     return priced.plan(result, budget)
 
 
-def _over_budget(budget: int | str, verdict: str, smallest: int, proved: bool = False) -> BudgetError:
+def _over_budget(
+    budget: int | str, verdict: str, smallest: int, proved: bool = False
+) -> BudgetError:
     assert isinstance(budget, int)
     return BudgetError(
         f"the budget of {format_bytes(budget)} {verdict}. The smallest peak found is"
@@ -173,7 +175,7 @@ class Planner:
                 return priced.plan(old if unchanged else new, budget)
         self.searches += 1
         solve = partial(search, priced, budget, self.options, known[-1].schedule if known else None)
-        # At free sizes most plans cost nothing to make, so only those that took a search are cached.
+        # At free sizes most plans cost nothing to make, so only the searched ones are cached.
         cached = self.options.cache_dir is not None and sizes.symbols
         return self._through_cache(prepared, sizes, solve) if cached else solve()
 
@@ -182,7 +184,7 @@ class Planner:
         if stored.fingerprint != prepared.fingerprint(sizes):
             raise InputError(
                 f"{stored.origin} is for another graph: the operators, shapes, dtypes or device"
-                " differ. Use it with the model, mode and inputs that it was made for, or plan again"
+                " differ. Use it with the model, mode and inputs that it was made for"
             )
         prices = stored.prices
         if stored.environment != prepared.environment:

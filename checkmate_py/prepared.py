@@ -68,6 +68,8 @@ class Prepared:
 
     def fingerprint(self, sizes: Sizes) -> str:
         """The structure, with the shape and dtype of every tensor."""
-        layouts = (sizes.layout(buffer.layout) for buffer in (*self.step.sources, *self.table.buffers))
+        layouts = (
+            sizes.layout(buffer.layout) for buffer in (*self.step.sources, *self.table.buffers)
+        )
         rows = [(each.shape, each.dtype, each.device.type) for each in layouts]
         return hashlib.sha256(repr((self.structure, rows)).encode()).hexdigest()

@@ -13,6 +13,10 @@ from .state import MISSING, Effect
 from .tree import flatten, unflatten
 
 
+def loss_of(result: Any) -> Any:
+    return result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
+
+
 class Outcome:
     """The result, the attributes that forward sets, and the new values of inputs that it edits.
 
@@ -29,7 +33,9 @@ class Outcome:
         found, self._spec = flatten((result, values, list(edited.values())))
         found = [recorder.stand_in(leaf) for leaf in found]
         sources = {id(fake): index for index, fake in enumerate(recorder.fakes)}
-        made = {id(each): each for each in found if torch.is_tensor(each) and id(each) not in sources}
+        made = {
+            id(each): each for each in found if torch.is_tensor(each) and id(each) not in sources
+        }
         self.tensors = sorted(made.values(), key=lambda tensor: not tensor.requires_grad)
         self.refs: tuple[Ref, ...] = tuple(map(recorder.ref, self.tensors))
         self.differentiable = sum(tensor.requires_grad for tensor in self.tensors)
@@ -45,9 +51,8 @@ class Outcome:
             indices = {outputs.get(id(leaf), len(outputs)) for leaf in flatten(value)[0]}
             return tuple(sorted(index for index in indices if index < self.differentiable))
 
-        loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
         self.expected = (
-            differentiable_in(loss)
+            differentiable_in(loss_of(result))
             or differentiable_in(result)
             or tuple(range(self.differentiable))
         )

@@ -14,9 +14,11 @@ from torch import Tensor
 from .. import _torch, operators
 from ..errors import UnsupportedError
 from ..ir import Buffer, Call, Dim, Output, Ref, View, Write, map_leaves, tensors_in
+from .known import KnownValues
+from .layouts import as_the_kernel_lays_out
 from .randomness import Randomness
 from .refusal import MOVE_IT_OUT, refusal
-from .shapes import expression, layout_of
+from .shapes import Shapes, expression, layout_of
 
 aten = torch.ops.aten
 
@@ -37,9 +39,12 @@ class Recorder(_torch.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, fake_mode: _torch.FakeTensorMode) -> None:
+    def __init__(self, shapes: Shapes) -> None:
         super().__init__()
-        self.fake_mode = fake_mode
+        self.shapes, self._known = shapes, KnownValues(shapes.example)
+        self.fake_mode = _torch.FakeTensorMode(
+            allow_non_fake_inputs=True, shape_env=shapes.shape_env
+        )
         self.calls: list[Call] = []
         self.sources: list[Buffer] = []
         self.reals: list[Tensor] = []  # the real tensor of each source
@@ -85,7 +90,7 @@ class Recorder(_torch.TorchDispatchMode):
         return fake
 
     def _check_source(self, tensor: Tensor) -> None:
-        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(tensor):
             raise self.refuse("a lazy module has no weights yet", "Call the module once first.")
         if not _torch.is_plain_tensor(tensor):
             raise self.refuse(
@@ -169,18 +174,30 @@ class Recorder(_torch.TorchDispatchMode):
         return result
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        recorded = map_leaves(self._record_argument, (args, kwargs))
+        recorded: tuple[Any, Any] = map_leaves(self._record_argument, (args, kwargs))
         written = operators.written_arguments(op, args, kwargs)
         if op is aten._local_scalar_dense.default and self._never_true(recorded[0][0]):
             return False
+        if torch.Tag.data_dependent_output in op.tags:
+            call = Call(op, *recorded)
+            if question := self._known.question(call.refs, call):
+                self.shapes.answers.append((question.answer, question.answer(self.shapes.example)))
+                return self.shapes.answers[-1][1]
         result = self._compute(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             self._reshape_in_place(op, args[0], *recorded)
         elif op.is_view or (not written and self._aliases(result, args)):
             self._record_views(op, args[0], *recorded, result)
         elif written or result is None or any(tensors_in(result)):
+            if not self.abstract:
+                result = as_the_kernel_lays_out(Call(op, *recorded), result, self.shapes.example)
             self._record_call(op, *recorded, written, result)
         return result
+
+    def is_known(self, tensor: Any) -> bool:
+        """Whether forward may read this tensor's values."""
+        placed = self._places.get(id(tensor))
+        return placed is not None and self._known.question((self.ref(tensor),)) is not None
 
     def _record_argument(self, value: Any) -> Any:
         return self.ref(value) if isinstance(value, Tensor) else expression(value)
@@ -265,16 +282,18 @@ class Recorder(_torch.TorchDispatchMode):
                 raise self.refuse(f"{op} resizes its `out` tensor", "Use the operator's result.")
             writes[storage] = Write(before, replace(before))
         self.latest.update({storage: write.after for storage, write in writes.items()})
-        outputs = []
+        outputs, accounted = [], list(written)
         for path, tensor in tensors_in(result):
             if tensor.layout != torch.strided or _torch.storage_id(tensor) not in self._storages:
                 outputs.append(Output(self._allocate(tensor), path))
-            elif not any(_torch.storage_id(tensor) == _torch.storage_id(each) for each in written):
+                accounted.append(tensor)
+            elif _torch.storage_id(tensor) not in map(_torch.storage_id, accounted):
                 raise self.refuse(f"{op} returns both new tensors and views")
         if op is aten.rand.default:
             self._uniform.add(outputs[0].buffer)
         made = tuple(outputs), tuple(writes.values())
         self.calls.append(Call(op, args, kwargs, *made, self._scope(), self.region))
+        self._known.note(self.calls[-1])
         if operators.is_random(op, args, kwargs):
             given = operators.argument(op, args, kwargs, "generator")
             if fault := self.randomness.on_draw(given):

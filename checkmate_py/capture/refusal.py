@@ -8,6 +8,7 @@ import torch
 from ..errors import InputError, UnsupportedError
 
 _OURS = os.path.dirname(os.path.dirname(__file__))
+_CAPTURE = os.path.join(os.path.dirname(__file__), "trace.py")
 _NOT_THE_USERS = tuple(
     folder + os.sep for folder in (_OURS, os.path.dirname(torch.__file__))
 ) + tuple(
@@ -29,6 +30,8 @@ def refusal(cause: str, way_round: str, error: BaseException | None = None) -> U
 def users_line(error: BaseException | None = None) -> str:
     frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
     for frame in reversed(frames):
+        if frame.filename == _CAPTURE:
+            break  # all further out is the caller, not forward
         if not frame.filename.startswith(_NOT_THE_USERS):
             code = f": {frame.line}" if frame.line else ""
             return f" ({frame.filename}, line {frame.lineno}{code})"

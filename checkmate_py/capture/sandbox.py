@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from .. import _torch
 from ..ir import leaves, map_leaves
 from ..manual import labels
+from .known import shown_as_real
 from .recorder import Recorder
 from .state import Watcher
 
@@ -64,6 +65,7 @@ def sandbox(recorder: Recorder, watcher: Watcher, fake_parameters: bool = False)
         stack.enter_context(mock.patch.object(log, "disabled", True))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_torch.checkpoint_passes_through(capturing))
+        stack.enter_context(shown_as_real(recorder.is_known))
         stack.enter_context(_torch.intercept_functions(_Functions(recorder, watcher)))
         for name, method in _module_patches(recorder, watcher, fake_parameters).items():
             stack.enter_context(mock.patch.object(nn.Module, name, method))

@@ -83,6 +83,8 @@ class Shapes:
             [[expression(dim) for dim in part] for part in argument] for argument in self.arguments
         ]
         self._conditions: list[Any] = []
+        self.answers: list[tuple[Callable[[Sizes], Any], Any]] = []  # that tracing was given
+        self.example = Sizes(self.symbols, self._values(geometry))
 
     def _history(self, index: int, part: int, axis: int) -> tuple[int, ...]:
         return tuple(example[index][part][axis] for example in self.examples)
@@ -129,13 +131,18 @@ class Shapes:
         self._conditions = [each for each in conditions if each.free_symbols <= known]
 
     def holds(self, sizes: Sizes) -> bool:
-        return all(map(sizes, self._conditions))
+        return all(map(sizes, self._conditions)) and all(
+            ask(sizes) == answer for ask, answer in self.answers
+        )
+
+    def _values(self, geometry: Geometry) -> tuple[int, ...]:
+        return tuple(geometry[index][part][axis] for index, part, axis in self._places.values())
 
     def match(self, geometry: Geometry) -> Sizes | None:
         """The symbols' values in `geometry`, if the capture holds for it."""
         if not self.symbols:
             return Sizes() if geometry == self.examples[0] else None
-        values = tuple(geometry[index][part][axis] for index, part, axis in self._places.values())
+        values = self._values(geometry)
         if min(values) < 2:
             return None
         sizes = Sizes(self.symbols, values)

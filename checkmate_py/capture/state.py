@@ -269,8 +269,10 @@ def check_hooks(hooks: list[Any], where: str) -> None:
     for hook in hooks:
         if not f"{getattr(hook, '__module__', '')}.".startswith(_TRUSTED_HOOKS):
             name = getattr(hook, "__qualname__", type(hook).__name__)
+            code = getattr(hook, "__code__", None)
+            line = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
             raise refusal(
-                f"{where} has a hook, {name}, which would run only once",
+                f"{where} has a hook, {name}{line}, which would run only once",
                 "Return what the hook collects from forward, or put the hook on the planned"
                 " module itself or on a parameter, where it works.",
             )

@@ -30,14 +30,16 @@ _WRAPPERS = {
 }
 
 
-class _Retrace(Exception):  # noqa: N818
+class _Retrace(Exception):
     """Forward needs one of the precautions that are not taken at first."""
 
     def __init__(self, **precautions: Any) -> None:
         self.precautions = precautions
 
 
-def capture(module: nn.Module, invocation: Invocation, earlier: Sequence[Geometry] = ()) -> "Capture":
+def capture(
+    module: nn.Module, invocation: Invocation, earlier: Sequence[Geometry] = ()
+) -> "Capture":
     """Dimensions in which the call differs from `earlier` ones stay free, if torch can trace so."""
     check_module(module)
     for dispatcher in (contextlib.nullcontext, _torch.enable_python_dispatcher) if earlier else ():
@@ -84,8 +86,7 @@ class Capture:
     ) -> None:
         self.shapes, self._dispatcher, self._fake_parameters = shapes, dispatcher, fake_parameters
         self._module = weakref.ref(module)
-        fake_mode = _torch.FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes.shape_env)
-        self._recorder = recorder = Recorder(fake_mode)
+        self._recorder = recorder = Recorder(shapes)
         self._marked: set[Buffer] = set()
         self._steps: dict[tuple[int, ...], Step] = {}
         watcher = Watcher(module, recorder.randomness.watch)
@@ -135,7 +136,9 @@ class Capture:
         recorder = self._recorder
         fakes = list(map(recorder.stand_in, invocation.tensors, self.shapes.arguments))
         inputs = len(recorder.fakes)
-        token = marks.listener.set(lambda x: self._marked.add(recorder.ref(recorder.stand_in(x)).buffer))
+        token = marks.listener.set(
+            lambda x: self._marked.add(recorder.ref(recorder.stand_in(x)).buffer)
+        )
         try:
             with self._tracing(watcher), torch.enable_grad():
                 for generator in generators_in(invocation.spec):
@@ -189,7 +192,10 @@ class Capture:
             leaf = getattr(node, "variable", None)
             if node in sources:
                 continue
-            if leaf is not None and getattr(leaf, "fake_mode", None) is not self._recorder.fake_mode:
+            if (
+                leaf is not None
+                and getattr(leaf, "fake_mode", None) is not self._recorder.fake_mode
+            ):
                 if not self._fake_parameters:
                     raise _Retrace(fake_parameters=True)
                 raise refusal(

@@ -140,8 +140,8 @@ class Table:
     def _quote(self, call: Call, kernel: Kernel, sizes: Sizes, costs: Costs) -> _Quote:
         kernel = kernel.at(sizes)
         layouts = {path: sizes.layout(buffer.layout) for buffer, path in call.outputs}
-        written = {(): sizes.layout(call.refs[0].layout)} if call.writes else {}
-        estimate = estimate_ns(kernel, layouts or written)
+        edits = call.writes and not layouts
+        estimate = estimate_ns(kernel, {(): sizes.layout(call.refs[0].layout)} if edits else layouts)
         if self.abstract:
             fake = (self._held(sizes(b.nbytes), b.layout.device) for b, _ in call.outputs)
             return _Quote(estimate, 0, tuple(fake), (), {})
@@ -151,7 +151,9 @@ class Table:
         scale = self._calibration[call] if costs == "profile" else 1
         return quote._replace(cost_ns=max(round(estimate * scale), 1))
 
-    def _measure(self, call: Call, kernel: Kernel, layouts: dict[tuple[int, ...], Layout]) -> _Quote:
+    def _measure(
+        self, call: Call, kernel: Kernel, layouts: dict[tuple[int, ...], Layout]
+    ) -> _Quote:
         measured = measure.measure(kernel)
         workspace = measured.workspace_bytes if kernel.device.type == self.device.type else 0
         if self.device.type == "cpu" and operators.is_random(call.op, call.args, call.kwargs):

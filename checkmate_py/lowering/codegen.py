@@ -123,7 +123,11 @@ class _Writer:
         if isinstance(value, (list, tuple)):
             items = "".join(f"{self.text(item)}, " for item in value)
             return f"[{items}]" if isinstance(value, list) else f"({items})"
-        if value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
+        if (
+            value is None
+            or type(value) in (bool, int)
+            or (type(value) is float and math.isfinite(value))
+        ):
             return repr(value)
         name = self._constants.setdefault(id(value), f"c{len(self._constants)}")
         self.scope[name] = value

@@ -45,9 +45,11 @@ def lower(table: Table, schedule: Schedule, restrided: frozenset[int]) -> Lowere
         builder.run(call, dying)
         if position in pieces:
             builder.hand_over(pieces[position])
-    builder.graph.output((builder.outputs, builder.gradients))
+    builder.graph.output((builder.outputs, tuple(builder.gradients)))
     generators = tuple(builder.generators)
-    return Lowered(builder.graph, generators, tuple(pieces.values()), frozenset(builder.overwritten))
+    return Lowered(
+        builder.graph, generators, tuple(pieces.values()), frozenset(builder.overwritten)
+    )
 
 
 def _deaths(calls: list[Call], results: frozenset[Buffer]) -> list[set[Buffer]]:
@@ -92,7 +94,7 @@ class _Builder:
         self.step, self.restrided = table.step, restrided
         self.graph = Graph()
         self.outputs: tuple[Node, ...] = ()
-        self.gradients: dict[int, Node] = {}
+        self.gradients: list[Node] = []
         self.overwritten: set[Node] = set()
         runs = Counter(call.repeats or call for call in calls)
         self._replayed = {
@@ -226,11 +228,13 @@ class _Builder:
         if original in self._replayed:
             generator = self.generators[self._replayed[original]]
             if original in self._states:
-                return self._call(kernels.replay, self._states[original], generator, op, *args, **kwargs)
+                return self._call(
+                    kernels.replay, self._states[original], generator, op, *args, **kwargs
+                )
             self._states[original] = self._call(kernels.random_state, generator)
         return self._call(op, *args, **kwargs)
 
     def hand_over(self, sources: tuple[int, ...]) -> None:
         nodes = [self._tensor(self.step.gradients[source], shortcut=True) for source in sources]
-        self.gradients.update(zip(sources, nodes, strict=True))
+        self.gradients += nodes
         self._call(kernels.hand_over, sources, *nodes)

@@ -74,7 +74,9 @@ def normalize(
     return torch.native_batch_norm(x, scale, bias, mean, torch.ones_like(mean), False, 0.0, 0.0)[0]
 
 
-def unpool(gradient: Tensor, indices: Tensor, shape: list[int], stride: list[int], *window: Any) -> Tensor:
+def unpool(
+    gradient: Tensor, indices: Tensor, shape: list[int], stride: list[int], *window: Any
+) -> Tensor:
     """Max-pooling's backward. Of the input it needs only the layout, which its result has too."""
     result = gradient.new_empty_strided(shape, stride)
     backward = torch.ops.aten.max_pool2d_with_indices_backward.grad_input

@@ -69,7 +69,8 @@ def _drop_running_statistics(step: Step) -> Step:
 
 def _drop_clones(step: Step) -> Step:
     """Buffers never change, so a copy that nothing edits can be its original."""
-    readers, renamed = readers_of(step), {}
+    readers = readers_of(step)
+    renamed: dict[Buffer, Buffer] = {}
     private = step.results | step.marked
 
     def writers(buffer: Buffer) -> list[Call]:
@@ -172,7 +173,9 @@ def normalize_from_statistics(step: Step) -> Step:
         args = *call.args[:3], *(Ref(each.buffer) for each in statistics)
         return [
             Call(announce, (), outputs=tuple(statistics), scope=call.scope, rerunnable=False),
-            Call(kernels.normalize, args, {}, (Output(result.buffer),), scope=call.scope, first=call),
+            Call(
+                kernels.normalize, args, {}, (Output(result.buffer),), scope=call.scope, first=call
+            ),
         ]
 
     return each_call(step, rewrite)

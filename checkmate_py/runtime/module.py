@@ -22,7 +22,7 @@ _RUNNER, _OVERRIDE = "_checkmate_runner", "_checkmate_forward"
 
 
 def wrap(module: M, planner: Planner) -> M:
-    planned = object.__new__(_subclass(type(module)))
+    planned: Any = object.__new__(_subclass(type(module)))
     object.__setattr__(planned, "__dict__", vars(module))
     object.__setattr__(planned, _RUNNER, Runner(module, planner))
     object.__setattr__(planned, _OVERRIDE, None)

@@ -142,7 +142,9 @@ class Runner:
             entry = _Entry(captured, captured.outcome.expected)
             if captured.receivers:
                 volatile = volatile_sources(sources, captured.written)
-                plan = self._plan(entry, invocation.geometry, (entry.pattern, volatile), counts=False)
+                plan = self._plan(
+                    entry, invocation.geometry, (entry.pattern, volatile), counts=False
+                )
                 if captured.shapes.symbols:
                     self._compile_ahead(plan)
         self._entries = [entry, *self._entries][:_MOST_CAPTURES]
@@ -157,7 +159,9 @@ class Runner:
         for schedule in (tuple(range(len(prepared.step.calls))), *known):
             prepared.program(schedule, plan._restrided)
 
-    def _plan(self, entry: _Entry, geometry: Geometry, variant: _Variant, counts: bool = True) -> Plan:
+    def _plan(
+        self, entry: _Entry, geometry: Geometry, variant: _Variant, counts: bool = True
+    ) -> Plan:
         plans = entry.plans.get(geometry, {})
         if variant not in plans:
             searches = self.planner.searches

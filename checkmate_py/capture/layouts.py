@@ -1,0 +1,49 @@
+"""Fake kernels often disagree with real ones on whether a result is channels-last."""
+
+from typing import Any
+
+import torch
+
+from .. import _torch
+from ..costs import measure
+from ..costs.kernel import Kernel
+from ..errors import UnsupportedError
+from ..ir import Call, Layout
+from .shapes import Sizes, layout_of
+
+
+def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
+    """`result` with the real kernel's order of dimensions, if `call` reads channels-last data.
+
+    Any other disagreement shows when the step is priced, and is mended there by a copy.
+    """
+    layouts = (sizes.layout(ref.layout) for ref in call.refs if len(ref.layout.shape) in (4, 5))
+    if torch.Tag.pointwise in call.op.tags or not any(map(_is_channels_last, layouts)):
+        return result
+    try:
+        with _torch.function_modes_off():
+            real = measure.measure(Kernel.of(call.op, call.args, call.kwargs).at(sizes)).outputs
+    except UnsupportedError:
+        return result  # pricing measures it again, with the true dtypes, and reports any failure
+
+    def mended(fake: Any, path: tuple[int, ...]) -> Any:
+        if (
+            not isinstance(fake, torch.Tensor)
+            or path not in real
+            or _torch.schema(call.op).is_mutable
+        ):
+            return fake
+        true, believed = real[path][0], sizes.layout(layout_of(fake))
+        if true.shape != believed.shape or true.same_order(believed) or not true.is_dense():
+            return fake
+        order = sorted(range(fake.dim()), key=lambda axis: -true.stride[axis])
+        with fake.fake_mode:  # type: ignore[attr-defined]
+            return torch.empty_permuted(fake.shape, order, dtype=fake.dtype, device=fake.device)
+
+    if isinstance(result, tuple):
+        return tuple(mended(each, (index,)) for index, each in enumerate(result))
+    return mended(result, ())
+
+
+def _is_channels_last(layout: Layout) -> bool:
+    return layout.stride[1] == 1 and layout.shape[1] > 1 and layout.stride[-1] > 1
