@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from .marks import mark_checkpoint
     from .plan import Plan
     from .profiling import profile
+    from .questions.batch import max_batch_size
+    from .questions.tradeoff import frontier
     from .verification import verify
 
 # These need torch, so they load on first use: the solvers and their command start without it.
@@ -20,8 +22,10 @@ _HOMES = {
     "Plan": "plan",
     "apply_regions": "manual.regions",
     "checkpoint_sequential": "manual.sequential",
+    "frontier": "questions.tradeoff",
     "mark_checkpoint": "marks",
     "mark_regions": "manual.marking",
+    "max_batch_size": "questions.batch",
     "profile": "profiling",
     "solve": "api",
     "verify": "verification",
@@ -34,8 +38,10 @@ __all__ = [
     "UnsupportedError",
     "apply_regions",
     "checkpoint_sequential",
+    "frontier",
     "mark_checkpoint",
     "mark_regions",
+    "max_batch_size",
     "profile",
     "solve",
     "verify",

@@ -168,7 +168,7 @@ class Step:
 
     The first `differentiable` of `outputs` require grad. `tangents` maps an output to the buffer
     of its incoming gradient, and `gradients` maps a source to the gradient that it receives.
-    `marked` are the buffers that the user wants kept.
+    `marked` are the buffers that the user wants kept. The first `inputs` sources are arguments.
     """
 
     sources: tuple[Buffer, ...]
@@ -180,6 +180,7 @@ class Step:
     backward: tuple[Call, ...]
     gradients: dict[int, Ref]
     marked: frozenset[Buffer] = frozenset()
+    inputs: int = 0
 
     @cached_property
     def calls(self) -> tuple[Call, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 
@@ -17,9 +17,22 @@ from .ir import Call, announce
 from .lowering.codegen import Program
 from .lowering.graph import lower
 from .prepared import Prepared
+from .report import figures
+from .report.explanation import Explanation, explain
 from .solvers import Result
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _KINDS_SHOWN = 4
+
+
+class _Besides(NamedTuple):
+    """What exists before the step, and so is outside its budget."""
+
+    weight_bytes: int
+    input_bytes: int
+    adam_bytes: int
 
 
 class Plan:
@@ -66,9 +79,35 @@ class Plan:
         graph = lower(self._prepared.table, self._result.schedule, self._restrided).graph
         return torch.fx.GraphModule(torch.nn.Module(), graph, "PlannedStep")
 
+    def explain(self, depth: int | None = None) -> Explanation:
+        """What is kept, recomputed and alive at the peak, by submodule. Print it for a table.
+
+        Submodules are summed `depth` levels down; by default, as far as fits a screen.
+        """
+        return explain(self, depth)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
+        """Memory over the step, before and after, and the recompute and keep matrices.
+
+        It needs matplotlib. With `path`, the figure is also saved there.
+        """
+        return figures.saved(figures.plan_figure(self), path)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, for `solve(..., plan=path)`. The file is whole or untouched."""
         planfile.write(self._stored(), path)
+
+    @property
+    def _least_overhead(self) -> float:
+        """The lower bound, in the units of `overhead`."""
+        return max((1 + self.overhead) * (1 - self.gap) - 1, 0.0) if self.gap else self.overhead
+
+    @property
+    def _besides(self) -> _Besides:
+        step = self._prepared.step
+        sizes = [self._sizes(source.layout.nbytes) for source in step.sources]
+        trained = sum(sizes[source] for source in step.gradients if source >= step.inputs)
+        return _Besides(sum(sizes[step.inputs :]), sum(sizes[: step.inputs]), 2 * trained)
 
     @property
     def _prices(self) -> Prices:
@@ -102,25 +141,36 @@ class Plan:
         return f"<Plan: peak {format_bytes(self.peak_bytes)}, {self.overhead:+.1%} time>"
 
     def __str__(self) -> str:
+        lines = (f"{name:<13}{text}" for name, text in self._summary().items())
+        return "\n".join(line.replace("\n", "\n" + " " * 13) for line in lines)
+
+    def _summary(self) -> dict[str, str]:
         step, baseline = self._prepared.step, self.baseline_peak_bytes
+        peak, budget = format_bytes(self.peak_bytes), format_bytes(self.budget_bytes)
+        weights, inputs, adam = map(format_bytes, self._besides)
         timed = "measured" if self._costs == "profile" else "estimated"
         rows = {
-            "Peak": f"{format_bytes(baseline)} in eager, {format_bytes(self.peak_bytes)} planned"
-            f" ({self.peak_bytes / max(baseline, 1):.0%}); budget {format_bytes(self.budget_bytes)}",
+            "Peak": f"{format_bytes(baseline)} in eager, {peak} planned"
+            f" ({self.peak_bytes / max(baseline, 1):.0%}); budget {budget}",
             "Extra time": f"{self.overhead:+.1%}, from {timed} operator times",
             "Gap": f"{self.gap:.2%} to the proved lower bound ({self.status})",
             "Solver": "none: no search was needed" if self.solver == "none" else self.solver,
             "Recomputed": self._describe_reruns(),
             "Counted": "activations, kernel workspace, outputs and new gradients",
-            "Not counted": "weights, inputs and optimizer state",
+            "Not counted": f"weights ({weights}), inputs ({inputs}), optimizer state"
+            f" ({adam} for Adam)",
+            "In all": f"{format_bytes(self.budget_bytes + sum(self._besides))}: the budget,"
+            " weights, inputs and Adam's state",
         }
         if self._prepared.abstract:
             rows["Counted"] = "activations, outputs and new gradients"
-            rows["Not counted"] += "; nor kernel workspace, which needs a real device"
+            rows["In all"] += ", but not kernel workspace"
         if not step.results.issuperset(step.tangents.values()):
-            rows["Note"] = "a loss computed outside the module is not counted; on large logits it"
-            rows[""] = "can double the peak, so compute it in forward"
-        return "\n".join(f"{name:<13}{text}" for name, text in rows.items())
+            rows["Note"] = (
+                "a loss computed outside the module is not counted; on large logits it\n"
+                "can double the peak, so compute it in forward"
+            )
+        return rows
 
     def _describe_reruns(self) -> str:
         reruns = self._reruns()

@@ -11,6 +11,8 @@ from ..errors import CheckmateError
 # that `schedule` and `--help` start without torch.
 _COMMANDS = {
     "plan": "plan a model's training step within a memory budget",
+    "frontier": "list plans from the lowest peak up, each with its extra time",
+    "max-batch": "find the largest batch that fits a budget",
     "profile": "list each node's shape, bytes and FLOPs",
     "schedule": "schedule a graph from a JSON file, without torch",
 }

@@ -1,26 +1,70 @@
 """`checkmate-py plan`: plan a model's training step and print the summary."""
 
 import argparse
+import dataclasses
+import json
+from pathlib import Path
 from typing import Any
 
 from ..api import solve
 from ..budget import parse_budget
+from ..errors import InputError
+from ..plan import Plan
 from ..planner import SOLVERS, Options
+from ..report.figures import new_figure
+from ..report.page import write_page
 from .models import add_model_arguments, load_model
+
+_FIGURES = (
+    "peak_bytes",
+    "baseline_peak_bytes",
+    "budget_bytes",
+    "overhead",
+    "gap",
+    "status",
+    "solver",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument("--budget", required=True, help="bytes, a size (6GiB), a share (50%%) or min")
+    parser.add_argument(
+        "--budget", required=True, help="bytes, a size (6GiB), a share (50%%) or min"
+    )
     add_search_arguments(parser)
-    parser.add_argument("--save", metavar="FILE", help="write the plan, for solve(..., plan=FILE)")
+    parser.add_argument("--explain", action="store_true", help="add a table by submodule")
+    add_output_arguments(parser)
 
 
-def add_search_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--solver", choices=SOLVERS, default="cpsat")
-    parser.add_argument("--costs", choices=("profile", "estimate"), default="profile")
-    parser.add_argument("--time-limit", type=float, default=30, metavar="SECONDS")
-    parser.add_argument("--seed", type=int, default=0)
+def run(args: argparse.Namespace) -> None:
+    parse_budget(args.budget)
+    options = search_options(args)
+    check_outputs(args)
+    model, inputs = load_model(args)
+    plan: Any = solve(model, args.budget, example_inputs=inputs, **options).plan
+    if args.json:
+        more = {"explanation": dataclasses.asdict(plan.explain())} if args.explain else {}
+        print(json.dumps(describe(plan) | more))
+    else:
+        print(f"{plan}\n\n{plan.explain()}" if args.explain else plan)
+    write_outputs(plan, args)
+
+
+def add_search_arguments(
+    parser: argparse.ArgumentParser, time_limit: float = 30, scope: str = "the search"
+) -> None:
+    parser.add_argument("--solver", choices=SOLVERS, default="cpsat", help="default: cpsat")
+    parser.add_argument(
+        "--costs", choices=("profile", "estimate"), default="profile", help="default: profile"
+    )
+    parser.add_argument(
+        "--time-limit",
+        type=float,
+        default=time_limit,
+        metavar="SECONDS",
+        help=f"for {scope}; default: {time_limit}",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="default: 0")
 
 
 def search_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -30,11 +74,40 @@ def search_options(args: argparse.Namespace) -> dict[str, Any]:
     return options
 
 
-def run(args: argparse.Namespace) -> None:
-    parse_budget(args.budget)
-    options = search_options(args)
-    model, inputs = load_model(args)
-    plan: Any = solve(model, args.budget, example_inputs=inputs, **options).plan
-    print(plan)
+def add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--save", metavar="FILE", help="write the plan, for solve(..., plan=FILE)")
+    parser.add_argument("--report", metavar="FILE", help="write one HTML page that shows the plan")
+    parser.add_argument("--json", action="store_true", help="print one object")
+
+
+def check_outputs(args: argparse.Namespace) -> None:
+    """Before the search, so that no one waits for a plan that cannot be written."""
+    check_output(args.save)
+    check_output(args.report)
+    if args.save and args.report and Path(args.save).resolve() == Path(args.report).resolve():
+        raise InputError(f"--save and --report both name {args.save}: give each its own file")
+    if args.report:
+        new_figure()
+
+
+def check_output(path: str | None) -> None:
+    if path is not None and Path(path).is_dir():
+        raise InputError(f"cannot write {path!r}: it is a folder, so add a file's name")
+    if path is not None and not Path(path).parent.is_dir():
+        raise InputError(f"cannot write {path!r}: there is no folder {Path(path).parent}")
+
+
+def write_outputs(plan: Plan, args: argparse.Namespace) -> None:
     if args.save:
         plan.save(args.save)
+    if args.report:
+        write_page(plan, args.model, args.report)
+
+
+def describe(plan: Plan) -> dict[str, Any]:
+    """A plan's figures, for JSON."""
+    return {name: getattr(plan, name) for name in _FIGURES} | {
+        "overhead_lower_bound": plan._least_overhead,
+        "workspace_counted": not plan._prepared.abstract,
+        **plan._besides._asdict(),
+    }

@@ -1,0 +1,252 @@
+"""`max_batch_size`: the largest batch that fits a budget."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .. import progress
+from ..api import example_call, plain_module
+from ..budget import format_bytes, parse_budget
+from ..capture.refusal import RejectedCallError
+from ..capture.shapes import Sizes
+from ..costs.table import Costs, Table
+from ..errors import BudgetError, InputError
+from ..ir import Step
+from ..plan import Plan
+from ..planner import Options, Priced
+from ..prepared import Prepared
+from ..solvers import Problem, Result, simulate
+from ..solvers.bounds import least_peak
+from .steps import prepare, search_from
+
+_FIRST_BATCH = 2  # batch normalization may refuse a batch of one
+_GUESSES = 4  # by proportion, before falling back on bisection
+_CAPTURES_KEPT = 4
+
+
+@dataclass(frozen=True, repr=False)
+class MaxBatch:
+    """`plan` is for `batch_size`. `baseline_batch_size` is eager's largest, and may be 0."""
+
+    batch_size: int
+    baseline_batch_size: int
+    plan: Plan
+
+    def __repr__(self) -> str:
+        eager = self.baseline_batch_size
+        versus = f"{self.batch_size / eager:.1f} times eager's {eager}"
+        if not eager:
+            versus = "where eager fits none"
+        return f"{'Batch size':<13}{self.batch_size}, {versus}\n{self.plan}"
+
+
+def max_batch_size(
+    module: nn.Module,
+    make_inputs: Callable[[int], Any],
+    budget: int | float | str,
+    max_overhead: float | None = None,
+    *,
+    solver: str = "cpsat",
+    costs: Costs = "profile",
+    time_limit: float = 30,
+    seed: int = 0,
+) -> MaxBatch:
+    """Find the largest batch whose planned step fits `budget`, in bytes or as a size.
+
+    No step is run. Operators are run one at a time, for their workspace, and only at batch sizes
+    where the tensors that they read and write fit the budget. The search takes it that a larger
+    batch never needs less memory. `time_limit` is for each search; the other options are `solve`'s.
+
+    Args:
+        make_inputs: Gives the inputs for a batch of n: a tensor, a tuple of forward's arguments,
+            or a dict of its keyword arguments.
+        max_overhead: The most extra time to accept: 0.2 is +20%.
+
+    Raises:
+        BudgetError: Not even the smallest batch fits.
+    """
+    module = plain_module(module)
+    options = Options(solver, costs, time_limit, seed)
+    limit = absolute_budget(budget)
+    check_overhead(max_overhead)
+    if not callable(make_inputs):
+        raise InputError("make_inputs must be a function that gives the inputs for a batch of n")
+    with progress.shown():
+        trials = _Trials(module, make_inputs, limit, max_overhead, options)
+        baseline = _largest(trials.eager, _FIRST_BATCH)
+        batch = _largest(trials.planned, max(baseline, _FIRST_BATCH))
+        return MaxBatch(batch, baseline, trials.best_plan())
+
+
+def absolute_budget(budget: object) -> int:
+    size = parse_budget(budget).size
+    if size is None:
+        raise InputError(
+            f'the largest batch needs a budget in bytes or a size, such as "6GiB", not {budget!r}'
+        )
+    return size
+
+
+def check_overhead(value: object) -> None:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if value is not None and not (is_number and 0 <= value < math.inf):  # type: ignore[operator]
+        raise InputError(f"max_overhead must be zero or more, as in 0.2 for +20%, not {value!r}")
+
+
+class _Verdict(NamedTuple):
+    """`excess` is the memory needed over the budget, if that is why a batch does not fit."""
+
+    fits: bool
+    excess: float | None = None
+
+
+def _largest(trial: Callable[[int], _Verdict], batch: int) -> int:
+    """Double `batch` until it fails, then close in. Memory is nearly proportional to the batch."""
+    low = 0
+    while (verdict := trial(batch)).fits:
+        low, batch = batch, 2 * batch
+    high, excess, guesses = batch, verdict.excess, _GUESSES
+    while high - low > 1:
+        guess = int(high / excess) if excess and guesses > 0 else (low + high) // 2
+        batch, guesses = min(max(guess, low + 1), high - 1), guesses - 1
+        if (verdict := trial(batch)).fits:
+            low = batch
+        else:
+            high, excess = batch, verdict.excess
+    return low
+
+
+class _Trials:
+    """Says whether a batch fits, and remembers the largest that did."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        make_inputs: Callable[[int], Any],
+        budget: int,
+        max_overhead: float | None,
+        options: Options,
+    ) -> None:
+        self._module, self._make_inputs, self._budget = module, make_inputs, budget
+        self._max_overhead, self._options = max_overhead, options
+        self._prepare = lru_cache(_CAPTURES_KEPT)(self._capture)
+        self._batches: dict[int, int] = {}  # by the bytes of all the step's buffers
+        self._in_hand: dict[str, list[Result]] = {}  # by the structure that they are for
+        self._best: tuple[Priced, Result] | None = None
+        self._refusal = BudgetError("no batch was tried", 0)
+
+    def eager(self, batch: int) -> _Verdict:
+        if (captured := self._prepare(batch)) is None:
+            return _Verdict(False)
+        prepared, sizes = captured
+        problem = _without_workspace(prepared.eager, sizes)
+        peak = simulate(problem, problem.plain_schedule).peak
+        if peak <= self._budget:
+            try:
+                peak = max(prepared.baseline_memory(sizes))
+            except BudgetError:  # one operator's workspace is too much for the device
+                return _Verdict(False)
+        return _Verdict(peak <= self._budget, peak / self._budget)
+
+    def planned(self, batch: int) -> _Verdict:
+        if (captured := self._prepare(batch)) is None:
+            return _Verdict(False)
+        prepared, sizes = captured
+        floor = least_peak(_without_workspace(prepared.step, sizes))
+        if floor > self._budget:
+            return self._refuse(batch, f"needs at least {format_bytes(floor)}", floor)
+        # Times matter only to a limit on the overhead, and measuring them is slow.
+        costs = "estimate" if self._max_overhead is None else self._options.costs
+        try:
+            priced = Priced.of(prepared, sizes, costs)
+            result = self._schedule(priced)
+        except BudgetError as error:
+            peak = error.smallest_found
+            return self._refuse(batch, f"was not brought below {format_bytes(peak)}", peak)
+        if not self._is_quick_enough(priced, result):
+            overhead = priced.plan(result, self._budget).overhead
+            self._refuse(batch, f"takes {overhead:+.1%} time, over max_overhead", result.peak)
+            return _Verdict(False)
+        self._best = priced, result
+        return _Verdict(True)
+
+    def best_plan(self) -> Plan:
+        """The cheapest plan for the largest batch, by the solver that was asked for."""
+        if self._best is None:
+            raise self._refusal
+        priced, result = self._best
+        if priced.costs != self._options.costs:
+            priced = Priced.of(priced.prepared, priced.sizes, self._options.costs)
+            result = priced.run(result.schedule, result.solver)
+        if result.solver != "none":
+            try:
+                again = search_from(priced, self._budget, self._options, result)
+            except BudgetError:  # a method that ignores hints can miss what it met at other sizes
+                again = result
+            result = min(again, result, key=lambda each: each.cost)
+        return priced.plan(result, self._budget)
+
+    def _capture(self, batch: int) -> tuple[Prepared, Sizes] | None:
+        """None if the module takes larger batches, but not a batch of one."""
+        with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+            made = self._make_inputs(batch)
+        if not isinstance(made, torch.Tensor | tuple | list | Mapping):
+            raise InputError(
+                f"make_inputs({batch}) gave a {type(made).__name__}: return a tensor, a tuple of"
+                " forward's arguments, or a dict of its keyword arguments"
+            )
+        call = example_call(None, made) if isinstance(made, Mapping) else example_call(made)
+        try:
+            prepared, sizes = prepare(self._module, *call)
+        except RejectedCallError:
+            if batch == 1:
+                return None
+            raise
+        total = sum(buffer.nbytes for buffer in prepared.table.buffers)
+        if (other := self._batches.setdefault(total, batch)) != batch:
+            raise InputError(
+                f"the step is the same size for make_inputs({other}) and make_inputs({batch}):"
+                " make_inputs(n) must give a batch of n"
+            )
+        return prepared, sizes
+
+    def _schedule(self, priced: Priced) -> Result:
+        """One that fits: from those in hand if any will do, or else from a search."""
+        options = self._options
+        if options.solver == "marks":
+            return search_from(priced, self._budget, options, None)
+        in_hand = self._in_hand.setdefault(priced.prepared.structure, [])
+        known = [priced.run(priced.problem.plain_schedule, "none")]
+        known += [priced.run(each.schedule, each.solver) for each in in_hand]
+        start = min(known, key=lambda each: (max(each.peak, self._budget), each.cost))
+        if start.peak <= self._budget and self._is_quick_enough(priced, start):
+            return start
+        if options.solver in ("cpsat", "cbc"):  # only the last plan is worth a proof
+            options = replace(options, solver="anneal", time_limit=options.time_limit / 3)
+        result = search_from(priced, self._budget, options, None if start is known[0] else start)
+        in_hand.append(result)
+        return result
+
+    def _is_quick_enough(self, priced: Priced, result: Result) -> bool:
+        limit = self._max_overhead
+        return limit is None or priced.plan(result, self._budget).overhead <= limit
+
+    def _refuse(self, batch: int, verdict: str, peak: int) -> _Verdict:
+        self._refusal = BudgetError(
+            f"no batch fits in {format_bytes(self._budget)}: a batch of {batch} {verdict}."
+            " Raise the budget",
+            peak,
+        )
+        return _Verdict(False, peak / self._budget)
+
+
+def _without_workspace(step: Step, sizes: Sizes) -> Problem:
+    """From shapes alone, so it is safe at any size."""
+    table = Table(step, abstract=True)
+    return table.problem(table.price(sizes, "estimate"))

@@ -1,0 +1,44 @@
+"""Plan a step with no planned module round it."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import progress
+from ..capture.guard import Invocation, volatile_sources
+from ..capture.refusal import refusal
+from ..capture.shapes import Sizes
+from ..capture.trace import capture
+from ..planner import Options, Priced, search
+from ..prepared import Prepared
+from ..runtime.runner import NothingToDifferentiateError
+from ..solvers import Result
+
+
+def prepare(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Prepared, Sizes]:
+    """Capture one call as `solve` does, so that `solve` accepts its plans. No kernel runs."""
+    progress.report("capturing the step")
+    with torch.inference_mode(False):
+        invocation = Invocation.of(args, kwargs)
+        captured = capture(module, invocation)
+        if not captured.receivers:
+            raise NothingToDifferentiateError
+        sources = captured.guard.sources(invocation)
+        if isinstance(sources, str):
+            raise refusal(f"{sources} changed while the step was captured", "Call it again.")
+        step = captured.step(captured.outcome.expected)
+        volatile = volatile_sources(sources, captured.written)
+        return Prepared(step, volatile, captured.abstract), Sizes()
+
+
+def search_from(priced: Priced, budget: int, options: Options, start: Result | None) -> Result:
+    """Search with `start` as the hint, and credit its methods for whatever it contributed."""
+    if start is None:
+        return search(priced, budget, options)._result
+    found = search(priced, budget, options, start.schedule)._result
+    methods = found.solver.replace("hint", start.solver).split("+")
+    return replace(found, solver="+".join(dict.fromkeys(methods)))

@@ -1,0 +1,1 @@
+"""Show a plan: as a table by submodule, as figures, and as one page."""

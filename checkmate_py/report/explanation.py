@@ -1,0 +1,141 @@
+"""`plan.explain()`: what is kept, what is recomputed and what is alive at the peak."""
+
+import numbers
+from collections import Counter
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING
+
+from ..budget import format_bytes
+from ..errors import InputError
+from ..ir import announce, boundary
+from .history import History
+from .text import printable, table
+
+if TYPE_CHECKING:
+    from ..plan import Plan
+
+HEADER = "Submodule", "Kept", "Recomputed", "Extra time", "At the peak", "Rerun operators"
+_FEWEST_ROWS, _MOST_ROWS = 10, 40
+_KINDS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Row:
+    """The tensors that one submodule's operators make. The root's name is "".
+
+    Attributes:
+        kept_bytes: Those still held when forward ends.
+        recomputed_bytes: Those made again, counted each time.
+        overhead: The time of its reruns, over that of the whole step without any.
+        at_peak_bytes: Those alive at the step's peak, gradients included.
+        reruns: How many reruns there are of each kind of operator.
+    """
+
+    module: str
+    kept_bytes: int
+    recomputed_bytes: int
+    overhead: float
+    at_peak_bytes: int
+    reruns: dict[str, int]
+
+    def cells(self, name: str | None = None) -> tuple[str, ...]:
+        sizes = self.kept_bytes, self.recomputed_bytes, self.at_peak_bytes
+        kept, recomputed, at_peak = (format_bytes(each) if each else "-" for each in sizes)
+        kinds = [f"{count} {kind}" for kind, count in self.reruns.items()]
+        kinds[_KINDS_SHOWN:] = ["..."] if kinds[_KINDS_SHOWN:] else []
+        time = f"{self.overhead:+.2%}" if self.reruns else "-"
+        name = name or printable(self.module) or "(the module itself)"
+        return name, kept, recomputed, time, at_peak, ", ".join(kinds)
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """`rows` are in the order of forward. `total.at_peak_bytes` and the workspace make the peak."""
+
+    rows: tuple[Row, ...]
+    total: Row
+    peak_module: str
+    peak_operator: str
+    peak_phase: str
+    peak_gradient_bytes: int
+    peak_workspace_bytes: int
+
+    def describe_peak(self) -> str:
+        tensors, workspace = self.total.at_peak_bytes, self.peak_workspace_bytes
+        gradients = self.peak_gradient_bytes
+        where = printable(self.peak_module) or "the module itself"
+        return (
+            f"The peak of {format_bytes(tensors + workspace)} is in {self.peak_phase},"
+            f" at {self.peak_operator} in {where}:\n{format_bytes(tensors - gradients)} of"
+            f" activations and their gradients, {format_bytes(gradients)} of parameter gradients,"
+            f" {format_bytes(workspace)} of kernel workspace."
+        )
+
+    def __repr__(self) -> str:
+        cells = [HEADER, *(row.cells() for row in self.rows), self.total.cells("total")]
+        return f"{table(cells, '<>>>><')}\n\n{self.describe_peak()}"
+
+
+def explain(plan: "Plan", depth: int | None = None) -> Explanation:
+    if depth is not None and (not isinstance(depth, numbers.Integral) or depth < 1):
+        raise InputError(f"depth must be a whole number from 1 up, not {depth!r}")
+    history = History(plan)
+    runs, peak = history.runs, history.peak_position
+    scopes = list(dict.fromkeys(run.call.scope for run in runs))
+    groups = _cut(scopes, depth or _readable_depth(scopes))
+    tallies = {group: _Tally() for group in groups.values()}
+    total, gradient_bytes = _Tally(), 0
+    once_ns = max(sum(run.cost_ns for run in runs if not run.is_rerun), 1)
+    for run in runs:
+        for tally in (tallies[groups[run.call.scope]], total) if run.is_rerun else ():
+            tally.overhead += run.cost_ns / once_ns
+            tally.reruns[(run.call.first or run.call).name.strip("_")] += 1
+    for life in history.lives:
+        maker, at_peak = runs[life.first], life.first <= peak <= life.last
+        gradient_bytes += life.nbytes * (at_peak and life.is_parameter_gradient)
+        for tally in tallies[groups[maker.call.scope]], total:
+            tally.kept_bytes += life.nbytes * (life.first < history.turn <= life.last)
+            tally.recomputed_bytes += life.nbytes * maker.is_rerun
+            tally.at_peak_bytes += life.nbytes * at_peak
+    top = runs[peak + 1] if runs[peak].call.op is announce else runs[peak]
+    name = (top.call.first or top.call).name.strip("_")
+    if top.call.op is boundary:
+        name = "the arrival of the outputs' gradients"
+    return Explanation(
+        tuple(tally.row(group) for group, tally in tallies.items()),
+        total.row(""),
+        top.call.scope,
+        f"a rerun of {name}" if top.is_rerun else name,
+        "forward" if peak < history.turn else "backward",
+        gradient_bytes,
+        runs[peak].workspace_bytes,
+    )
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.kept_bytes = self.recomputed_bytes = self.at_peak_bytes = 0
+        self.overhead = 0.0
+        self.reruns: Counter[str] = Counter()
+
+    def row(self, module: str) -> Row:
+        values = vars(self) | {"module": module, "reruns": dict(self.reruns.most_common())}
+        return Row(*(values[field.name] for field in fields(Row)))
+
+
+def _cut(scopes: list[str], depth: int) -> dict[str, str]:
+    return {scope: ".".join(scope.split(".")[:depth]) for scope in scopes}
+
+
+def _readable_depth(scopes: list[str]) -> int:
+    """The deepest that fits a screen, unless that says next to nothing."""
+
+    def rows(depth: int) -> int:
+        return len(set(_cut(scopes, depth).values()))
+
+    depth = 1
+    while rows(depth) < len(scopes) and (
+        rows(depth) < _FEWEST_ROWS or rows(depth + 1) <= _MOST_ROWS
+    ):
+        depth += 1
+    return depth

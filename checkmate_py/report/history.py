@@ -1,0 +1,75 @@
+"""Follow a plan through its step: what runs when, and how long each buffer lives."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..ir import Call
+from ..solvers import simulate
+
+if TYPE_CHECKING:
+    from ..plan import Plan
+
+
+class Run(NamedTuple):
+    """`origin` is the operator's index, and `stage` that of the first run that it leads up to."""
+
+    call: Call
+    origin: int
+    stage: int
+    is_rerun: bool
+    cost_ns: int
+    workspace_bytes: int
+
+
+class Life(NamedTuple):
+    """A buffer from one run that makes it to its last reader, as positions in the schedule."""
+
+    first: int
+    last: int
+    nbytes: int
+    is_parameter_gradient: bool
+
+
+class History:
+    """`turn` is the position at which forward has ended and backward has not begun."""
+
+    def __init__(self, plan: "Plan") -> None:
+        self._step, self._table = plan._prepared.step, plan._prepared.table
+        self._problem, self._schedule = self._table.problem(plan._prices), plan._result.schedule
+        self._simulation = simulate(self._problem, self._schedule)
+        self.memory = self._simulation.memory
+        self.peak_position = self.memory.index(self._simulation.peak)
+        self.forward_operators, self.operators = len(self._step.forward), len(self._step.calls)
+        self.turn = self._schedule.index(self.forward_operators)
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        indices = {call: index for index, call in enumerate(self._step.calls)}
+        runs, stage = [], 0
+        for index in self._schedule:
+            call, operator = self._step.calls[index], self._problem.operators[index]
+            origin = indices.get(call.repeats or call, index)
+            is_rerun = index < stage or call.repeats is not None
+            now = min(stage, self.operators - 1)
+            runs.append(Run(call, origin, now, is_rerun, operator.cost, operator.workspace))
+            stage += index == stage
+        return runs
+
+    @cached_property
+    def lives(self) -> list[Life]:
+        """A buffer that is overwritten in place ends just before the run that takes it over."""
+        step, sizes = self._step, self._problem.sizes
+        gradients = {
+            self._table.index.get(ref.buffer)
+            for source, ref in step.gradients.items()
+            if source >= step.inputs
+        }
+        lives, born = [], {}
+        for position, index in enumerate(self._schedule):
+            operator = self._problem.operators[index]
+            born.update(dict.fromkeys(operator.outputs, position))
+            for buffer in self._simulation.frees[position]:
+                last = position - (buffer in operator.overwrites)
+                lives.append(Life(born.pop(buffer), last, sizes[buffer], False))
+        end = len(self._schedule) - 1
+        return lives + [Life(first, end, sizes[b], b in gradients) for b, first in born.items()]

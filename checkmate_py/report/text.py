@@ -1,0 +1,15 @@
+"""Plain text for a terminal."""
+
+from collections.abc import Sequence
+
+
+def printable(text: str) -> str:
+    """A name cannot break a line, or send a terminal a command."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def table(rows: Sequence[Sequence[str]], alignments: str) -> str:
+    """`alignments` has "<" or ">" for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    formats = [f"{side}{width}" for side, width in zip(alignments, widths, strict=True)]
+    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)
