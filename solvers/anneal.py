@@ -12,6 +12,7 @@ proves nothing: a plan of its own is known to be optimal only if it reruns nothi
 import functools
 import math
 import random
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,7 +23,21 @@ from .problem import Operator, Problem
 from .search import Plan, Search
 
 _LARGEST_TOTAL = 2**61  # sizes are scaled so that no sum overflows
-_MAX_SWEEP_MOVES = 50_000  # the clock and Ctrl-C are looked at between sweeps
+_MAX_SWEEP_MOVES = 20_000  # the clock and Ctrl-C are looked at between sweeps
+
+
+@dataclass(frozen=True)
+class _Cooling:
+    """`effort` moves for each operator, from `heat` times the cost of a typical rerun.
+
+    The price of excess rises until the schedule fits. With `swings` it then collapses, so that the
+    schedule sheds its dearest reruns and comes back within the budget by another route.
+    """
+
+    effort: int
+    heat: float
+    swings: bool = False
+    stops_at_first_fit: bool = False
 
 
 class Annealer:
@@ -35,6 +50,7 @@ class Annealer:
         self._tables = _tabulate(problem, self._unit)
         self._random = random.Random(search.seed)
         self._size = len(problem.operators)
+        self._rounds = 0
 
     def descend(self) -> None:
         """Lower the peak until it is within the budget, or will go no lower.
@@ -42,82 +58,88 @@ class Annealer:
         The steps do not depend on the budget, so any peak reached once is reached again.
         """
         search, floor = self.search, least_peak(self.search.problem)
+        self._random.seed(search.seed)
         plan, stride, effort = search.plain, 0.15, 20
         while not search.fits and plan.peak > floor and stride > 0.002 and search.seconds_left:
             target = max(floor, min(plan.peak - 1, int(plan.peak * (1 - stride))))
-            found = self._anneal(plan, target, effort, heat=0.3, first_fit=True)
+            found = self._anneal(plan, target, _Cooling(effort, 0.3, stops_at_first_fit=True))
             if found.peak > (target + plan.peak) // 2:
                 stride, effort = stride / 3, min(3 * effort, 200)
             plan = min(plan, found, key=lambda each: each.peak)
 
-    def improve(self, rounds: int = 8) -> None:
-        """Reheat the best plan, for longer each time, until that stops paying."""
-        search, effort, stalls = self.search, 100, 0
-        for _ in range(rounds):
-            if search.finished or not search.fits or stalls == 2:
+    def improve(self, rounds: int = 10, to_limit: bool = True) -> None:
+        """Reheat the best plan, for longer each time, until that stops paying.
+
+        `rounds` counts those of earlier calls too. With `to_limit`, a hurried search goes on.
+        """
+        search, stalls = self.search, 0
+        while search.fits and not search.finished:
+            if (stalls >= 3 or self._rounds >= rounds) and not (to_limit and search.hurried):
                 return
-            cost = search.best.cost
-            self._anneal(search.best, search.budget, effort, heat=1.0)
-            gain = cost - search.best.cost
-            stalls = stalls + 1 if gain <= cost / 2000 else 0
-            effort *= 2
+            extra = search.best.cost - search.problem.base_cost
+            effort = int(max(100, min(400, 60_000 // self._size)) * 1.5 ** min(self._rounds, 12))
+            heat, swings = (0.3, 1.0, 1.0)[self._rounds % 3], self._rounds % 3 < 2
+            cost, self._rounds = search.best.cost, self._rounds + 1
+            self._anneal(search.best, search.budget, _Cooling(effort, heat, swings))
+            stalls = stalls + 1 if cost - search.best.cost <= extra / 200 else 0
 
     def polish(self, plan: Plan) -> None:
         """Bring a plan that is nearly right within the budget, and take what is left to gain."""
-        self._anneal(plan, self.search.budget, 200, heat=0.1, credit=plan.methods)
+        self._anneal(plan, self.search.budget, _Cooling(200, 0.1), plan.methods)
 
     def _anneal(
-        self,
-        plan: Plan,
-        budget: int,
-        effort: int,
-        heat: float,
-        first_fit: bool = False,
-        credit: tuple[str, ...] = (),
+        self, plan: Plan, budget: int, cooling: _Cooling, credit: tuple[str, ...] = ()
     ) -> Plan:
-        """Cool from `plan` over `effort` moves for each operator, and return the best plan seen."""
+        """Cool from `plan`, and return the best plan seen."""
         search, budget = self.search, budget // self._unit
-        total = effort * max(self._size, 50)
+        seconds = search.seconds_left
+        if not seconds:
+            return plan
+        total = cooling.effort * max(self._size, 50)
         sweeps = max(40, total // min(_MAX_SWEEP_MOVES, 4 * self._size + 500))
         scale, price = self._scales(plan)
         current = np.array(plan.schedule, np.int32)
         length, room = len(current), 0
         best, best_peak, best_cost = current.copy(), 2**62, math.inf
-        for index in range(sweeps):
-            if not search.seconds_left:
-                break
+        index = 0
+        while index < sweeps:
             if length > room:
                 line = timeline.allocate(*self._tables, current[:length], search.problem.reorder)
                 line.state["random"] = self._random.getrandbits(63) | 1
-                current, found = (
-                    np.resize(current, len(line.runs)),
-                    np.empty(len(line.runs), np.int32),
-                )
-                room = length + length // 4
-            done = index / (sweeps - 1)
-            temperature = heat * scale * 0.003**done if index < sweeps - 2 else 0.0
+                current = np.resize(current, len(line.runs))
+                found, room = np.empty_like(current), length + length // 4
+            cooled = 0.03 ** (index / sweeps) if index < sweeps - 2 else 0.0
             length, found_length, best_peak, best_cost, fitting = sweep(
                 line, current, length, found, best_peak, best_cost,
-                budget, total // sweeps, temperature, price,
+                budget, total // sweeps, cooling.heat * scale * cooled, price,
             )  # fmt: skip
             if found_length:
                 best = found[:found_length].copy()
-            if first_fit and best_peak <= budget:
+            if not search.seconds_left or (cooling.stops_at_first_fit and best_peak <= budget):
                 break
-            rate = 1 + min(0.5, 20 / sweeps)
-            price = price * rate if fitting < 0.2 else price / rate
+            if cooling.swings and index < sweeps - 12:
+                price *= 1.5 if fitting < 0.5 else 1 / 30
+            else:
+                price *= (1 + min(0.5, 50 / sweeps)) ** (1 if fitting < 0.2 else -1)
+            price = min(max(price, 1e-100), 1e100)
             search.report("annealing")
-        return search.offer(tuple(best.tolist()), "anneal", *credit)
+            index += 1
+            # A schedule that is still hot when the time runs out is worthless, so cool faster.
+            due = sweeps * (1.5 * (1 - search.seconds_left / seconds) - 0.4)
+            if index < due < sweeps:
+                index, search.hurried = int(due), True
+        schedule = tuple(best.tolist())
+        if schedule == plan.schedule:
+            return plan
+        return search.offer(schedule, "anneal", *credit)
 
     def _scales(self, plan: Plan) -> tuple[float, float]:
         """The cost of a typical rerun, and a first price for a unit of excess."""
         operators, _, buffers = self._tables
         reruns = np.bincount(plan.schedule) - 1
         if not reruns.any():
-            costs = operators["cost"]
-            return float(np.median(costs)) / 10, float(
-                np.median(costs) / (buffers["size"].max() + 1)
-            ) / 10
+            typical = float(np.median(operators["cost"])) / 10
+            return typical, typical / (int(buffers["size"].max(initial=0)) + 1)
         extra = float(reruns @ operators["cost"])
         saved = max(1, (self.search.plain.peak - plan.peak) // self._unit)
         return extra / reruns.sum(), extra / saved * 0.5
@@ -126,7 +148,7 @@ class Annealer:
 @functools.cache
 def warm_up() -> None:
     """Compile the moves, or load them from Numba's cache."""
-    search = Search(Problem((Operator("only", 1, (), (0,)),), (1,)), 0, math.inf)
+    search = Search(Problem((Operator("only", 1, (), (0,)),), (1,)), 0, 3600)
     Annealer(search).polish(search.plain)
 
 
@@ -135,7 +157,8 @@ def _tabulate(problem: Problem, unit: int) -> tuple[np.ndarray, np.ndarray, np.n
     sizes = [-(-size // unit) for size in problem.sizes]
     # A rerun that is free would never be dropped, so each costs a little.
     least = min((each.cost for each in problem.operators if each.cost), default=1) / 64
-    operators, ports = [], []  # type: list[tuple], list[tuple]
+    operators = []
+    ports: list[tuple[int, bool]] = []
     for operator in problem.operators:
         start, middle = len(ports), len(ports) + len(operator.inputs)
         ports += [(b, b in operator.overwrites) for b in operator.inputs + operator.outputs]

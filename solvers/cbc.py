@@ -90,6 +90,7 @@ def _worth_finding(request: Request) -> float:
 def _read(answer: Path, log: str, rows: Rows, request: Request) -> Answer:
     verdict = re.search(r"^(?:Result - |(?=Problem is infeasible))(.*)", log, re.MULTILINE)
     status = verdict[1] if verdict else ""
+    request.search.hurried |= "time limit" in status
     iterations = re.search(r"^Total iterations: +(\d+)", log, re.MULTILINE)
     spent = int(iterations[1]) * len(rows.columns) / _WORK_PER_EFFORT if iterations else 0
     if "infeasible" in status:

@@ -25,7 +25,7 @@ def solve_integer(
     problem = search.problem
     size = len(problem.operators)
     is_small = size <= EXACT_OPERATORS
-    effort = (0.2 + size / 800) * max(1, search.time_limit / 30) ** 2
+    effort = (0.25 if is_small else 0.05 + size / 900) * max(1, search.time_limit / 30) ** 2
     allowance = search.effort_spent + 2 * effort
     cuts = set(first_cuts(problem, search.budget, min(8, 2 + 20_000 // size)))
     for _ in range(_ROUNDS):
@@ -53,6 +53,7 @@ def lower_peak(search: Search, backend: Backend) -> None:
     while search.best.peak > floor and search.seconds_left:
         attempt = search.branch(search.problem, search.best.peak - 1)
         solve_integer(attempt, backend)
+        search.hurried |= attempt.hurried
         if not attempt.fits:
             return
         search.offer(attempt.best.schedule, *attempt.best.methods)

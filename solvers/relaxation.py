@@ -14,7 +14,7 @@ from .rows import Answer, Rows, SolverError
 from .search import Search
 
 MAX_WEIGHT, MAX_COST = 2**20, 2**50
-_IN_PROCESS_NONZEROS = 10_000  # these take a fraction of a second, less than starting a process
+_IN_PROCESS_NONZEROS = 25_000  # these take a fraction of a second, less than starting a process
 _OPTIMAL, _OUT_OF_TIME, _INFEASIBLE = range(3)
 
 

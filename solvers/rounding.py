@@ -2,7 +2,7 @@
 
 Round what is kept, then add the reruns that this makes necessary. Rounding ignores the budget, so
 it is tried at several thresholds, on the relaxations of ever tighter budgets, and the simulator
-picks the cheapest plan that fits. There is no polish. Large graphs use the merged program.
+picks the cheapest plan that fits. There is no polish. The relaxation is the merged program's.
 """
 
 from .bounds import least_peak
@@ -11,7 +11,6 @@ from .relaxation import MAX_COST, MAX_WEIGHT, relax
 from .search import Search
 
 _THRESHOLDS = (0.5, 0.01, 0.1, 0.3, 0.7, 0.9, 0.99)
-_EVERY_STAGE_OPERATORS = 60
 # How much of the room between the least possible peak and the budget each relaxation may use.
 _SHARES = (1.0, 0.95, 0.9, 0.8, 0.7, 0.55, 0.4, 0.25, 0.1, 0.0)
 
@@ -20,9 +19,9 @@ def solve_rounding(search: Search) -> None:
     problem = search.problem
     floor, fitted = least_peak(problem), False
     top = search.budget if search.budget > floor else search.plain.peak - 1
-    is_small = len(problem.operators) <= _EVERY_STAGE_OPERATORS
+    count = min(12, 2 + 20_000 // len(problem.operators))
     for budget in dict.fromkeys(floor + int(share * (top - floor)) for share in _SHARES):
-        cuts = None if is_small else first_cuts(problem, budget, 16)
+        cuts = first_cuts(problem, budget, count)
         program = Program(problem, budget, cuts, proceed=lambda: search.seconds_left)
         if not program.built or program.rows.contradicted:
             return

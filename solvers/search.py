@@ -27,7 +27,8 @@ class Search:
 
     `best` is the cheapest plan within the budget or, until there is one, the plan of lowest peak.
     The clock only ever cuts a search short: how much work a method does is counted in moves,
-    nodes or iterations, so that one seed gives one plan.
+    nodes or iterations, so that one seed gives one plan. Once the clock has cut any method short,
+    the search is `hurried`, and goes on to its limit.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class Search:
         self.time_limit = time_limit
         self.deadline = time.monotonic() + time_limit
         self.lower_bound, self.bounded_by = problem.base_cost, ""
-        self.impossible = False
+        self.impossible = self.hurried = False
         self.effort_spent = 0.0
         self._progress, self._next_report = progress, 0.0
         self.plain = self.best = self.price(problem.plain_schedule)
@@ -82,6 +83,7 @@ class Search:
         try:
             yield
         finally:
+            self.hurried = self.hurried or not self.seconds_left
             self.deadline += reserve
 
     @contextmanager

@@ -78,12 +78,12 @@ def _prove(search: Search, backend: Backend, annealer: "Annealer", lowest: bool)
                 _solve_in_order(search, backend)
         annealer.improve()
         return
-    with search.portion(0.3):
-        annealer.improve(rounds=2)
+    with search.portion(0.5):
+        annealer.improve(2 if len(problem.operators) < 4000 else 1, to_limit=False)
     if search.fits or is_small:
         with search.portion(1.0 if is_small else 0.7):
             solve_integer(search, backend, annealer.polish)
-    if not search.close_enough:
+    if search.hurried or not search.close_enough:
         annealer.improve()
 
 
