@@ -1,0 +1,167 @@
+"""Measured peak against measured step time, for eager, PyTorch's own tools, and checkmate_py."""
+
+import argparse
+import copy
+import sys
+import time
+import types
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+import checkmate_py
+
+from . import harness, measuring, models
+from .harness import Log, Row
+from .measuring import MIB
+
+MODELS = ("resnet50", "llama")
+COLUMNS = (
+    "model", "method", "setting", "peak_bytes", "stated_peak_bytes", "step_seconds",
+    "time_over_eager", "setup_seconds", "differs_in",
+)  # fmt: skip
+OURS, COMPILE = "checkmate_py", "torch.compile"
+_STYLES = {
+    "eager": ("s", "black"),
+    "per-block checkpoint": ("D", "tab:red"),
+    "selective checkpoint": ("^", "tab:orange"),
+    COMPILE: ("v", "tab:green"),
+    OURS: ("o", "tab:blue"),
+}
+_COMPILE_BUDGETS = (1.0, 0.5, 0.2)
+_COSTLY = ("convolution", "mm", "addmm", "bmm")
+_KINDS = ("loss", "gradient", "buffer", "random state")
+
+_Variant = tuple[Row, Callable[[], nn.Module]]
+
+
+def _keep_costly(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    name = op.__name__.partition(".")[0]
+    costly = name in _COSTLY or "attention" in name
+    return CheckpointPolicy.MUST_SAVE if costly else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _compiled(workload: models.Workload, share: float, backend: str) -> nn.Module:
+    from torch._functorch import config  # the only place where this budget can be set
+
+    module: Any = copy.deepcopy(workload.module)
+    # Compiled code is cached on the code object, whatever the budget, so each takes its own.
+    forward = type(module).forward
+    own = types.FunctionType(forward.__code__.replace(), forward.__globals__)
+    module.forward = torch.compile(types.MethodType(own, module), backend=backend, fullgraph=True)
+    with config.patch(activation_memory_budget=share):
+        measuring.results(module, workload.inputs)
+    return module
+
+
+def _planned(workload: models.Workload, plan: checkmate_py.Plan) -> nn.Module:
+    module, inputs, _ = workload
+    return checkmate_py.solve(module, plan.peak_bytes, example_inputs=inputs, plan=plan)
+
+
+def _variants(
+    name: str, workload: models.Workload, args: argparse.Namespace, log: Log
+) -> Iterator[_Variant]:
+    selective = partial(create_selective_checkpoint_contexts, _keep_costly)
+    blocks = partial(models.with_block_checkpoints, workload)
+    yield {"method": "eager"}, lambda: workload.module
+    yield {"method": "per-block checkpoint"}, lambda: blocks().module
+    yield {"method": "selective checkpoint"}, lambda: blocks(context_fn=selective).module
+    backend = args.backend or ("aot_eager" if args.quick else "inductor")
+    for share in _COMPILE_BUDGETS[1:2] if args.quick else _COMPILE_BUDGETS:
+        labels: Row = {"method": COMPILE, "setting": f"{backend} at {share}"}
+        yield labels, partial(_compiled, workload, share, backend)
+    plans, start = [], time.perf_counter()
+    with log.attempt(model=name, method=OURS):
+        options: Row = {"points": 3, "time_limit": 4} if args.quick else {}
+        plans += checkmate_py.frontier(workload.module, workload.inputs, **options)
+    whole = {"method": OURS, "setup_seconds": time.perf_counter() - start}
+    for index, plan in enumerate(plans, start=1):
+        labels = {"setting": f"point {index}", "stated_peak_bytes": plan.peak_bytes}
+        yield whole | labels, partial(_planned, workload, plan)
+
+
+def _compare(name: str, args: argparse.Namespace, log: Log) -> None:
+    size = args.size or ("tiny" if args.quick else "suite")
+    workload = models.build(name, size, args.device, batch=32 if size == "tiny" else None)
+    inputs, rows, steps = workload.inputs, [], {}
+    want = measuring.results(workload.module, inputs)
+    for labels, make in _variants(name, workload, args, log):
+        with log.attempt(model=name, **labels):
+            start = time.perf_counter()
+            module = make()
+            row = {"model": name, "setup_seconds": time.perf_counter() - start} | labels
+            wrong = measuring.differences(want, measuring.results(module, inputs))
+            row["differs_in"] = ", ".join(k for k in _KINDS if any(k in each for each in wrong))
+            row["peak_bytes"] = measuring.step_peak_bytes(module, inputs, warm_up=False)
+            if row["method"] == OURS and (wrong or row["peak_bytes"] > row["stated_peak_bytes"]):
+                row |= {"status": "failed", "error": "over its stated peak, or unlike eager"}
+            steps[len(rows)] = partial(measuring.train_step, module, inputs)
+            rows.append(row)
+            print(name, row["method"], row.get("setting", ""), "is ready", file=sys.stderr)
+    seconds = measuring.best_seconds(steps, args.rounds, args.device)
+    for index, row in enumerate(rows):
+        log.add(**row, step_seconds=seconds[index], time_over_eager=seconds[index] / seconds[0])
+
+
+def measure(args: argparse.Namespace, log: Log) -> None:
+    for name in args.models or (("unet",) if args.quick else MODELS):
+        with log.attempt(model=name):
+            _compare(name, args, log)
+
+
+def draw(figure: Figure, rows: list[Row]) -> None:
+    by_model = harness.grouped(rows, "model")
+    across = min(len(by_model), 3)
+    down = -(-len(by_model) // across)
+    figure.set_size_inches(max(5 * across, 8), 3.6 * down + 0.8)
+    for place, (name, found) in enumerate(by_model.items(), start=1):
+        axes = figure.add_subplot(down, across, place)
+        for method, points in harness.grouped(found, "method").items():
+            marker, colour = _STYLES[method]
+            xs = [row["peak_bytes"] / MIB for row in points]
+            ys = [row["time_over_eager"] for row in points]
+            axes.plot(xs, ys, color=colour, linewidth=1)
+            axes.plot([], [], marker, color=colour, label=method)
+            faces = ["white" if row["differs_in"] else colour for row in points]
+            axes.scatter(xs, ys, 45, faces, marker=marker, edgecolors=colour, zorder=3)
+        axes.plot(
+            [], [], "o", color="grey", markerfacecolor="white", label="results unlike eager's"
+        )
+        axes.set(title=name, xlabel="measured peak (MiB)", ylabel="step time over eager's")
+        axes.set_xlim(left=0)
+        axes.grid(alpha=0.3)
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper center", ncols=3, frameon=False)
+
+
+def summarize(rows: list[Row]) -> list[Any]:
+    header = "Model", "Method", "Peak (MiB)", "Time over eager's", "Set-up (s)", "Differs in"
+    return [header] + [
+        (
+            row["model"],
+            ", ".join(filter(None, (row["method"], row.get("setting")))),
+            f"{row['peak_bytes'] / MIB:.0f}",
+            f"{row['time_over_eager']:.2f}",
+            f"{row['setup_seconds']:.0f}",
+            row["differs_in"],
+        )
+        for row in rows
+    ]
+
+
+def main() -> int:
+    parser = harness.parser("peers", __doc__)
+    harness.add_model_arguments(parser, MODELS)
+    parser.add_argument("--rounds", type=harness.positive(int), default=5, help="of timing")
+    parser.add_argument("--backend", choices=("inductor", "aot_eager"), help="for torch.compile")
+    return harness.run(parser.parse_args(), COLUMNS, measure, draw, summarize)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
