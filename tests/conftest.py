@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch.profiler is otherwise noisy
+pytest.register_assert_rewrite("tests.support")
 
 
 def pytest_runtest_setup(item):

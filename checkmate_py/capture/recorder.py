@@ -186,7 +186,7 @@ class Recorder(_torch.TorchDispatchMode):
         result = self._compute(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             self._reshape_in_place(op, args[0], *recorded)
-        elif op.is_view or (not written and self._aliases(result, args)):
+        elif not written and self._aliases(op, result, args):
             self._record_views(op, args[0], *recorded, result)
         elif written or result is None or any(tensors_in(result)):
             if not self.abstract:
@@ -232,12 +232,12 @@ class Recorder(_torch.TorchDispatchMode):
             and last.args[1] == 0
         )
 
-    def _aliases(self, result: Any, args: tuple[Any, ...]) -> bool:
-        """Whether the operator returned views without declaring it, as `_unsafe_view` does."""
-        found = [_torch.storage_id(t) for _, t in tensors_in(result) if t.layout == torch.strided]
-        if not (found and args and isinstance(args[0], Tensor)):
+    def _aliases(self, op: Any, result: Any, args: tuple[Any, ...]) -> bool:
+        """Whether the operator returned views. Some, like `_unsafe_view`, do not declare it."""
+        if not (args and isinstance(args[0], Tensor)):
             return False
-        return set(found) == {_torch.storage_id(args[0])}
+        found = {_torch.storage_id(t) for _, t in tensors_in(result) if t.layout == torch.strided}
+        return op.is_view or found == {_torch.storage_id(args[0])}
 
     def _record_views(
         self, op: Any, base: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any

@@ -36,3 +36,9 @@ def users_line(error: BaseException | None = None) -> str:
             code = f": {frame.line}" if frame.line else ""
             return f" ({frame.filename}, line {frame.lineno}{code})"
     return ""
+
+
+def raised_by_us(error: BaseException) -> bool:
+    """Whether it arose in our own bookkeeping, and not in a call that we merely passed on."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return frame.filename.startswith(_OURS + os.sep) and "(*" not in (frame.line or "(*")

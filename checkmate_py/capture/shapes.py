@@ -39,7 +39,7 @@ def compile_expression(expr: Any, symbols: tuple[Any, ...]) -> Callable[..., Any
     names = ", ".join(map(str, symbols))
     code = _torch.PythonPrinter().doprint(expr)
     function = eval(f"lambda {names}: {code}", {"math": math, "torch": torch})
-    function.__name__ = "dimension"
+    function.__name__, function.__module__ = "dimension", __name__
     return function
 
 

@@ -15,7 +15,7 @@ from ..ir import Buffer, Step, written_sources
 from .guard import Guard, Invocation
 from .outcome import Outcome
 from .recorder import Recorder
-from .refusal import MOVE_IT_OUT, RejectedCallError, refusal, users_line
+from .refusal import MOVE_IT_OUT, RejectedCallError, raised_by_us, refusal, users_line
 from .sandbox import call_forward, sandbox
 from .shapes import Geometry, Shapes
 from .state import Watcher, check_hooks
@@ -135,7 +135,7 @@ class Capture:
     ) -> Outcome:
         recorder = self._recorder
         fakes = list(map(recorder.stand_in, invocation.tensors, self.shapes.arguments))
-        inputs = len(recorder.fakes)
+        self._inputs = inputs = len(recorder.fakes)
         token = marks.listener.set(
             lambda x: self._marked.add(recorder.ref(recorder.stand_in(x)).buffer)
         )
@@ -240,6 +240,7 @@ class Capture:
             tuple(recorder.calls[len(self._forward_calls) :]),
             {source: recorder.ref(each) for source, each in received if isinstance(each, Tensor)},
             frozenset(self._marked),
+            self._inputs,
         )
 
 
@@ -248,6 +249,8 @@ def _explained(error: Exception) -> CheckmateError:
     text = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     if any(sign in text.lower() for sign in _torch.SIGNS_OF_FAKES):
         return refusal(f"it needs real tensors ({text})", MOVE_IT_OUT, error)
+    if raised_by_us(error):
+        return refusal(f"checkmate_py failed to record it ({text})", MOVE_IT_OUT, error)
     return RejectedCallError(
         f"the module rejects these inputs with {text}{users_line(error)}."
         " Give inputs on which it runs, in the order and form that its forward takes."

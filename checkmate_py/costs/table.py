@@ -141,7 +141,9 @@ class Table:
         kernel = kernel.at(sizes)
         layouts = {path: sizes.layout(buffer.layout) for buffer, path in call.outputs}
         edits = call.writes and not layouts
-        estimate = estimate_ns(kernel, {(): sizes.layout(call.refs[0].layout)} if edits else layouts)
+        estimate = estimate_ns(
+            kernel, {(): sizes.layout(call.refs[0].layout)} if edits else layouts
+        )
         if self.abstract:
             fake = (self._held(sizes(b.nbytes), b.layout.device) for b, _ in call.outputs)
             return _Quote(estimate, 0, tuple(fake), (), {})

@@ -19,7 +19,7 @@ from . import kernels
 aten = torch.ops.aten
 
 _LAZY_VIEWS = (aten._conj.default, aten._neg_view.default)
-_FEWEST_PIECES, _MOST_PIECES, _CALLS_A_PIECE = 4, 64, 24
+_FEWEST_PIECES, _MOST_PIECES, _PIECE_BYTES = 3, 128, 2**18
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ def _pieces(table: Table, calls: list[Call]) -> dict[int, tuple[int, ...]]:
         ready[max(turn, last[ref.buffer], last.get(source, 0))].append(source)
     weights = {source: step.sources[source].layout.nbytes for source in step.gradients}
     weights = {source: size if isinstance(size, int) else 0 for source, size in weights.items()}
-    count = min(max(len(step.calls) // _CALLS_A_PIECE, _FEWEST_PIECES), _MOST_PIECES)
-    share = sum(weights.values()) / count
+    total = sum(weights.values())
+    share = min(total / _FEWEST_PIECES, max(total / _MOST_PIECES, _PIECE_BYTES))
     pieces: dict[int, tuple[int, ...]] = {}
     waiting: list[int] = []
     for position in sorted(ready):
@@ -228,9 +228,8 @@ class _Builder:
         if original in self._replayed:
             generator = self.generators[self._replayed[original]]
             if original in self._states:
-                return self._call(
-                    kernels.replay, self._states[original], generator, op, *args, **kwargs
-                )
+                state = self._states[original]
+                return self._call(kernels.replaying(op), state, generator, *args, **kwargs)
             self._states[original] = self._call(kernels.random_state, generator)
         return self._call(op, *args, **kwargs)
 

@@ -1,7 +1,8 @@
 """The functions, other than torch's own operators, that a lowered graph calls."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,12 +17,18 @@ def random_state(generator: torch.Generator) -> torch.Generator:
     return generator.clone_state()
 
 
-def replay(
-    state: torch.Generator, generator: torch.Generator, op: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    """Run `op` with the random numbers of its first run, and leave `generator` where it is."""
-    with rewound([(generator, state)]):
-        return op(*args, **kwargs)
+@functools.cache
+def replaying(op: Any) -> Callable[..., Any]:
+    """`op` with the random numbers of its first run. The generator is left where it is."""
+
+    def replay(
+        state: torch.Generator, generator: torch.Generator, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        with rewound([(generator, state)]):
+            return op(*args, **kwargs)
+
+    replay.__name__ = replay.__qualname__ = f"replay_{op.__name__.partition('.')[0]}"
+    return replay
 
 
 @contextlib.contextmanager

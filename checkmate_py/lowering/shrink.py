@@ -166,6 +166,7 @@ def normalize_from_statistics(step: Step) -> Step:
         if (
             call.device.type != "cpu"
             or call.region is not None
+            or (call.writes and not operators.statistics_of(call))
             or not x.same_order(result.buffer.layout)
             or {ref.layout.dtype for ref in call.refs} not in ({torch.float32}, {torch.float64})
         ):

@@ -1,0 +1,81 @@
+"""Random small networks at random budgets give eager's bits within the budget."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.support import assert_like_eager, rows, solve, step_peak, train_step
+
+
+def edit_a_view(a, b):
+    h = a * 1.5
+    h.view(-1, 4, 8)[:, 1].mul_(0.5)
+    h[:, :8] += b[:, 8:16]
+    return h
+
+
+def copy_then_edit(a, b):
+    h = a + b
+    kept = h.clone()
+    return kept.sin() + h.mul_(kept.detach())
+
+
+OPERATIONS = [
+    lambda a, b: a + b,
+    lambda a, b: a * b.sigmoid(),
+    lambda a, b: torch.add(a, b, alpha=0.5).relu_(),
+    lambda a, b: F.relu6(a * 4, inplace=True),
+    lambda a, b: F.gelu(a) - F.silu(b),
+    lambda a, b: F.dropout(a, 0.3),
+    lambda a, b: F.dropout(a + 1, 0.2, inplace=True),
+    lambda a, b: a.view(-1, 8, 4).transpose(1, 2).reshape(a.shape).tanh(),
+    lambda a, b: torch.cat([a.chunk(2, 1)[1], b.chunk(2, 1)[0]], 1),
+    lambda a, b: a.t().softmax(0).t() * a,
+    lambda a, b: F.max_pool2d(torch.stack([a, b], -1)[None], (1, 2))[0, :, :, 0],
+    lambda a, b: (a - b.mean(0)).mul_(torch.rand(32)),
+    edit_a_view,
+    copy_then_edit,
+]
+
+
+class RandomNetwork(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        choose = random.Random(seed)
+        kinds = [nn.BatchNorm1d, nn.LayerNorm, lambda width: nn.Linear(width, width)]
+        self.layers = nn.ModuleList(kinds[min(index, 2)](32) for index in range(5))
+        self.steps = [
+            (choose.randrange(len(OPERATIONS) + 10), choose.randrange(count + 1))
+            for count in range(choose.randrange(8, 20))
+        ]
+        self.second_output = choose.randrange(1, len(self.steps)) if seed % 3 == 0 else None
+
+    def forward(self, x):
+        values = [self.layers[4](x)]
+        for kind, other in self.steps:
+            if kind < len(OPERATIONS):
+                values.append(OPERATIONS[kind](values[-1], values[other]))
+            else:
+                values.append(self.layers[kind % 5](values[-1]))
+        return values[-1], self.second_output and values[self.second_output]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_random_network(seed):
+    network, x = RandomNetwork(seed), rows(requires_grad=seed % 2 == 0)
+    lowest = solve(network, "min", x, time_limit=0.3).plan
+    budget = random.Random(seed).choice([0, 0.3, 0.6, 1])
+    budget = int(lowest.peak_bytes + budget * (lowest.baseline_peak_bytes - lowest.peak_bytes))
+
+    def use(module, x):
+        return [train_step(module, x) for _ in range(2)]
+
+    options = {"plan": lowest} if budget == lowest.peak_bytes else {}
+    # An inner value that is also an output may add up its gradients in another order.
+    tolerance = 1e-5 if network.second_output else 0
+    planned = assert_like_eager(network, (x,), use, budget, tolerance, **options)
+    assert step_peak(planned, x) <= budget
