@@ -95,7 +95,7 @@ class Annealer:
         seconds = search.seconds_left
         if not seconds:
             return plan
-        total = cooling.effort * max(self._size, 50)
+        total = cooling.effort * max(self._size, 20)
         sweeps = max(40, total // min(_MAX_SWEEP_MOVES, 4 * self._size + 500))
         scale, price = self._scales(plan)
         current = np.array(plan.schedule, np.int32)

@@ -101,7 +101,7 @@ def kept_buffers(problem: Problem, ends: Segmentation) -> set[int]:
 
 def solve_chen(search: Search, greedy: bool) -> None:
     problem, name = search.problem, "chen_greedy" if greedy else "chen_sqrt"
-    for ends in segmentations(problem, greedy):
+    for ends in segmentations(problem, greedy) if search.seconds_left else ():
         search.offer(complete(problem, kept_buffers(problem, ends)), name)
         search.report(name)
         if not search.seconds_left:

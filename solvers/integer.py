@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 from .bounds import least_peak
-from .program import Program, first_cuts, overshooting_cuts
+from .program import Program, affordable_cuts, first_cuts, overshooting_cuts
 from .rows import Answer, Backend, Request
 from .search import SMALL_GAP, Plan, Search
 
@@ -27,7 +27,9 @@ def solve_integer(
     is_small = size <= EXACT_OPERATORS
     effort = (0.25 if is_small else 0.05 + size / 900) * max(1, search.time_limit / 30) ** 2
     allowance = search.effort_spent + 2 * effort
-    cuts = set(first_cuts(problem, search.budget, min(8, 2 + 20_000 // size)))
+    if not search.seconds_left:
+        return
+    cuts = set(first_cuts(problem, search.budget, affordable_cuts(problem, 8)))
     for _ in range(_ROUNDS):
         if search.finished or search.impossible or (search.close_enough and not is_small):
             return

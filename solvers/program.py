@@ -197,6 +197,11 @@ class Program:
         return union
 
 
+def affordable_cuts(problem: Problem, wanted: int) -> int:
+    """Each cut adds about three variables for each operator."""
+    return max(1, min(wanted, 16_000 // len(problem.operators)))
+
+
 def first_cuts(problem: Problem, budget: int, count: int) -> list[int]:
     """Up to `count` cuts, from the peak on, where the plain schedule is over the budget.
 

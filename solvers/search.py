@@ -101,6 +101,12 @@ class Search:
         other.deadline = self.deadline
         return other
 
+    def settle_for_best_peak(self) -> None:
+        """Raise the budget to the peak reached. What was proved of the old one no longer holds."""
+        if not self.fits:
+            self.budget, self.impossible = self.best.peak, False
+            self.lower_bound, self.bounded_by = self.problem.base_cost, ""
+
     def price(self, schedule: Schedule, *methods: str) -> Plan:
         simulation = simulate(self.problem, schedule)
         return Plan(schedule, simulation.peak, simulation.cost, tuple(dict.fromkeys(methods)))

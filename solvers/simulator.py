@@ -28,15 +28,20 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
     memory, frees, cost = [], [], 0
     for index in reversed(schedule):
         operator = problem.operators[index]
-        dying = tuple(b for b in operator.inputs + operator.outputs if b not in live)
-        live.update(dying)
-        held += sum(sizes[buffer] for buffer in dying)
-        reused = sum(sizes[buffer] for buffer in operator.overwrites if buffer in dying)
+        dying, reused = [], 0
+        for buffer in operator.inputs + operator.outputs:
+            if buffer not in live:
+                live.add(buffer)
+                dying.append(buffer)
+                held += sizes[buffer]
+                if buffer in operator.overwrites:
+                    reused += sizes[buffer]
         memory.append(held - reused + operator.workspace)
-        frees.append(dying)
+        frees.append(tuple(dying))
         cost += operator.cost
-        live.difference_update(operator.outputs)
-        held -= sum(sizes[buffer] for buffer in operator.outputs)
+        for buffer in operator.outputs:
+            live.remove(buffer)
+            held -= sizes[buffer]
     if live:
         name = problem.operators[problem.producers[min(live)]].name
         raise InputError(f"the schedule reads a result of {name!r} before running it")

@@ -9,12 +9,15 @@ from .cbc import CBC
 from .chen import solve_chen
 from .cpsat import CPSAT
 from .integer import EXACT_OPERATORS, lower_peak, solve_integer
-from .rounding import solve_rounding
+from .rounding import round_relaxation, solve_rounding
 from .rows import Backend, SolverError
 from .search import Plan, Search
 
 if TYPE_CHECKING:
     from .anneal import Annealer
+
+# From here on an integer solver may not finish its first LP, so HiGHS solves a small one before.
+_LARGE_OPERATORS = 4000
 
 
 def run(search: Search, solver: str, hint: Plan | None, lowest: bool) -> None:
@@ -26,7 +29,7 @@ def run(search: Search, solver: str, hint: Plan | None, lowest: bool) -> None:
     else:
         _search(search, {"cpsat": CPSAT, "cbc": CBC}.get(solver), hint, lowest)
     if lowest:
-        search.budget = max(search.budget, search.best.peak)
+        search.settle_for_best_peak()
 
 
 def _search(search: Search, backend: Backend | None, hint: Plan | None, lowest: bool) -> None:
@@ -34,20 +37,22 @@ def _search(search: Search, backend: Backend | None, hint: Plan | None, lowest: 
         from .anneal import Annealer, warm_up
 
         warm_up()
-    annealer = Annealer(search)
     if hint is not None:
         search.offer(hint.schedule, *hint.methods)
     if backend is not None:
         with search.portion(0.1):  # first, since there is no time for it after a time-out
             solve_chen(search, greedy=False)
             solve_chen(search, greedy=True)
+    if not search.seconds_left:
+        return
+    annealer = Annealer(search)
     with search.portion(0.7 if lowest else 1.0):
         if hint is not None and not search.fits and not lowest:
             annealer.polish(hint)
         annealer.descend()
     if backend is None:
         if lowest:
-            search.budget = max(search.budget, search.best.peak)
+            search.settle_for_best_peak()
         annealer.improve()
         return
     try:
@@ -69,7 +74,7 @@ def _prove(search: Search, backend: Backend, annealer: "Annealer", lowest: bool)
         with search.portion(0.5):
             lower_peak(search, backend)
     if lowest:
-        search.budget = max(search.budget, search.best.peak)
+        search.settle_for_best_peak()
     if is_hopeless:
         return
     if problem.reorder:
@@ -78,11 +83,16 @@ def _prove(search: Search, backend: Backend, annealer: "Annealer", lowest: bool)
                 _solve_in_order(search, backend)
         annealer.improve()
         return
-    with search.portion(0.5):
-        annealer.improve(2 if len(problem.operators) < 4000 else 1, to_limit=False)
+    with search.portion(0.6):
+        if len(problem.operators) < _LARGE_OPERATORS:
+            annealer.improve(rounds=2, to_limit=False)
+        elif plans := round_relaxation(search, search.budget, cut_count=1):
+            annealer.polish(plans[0])
     if search.fits or is_small:
         with search.portion(1.0 if is_small else 0.7):
             solve_integer(search, backend, annealer.polish)
+    if is_small and not search.fits:
+        lower_peak(search, backend)
     if search.hurried or not search.close_enough:
         annealer.improve()
 
@@ -96,7 +106,7 @@ def _solve_in_order(search: Search, backend: Backend) -> None:
 
 def _fall_back(search: Search, annealer: "Annealer", lowest: bool) -> None:
     if lowest:
-        search.budget = max(search.budget, search.best.peak)
+        search.settle_for_best_peak()
     try:
         with search.portion(0.5):
             solve_rounding(search)

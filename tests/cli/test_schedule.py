@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 
@@ -11,7 +12,7 @@ from checkmate_py.cli import main
 def path(tmp_path):
     """Five steps of forward, and a backward that reads them in reverse."""
     ids = [f"f{i}" for i in range(5)] + [f"b{i}" for i in reversed(range(5))]
-    links = [*zip(ids, ids[1:], strict=False), *((f"f{i}", f"b{i}") for i in range(4))]
+    links = [*pairwise(ids), *((f"f{i}", f"b{i}") for i in range(4))]
     graph = {
         "nodes": [{"id": node, "cost": 3, "size": 10} for node in ids],
         "links": [{"source": source, "target": target} for source, target in links],

@@ -38,12 +38,13 @@ def test_one_seed_gives_one_plan_on_any_thread(solver):
 
 @each_solver
 def test_the_smallest_peak_found_is_a_budget_that_works(solver):
+    problem = training_problem(2)
     with pytest.raises(BudgetError, match=r"proved impossible.*smallest peak found") as caught:
-        solve(PROBLEM, "1%", solver)
+        solve(problem, "1%", solver)
     smallest = caught.value.smallest_found
     assert caught.value.proved_impossible
-    assert solve(PROBLEM, "min", solver).peak == smallest < PEAK
-    assert solve(PROBLEM, smallest, solver).peak <= smallest
+    assert solve(problem, "min", solver).peak == smallest
+    assert solve(problem, smallest, solver).peak <= smallest
 
 
 def test_a_heuristic_that_fails_claims_no_proof():

@@ -92,9 +92,12 @@ def test_any_cuts_give_a_bound(ordinary):
         assert optimum is None or (search.lower_bound <= optimum and not search.impossible)
 
 
-@pytest.mark.parametrize("solver", ["cpsat", "cbc"])
+@pytest.mark.parametrize("solver", SOLVERS)
 def test_min_is_the_cheapest_plan_at_the_lowest_peak(solver):
     for seed in range(25):
         problem = random_problem(seed)
         result = solve(problem, "min", solver)
-        assert (result.peak, result.cost) <= frontier(problem)[0]
+        points = frontier(problem)
+        assert all(result.lower_bound <= cost for peak, cost in points if peak <= result.peak)
+        if solver in ("cpsat", "cbc"):
+            assert (result.peak, result.cost) <= points[0]

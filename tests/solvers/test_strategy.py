@@ -98,3 +98,12 @@ def test_ctrl_c_leaves_nothing_running(solver, activity, children, monkeypatch):
 def test_no_time_at_all_still_gives_a_valid_answer(solver):
     result = solve(PROBLEM, "min", solver, time_limit=1e-9)
     assert simulate(PROBLEM, result.schedule).peak == result.peak
+
+
+def test_a_large_problem_is_bounded_by_one_small_lp(monkeypatch):
+    optimum = solve(PROBLEM, "60%").cost
+    monkeypatch.setattr(strategy, "_LARGE_OPERATORS", 10)
+    monkeypatch.setattr(strategy, "solve_integer", lambda *_: None)
+    result = solve(PROBLEM, "60%")
+    assert "lp_rounding" in result.solver
+    assert PROBLEM.base_cost < result.lower_bound <= optimum
