@@ -60,16 +60,17 @@ def _compiled(workload: models.Workload, share: float, backend: str) -> nn.Modul
 
 
 def _planned(workload: models.Workload, plan: checkmate_py.Plan) -> nn.Module:
-    module, inputs, _ = workload
-    return checkmate_py.solve(module, plan.peak_bytes, example_inputs=inputs, plan=plan)
+    module = copy.deepcopy(workload.module)
+    return checkmate_py.solve(module, plan.peak_bytes, example_inputs=workload.inputs, plan=plan)
 
 
 def _variants(
     name: str, workload: models.Workload, args: argparse.Namespace, log: Log
 ) -> Iterator[_Variant]:
+    """Each is a copy, since a step moves the buffers on."""
     selective = partial(create_selective_checkpoint_contexts, _keep_costly)
     blocks = partial(models.with_block_checkpoints, workload)
-    yield {"method": "eager"}, lambda: workload.module
+    yield {"method": "eager"}, partial(copy.deepcopy, workload.module)
     yield {"method": "per-block checkpoint"}, lambda: blocks().module
     yield {"method": "selective checkpoint"}, lambda: blocks(context_fn=selective).module
     backend = args.backend or ("aot_eager" if args.quick else "inductor")

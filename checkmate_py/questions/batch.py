@@ -40,9 +40,9 @@ class MaxBatch:
 
     def __repr__(self) -> str:
         eager = self.baseline_batch_size
-        versus = f"{self.batch_size / eager:.1f} times eager's {eager}"
-        if not eager:
-            versus = "where eager fits none"
+        versus = "where eager fits none"
+        if eager:
+            versus = f"{self.batch_size / eager:.1f} times eager's {eager}"
         return f"{'Batch size':<13}{self.batch_size}, {versus}\n{self.plan}"
 
 

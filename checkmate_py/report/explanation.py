@@ -2,7 +2,7 @@
 
 import numbers
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..budget import format_bytes
@@ -91,7 +91,7 @@ def explain(plan: "Plan", depth: int | None = None) -> Explanation:
             tally.overhead += run.cost_ns / once_ns
             tally.reruns[(run.call.first or run.call).name.strip("_")] += 1
     for life in history.lives:
-        maker, at_peak = runs[life.first], life.first <= peak <= life.last
+        maker, at_peak = runs[life.first], life.counts_at(peak)
         gradient_bytes += life.nbytes * (at_peak and life.is_parameter_gradient)
         for tally in tallies[groups[maker.call.scope]], total:
             tally.kept_bytes += life.nbytes * (life.first < history.turn <= life.last)
@@ -119,8 +119,8 @@ class _Tally:
         self.reruns: Counter[str] = Counter()
 
     def row(self, module: str) -> Row:
-        values = vars(self) | {"module": module, "reruns": dict(self.reruns.most_common())}
-        return Row(*(values[field.name] for field in fields(Row)))
+        made, reruns = (self.kept_bytes, self.recomputed_bytes), dict(self.reruns.most_common())
+        return Row(module, *made, self.overhead, self.at_peak_bytes, reruns)
 
 
 def _cut(scopes: list[str], depth: int) -> dict[str, str]:

@@ -46,22 +46,22 @@ def plan_figure(plan: Plan) -> Figure:
     _draw_memory(axes["M"], plan, history)
     recompute, keep = matrices(history)
     _draw_matrix(axes["R"], recompute, history, "Recompute (R): what runs in each stage")
-    _draw_matrix(axes["K"], keep, history, "Keep (S): whose results each stage inherits")
+    _draw_matrix(axes["K"], keep, history, "Keep (S): what each stage inherits, shaded by size")
     return figure
 
 
 def matrices(history: History) -> tuple[np.ndarray, np.ndarray]:
-    """Checkmate's R and S, by stage and operator: 1 stands for a first run, 2 for a rerun."""
+    """Checkmate's R and S, each by first run or rerun, stage and operator. S holds bytes."""
     cells, runs = min(history.operators, _MOST_CELLS), history.runs
     cell = np.arange(history.operators) * cells // history.operators
-    recompute, keep = np.zeros((2, cells, cells), np.int8)
-    for run in sorted(runs, key=lambda run: run.is_rerun):
-        recompute[cell[run.stage], cell[run.origin]] = 1 + run.is_rerun
-    # Where buffers share a cell the largest shows, so that a few statistics hide nothing.
-    for life in sorted(history.lives, key=lambda life: life.nbytes):
+    recompute, keep = np.zeros((2, 2, cells, cells))
+    for run in runs:
+        recompute[int(run.is_rerun), cell[run.stage], cell[run.origin]] = 1
+    for life in history.lives:
         maker, last = runs[life.first], runs[life.last].stage
         if last > maker.stage:
-            keep[cell[maker.stage + 1] : cell[last] + 1, cell[maker.origin]] = 1 + maker.is_rerun
+            stages = slice(cell[maker.stage + 1], cell[last] + 1)
+            keep[int(maker.is_rerun), stages, cell[maker.origin]] += life.nbytes
     return recompute, keep
 
 
@@ -86,11 +86,14 @@ def _draw_memory(axes: Axes, plan: Plan, history: History) -> None:
 
 
 def _draw_matrix(axes: Axes, matrix: np.ndarray, history: History, title: str) -> None:
-    from matplotlib.colors import ListedColormap
+    from matplotlib.colors import to_rgb
     from matplotlib.patches import Patch
 
-    side, colours = history.operators, ListedColormap(["white", _PLANNED, _RERUN])
-    axes.imshow(matrix, colours, vmin=0, vmax=2, extent=(0, side, side, 0), interpolation="nearest")
+    side, total = history.operators, matrix.sum(axis=0)
+    full = np.percentile(total[total > 0], 90) if total.any() else 1
+    colours = np.where((matrix[1] >= matrix[0])[..., None], to_rgb(_RERUN), to_rgb(_PLANNED))
+    image = np.dstack([colours, np.sqrt(np.minimum(total / full, 1))])
+    axes.imshow(image, extent=(0, side, side, 0), interpolation="nearest")
     line: dict[str, Any] = {"color": _EAGER, "linewidth": 0.6}
     axes.axhline(history.forward_operators, **line)
     axes.axvline(history.forward_operators, **line)

@@ -27,7 +27,12 @@ class Life(NamedTuple):
     first: int
     last: int
     nbytes: int
-    is_parameter_gradient: bool
+    is_overwritten: bool = False
+    is_parameter_gradient: bool = False
+
+    def counts_at(self, position: int) -> bool:
+        """During the run that overwrites it, its storage counts as the result's."""
+        return self.first <= position <= self.last - self.is_overwritten
 
 
 class History:
@@ -57,7 +62,6 @@ class History:
 
     @cached_property
     def lives(self) -> list[Life]:
-        """A buffer that is overwritten in place ends just before the run that takes it over."""
         step, sizes = self._step, self._problem.sizes
         gradients = {
             self._table.index.get(ref.buffer)
@@ -69,7 +73,9 @@ class History:
             operator = self._problem.operators[index]
             born.update(dict.fromkeys(operator.outputs, position))
             for buffer in self._simulation.frees[position]:
-                last = position - (buffer in operator.overwrites)
-                lives.append(Life(born.pop(buffer), last, sizes[buffer], False))
+                is_overwritten = buffer in operator.overwrites
+                lives.append(Life(born.pop(buffer), position, sizes[buffer], is_overwritten))
         end = len(self._schedule) - 1
-        return lives + [Life(first, end, sizes[b], b in gradients) for b, first in born.items()]
+        return lives + [
+            Life(first, end, sizes[b], False, b in gradients) for b, first in born.items()
+        ]

@@ -1,0 +1,22 @@
+import torch
+
+from experiments import measuring, models
+
+
+def test_the_peak_is_what_is_held_at_once():
+    def work():
+        for _ in range(3):
+            torch.empty(1000), torch.empty(500)
+
+    assert measuring.peak_bytes(work) == 6000
+
+
+def test_block_checkpoints_lower_the_peak_and_update_statistics_twice():
+    plain = models.build("unet", "tiny", batch=16)
+    by_hand = models.with_block_checkpoints(plain)
+    want = measuring.results(plain.module, plain.inputs)
+    assert measuring.differences(want, measuring.results(plain.module, plain.inputs)) == []
+    wrong = measuring.differences(want, measuring.results(by_hand.module, by_hand.inputs))
+    assert {name.split()[0] for name in wrong} == {"buffer"}
+    peaks = [measuring.step_peak_bytes(each.module, each.inputs) for each in (by_hand, plain)]
+    assert peaks[0] < peaks[1]
