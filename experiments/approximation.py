@@ -33,7 +33,7 @@ _BUDGETS = 5
 def _chain(layers: int = 10) -> solvers.Problem:
     """A made-up training step, so that the quick mode needs no files."""
     draw = random.Random(0).randint
-    reads = [(layer - 1,) if layer else () for layer in range(layers)]
+    reads: list[tuple[int, ...]] = [(layer - 1,) if layer else () for layer in range(layers)]
     reads += [(layers + back - 1, layers - back - 2) for back in range(layers - 1)]
     operators = (solvers.Operator(str(i), draw(1, 9), each, (i,)) for i, each in enumerate(reads))
     return solvers.Problem(tuple(operators), tuple(draw(10, 20) for _ in reads))
@@ -52,7 +52,7 @@ def _compare(name: str, problem: solvers.Problem, time_limit: float, count: int,
             best = 1 + min(row["overhead"] for row in fitted)
             bound = min(1 + max(row["overhead_lower_bound"] for row in fitted), best)
             for solver, row in found.items():
-                kept = {key: row[key] for key in ("seconds", "status") if key in row}
+                kept: Row = {key: row[key] for key in ("seconds", "status") if key in row}
                 if "overhead" in row:
                     cost = 1 + row["overhead"]
                     kept |= {"over_best": cost / best, "over_bound": cost / bound}

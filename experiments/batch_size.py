@@ -36,7 +36,7 @@ def _forward_share(workload: models.Workload) -> float:
 
 
 def _search(name: str, limit: str, args: argparse.Namespace) -> Row:
-    size: models.Size = args.size or ("tiny" if args.quick else "suite")
+    size = harness.model_size(args)
     workload, budget = models.build(name, size, args.device), args.budget or _BUDGETS[size]
     module, make_inputs = workload.module, partial(models.inputs, name, size, args.device)
     max_overhead = _forward_share(workload) if limit == ONE_FORWARD else None

@@ -49,6 +49,10 @@ def add_model_arguments(made: argparse.ArgumentParser, default: Sequence[str]) -
     made.add_argument("--device", choices=devices, default="cpu")
 
 
+def model_size(args: argparse.Namespace) -> models.Size:
+    return args.size or ("tiny" if args.quick else "suite")
+
+
 def positive(kind: type) -> Callable[[str], Any]:
     def number(text: str) -> Any:
         if not 0 < kind(text) < math.inf:

@@ -77,7 +77,8 @@ def _variants(
     for share in _COMPILE_BUDGETS[1:2] if args.quick else _COMPILE_BUDGETS:
         labels: Row = {"method": COMPILE, "setting": f"{backend} at {share}"}
         yield labels, partial(_compiled, workload, share, backend)
-    plans, start = [], time.perf_counter()
+    plans: list[checkmate_py.Plan] = []
+    start = time.perf_counter()
     with log.attempt(model=name, method=OURS):
         options: Row = {"points": 3, "time_limit": 4} if args.quick else {}
         plans += checkmate_py.frontier(workload.module, workload.inputs, **options)
@@ -88,15 +89,16 @@ def _variants(
 
 
 def _compare(name: str, args: argparse.Namespace, log: Log) -> None:
-    size = args.size or ("tiny" if args.quick else "suite")
+    size = harness.model_size(args)
     workload = models.build(name, size, args.device, batch=32 if size == "tiny" else None)
-    inputs, rows, steps = workload.inputs, [], {}
+    rows: list[Row] = []
+    inputs, steps = workload.inputs, {}
     want = measuring.results(workload.module, inputs)
     for labels, make in _variants(name, workload, args, log):
         with log.attempt(model=name, **labels):
             start = time.perf_counter()
             module = make()
-            row = {"model": name, "setup_seconds": time.perf_counter() - start} | labels
+            row: Row = {"model": name, "setup_seconds": time.perf_counter() - start} | labels
             wrong = measuring.differences(want, measuring.results(module, inputs))
             row["differs_in"] = ", ".join(k for k in _KINDS if any(k in each for each in wrong))
             row["peak_bytes"] = measuring.step_peak_bytes(module, inputs, warm_up=False)

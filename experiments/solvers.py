@@ -45,7 +45,7 @@ def solve(problem: solvers.Problem, budget: int, solver: str, time_limit: float)
 
 
 def measure(args: argparse.Namespace, log: Log) -> None:
-    size = args.size or ("tiny" if args.quick else "suite")
+    size = harness.model_size(args)
     time_limit = args.time_limit or (1 if args.quick else 10)
     for name in args.models or (("unet",) if args.quick else models.NAMES):
         with log.attempt(model=name):
