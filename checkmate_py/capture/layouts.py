@@ -1,10 +1,10 @@
-"""Fake kernels often disagree with real ones on whether a result is channels-last."""
+"""Mend fake kernels where they disagree with real ones about a result."""
 
 from typing import Any
 
 import torch
 
-from .. import _torch
+from .. import _torch, operators
 from ..costs import measure
 from ..costs.kernel import Kernel
 from ..errors import UnsupportedError
@@ -43,6 +43,16 @@ def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
     if isinstance(result, tuple):
         return tuple(mended(each, (index,)) for index, each in enumerate(result))
     return mended(result, ())
+
+
+def fake_result(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The fake grouped product of a mixture of experts refuses float32, which the real one takes."""
+    if op is not torch.ops.aten._grouped_mm.default or args[0].dtype is torch.bfloat16:
+        return op(*args, **kwargs)
+    a, b = args[:2]
+    groups = a.shape[:1] if a.dim() == 3 else operators.argument(op, args, kwargs, "offs").shape
+    shape = [*(groups if a.dim() == b.dim() else ()), a.shape[-2], b.shape[-1]]
+    return a.new_empty(shape, dtype=operators.argument(op, args, kwargs, "out_dtype"))
 
 
 def _is_channels_last(layout: Layout) -> bool:

@@ -15,7 +15,7 @@ from .. import _torch, operators
 from ..errors import UnsupportedError
 from ..ir import Buffer, Call, Dim, Output, Ref, View, Write, map_leaves, tensors_in
 from .known import KnownValues
-from .layouts import as_the_kernel_lays_out
+from .layouts import as_the_kernel_lays_out, fake_result
 from .randomness import Randomness
 from .refusal import MOVE_IT_OUT, refusal
 from .shapes import Shapes, expression, layout_of
@@ -204,7 +204,7 @@ class Recorder(_torch.TorchDispatchMode):
 
     def _compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return op(*args, **kwargs)
+            return fake_result(op, args, kwargs)
         except _torch.DataDependentOutputException:
             raise self.refuse(
                 "Python reads a tensor's value, as `if tensor:` and `.item()` do",

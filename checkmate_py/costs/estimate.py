@@ -38,6 +38,9 @@ def flops(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> 
     if name in ("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"):
         steps = math.prod(args[0].shape[:-1])
         return (4 if name.endswith("backward") else 2) * steps * (args[1].numel() + args[2].numel())
+    if name == "_grouped_mm":
+        a, b = args[:2]
+        return 2 * math.prod(a.shape if b.dim() == 3 else a.shape[-2:]) * b.shape[-1]
     formula = flop_registry.get(getattr(op, "overloadpacket", None))
     return int(formula(*args, **kwargs, out_val=result)) if formula else 0
 
@@ -51,7 +54,7 @@ def estimate_ns(kernel: Kernel, results: dict[tuple[int, ...], Layout]) -> int:
     layouts = [*kernel.layouts, *results.values()]
     moved = sum(math.prod(layout.shape) * layout.dtype.itemsize for layout in layouts)
     work = 0
-    if "attention" in name or "rnn" in name or _has_formula(kernel.op):
+    if any(kind in name for kind in ("attention", "rnn", "grouped_mm")) or _has_formula(kernel.op):
         work = flops(kernel.op, *kernel.arguments(_meta), _returned(results))
     return max(work // machine.flops_per_ns, moved // machine.bytes_per_ns, machine.launch_ns)
 

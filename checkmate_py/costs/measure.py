@@ -118,6 +118,8 @@ def _on_made_up_data(kernel: Kernel, observe: Callable[[Callable[[], Any]], Any]
         try:
             with _apart(kernel.device):
                 args, kwargs = kernel.arguments(partial(_filled, integer=integer))
+                if kernel.op is torch.ops.aten._grouped_mm.default:
+                    _share_out_groups(kernel.op, args, kwargs)
                 return observe(partial(_run, operators.executable(kernel.op), args, kwargs))
         except torch.OutOfMemoryError as error:
             needed = sum(_extent(layout) * layout.dtype.itemsize for layout in kernel.layouts)
@@ -129,6 +131,14 @@ def _on_made_up_data(kernel: Kernel, observe: Callable[[Callable[[], Any]], Any]
         f"cannot plan this step: {kernel.op} fails on made-up data, so its memory cannot be"
         f" measured ({str(failure).splitlines()[0]}). Plan a submodule that does not use it."
     ) from failure
+
+
+def _share_out_groups(op: Any, args: Any, kwargs: Any) -> None:
+    """Empty groups would take no time, so give each expert an equal part of the rows."""
+    (a, b), ends = args[:2], operators.argument(op, args, kwargs, "offs")
+    if ends is not None:
+        rows = b.shape[1] if a.dim() == 3 else a.shape[0] if b.dim() == 3 else a.shape[1]
+        ends.copy_(torch.arange(1, len(ends) + 1) * (rows // len(ends) // 8 * 8))
 
 
 def _run(op: Any, args: Any, kwargs: Any) -> Any:

@@ -1,0 +1,57 @@
+import pytest
+import torch
+from torch import nn
+
+import checkmate_py
+from tests.support import differences, mlp, rows, snapshot, solve, train_step
+
+
+def noisy():
+    return mlp(6, extra=lambda: [nn.BatchNorm1d(32), nn.Dropout(0.2)])
+
+
+def test_it_finds_no_difference_and_leaves_the_state_alone():
+    module, x = noisy(), rows(requires_grad=True)
+    planned = solve(module, "60%", x)
+    train_step(planned, x)
+    before = snapshot(module, (), [x])
+    found = checkmate_py.verify(planned, x)
+    assert (found.output_difference, found.gradient_difference, found.buffer_difference) == (
+        0,
+        0,
+        0,
+    )
+    assert found.peak_bytes < 0.7 * found.baseline_peak_bytes
+    assert "0 in gradients" in str(found)
+    assert differences(before, snapshot(module, (), [x]), 0) == []
+
+
+def test_a_small_batch_tries_the_real_schedule_and_keeps_no_plan():
+    planned = solve(noisy(), "60%", rows(2048))
+    plan = planned.plan
+    found = checkmate_py.verify(planned, rows(256))
+    assert found.peak_bytes < 0.7 * found.baseline_peak_bytes and planned.plan is plan
+
+
+def test_it_does_not_turn_a_share_into_bytes():
+    planned = solve(noisy(), "60%")
+    checkmate_py.verify(planned, rows(256))
+    train_step(planned, rows(2048))
+    assert planned.plan.budget_bytes == int(0.6 * planned.plan.baseline_peak_bytes)
+
+
+def test_it_finds_what_no_guard_can_see(monkeypatch):
+    class Unseen(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * torch.gain
+
+    monkeypatch.setattr(torch, "gain", 1.0, raising=False)
+    planned = solve(Unseen(32, 32), "1GiB", rows())
+    torch.gain = 2.0
+    found = checkmate_py.verify(planned, rows())
+    assert found.output_difference > 0.1 and found.gradient_difference > 0.1
+
+
+def test_it_needs_a_planned_module():
+    with pytest.raises(checkmate_py.CheckmateError, match="solve"):
+        checkmate_py.verify(mlp(), rows())
