@@ -21,11 +21,11 @@ _COVER_ROUNDS = 8
 def solve_integer(
     search: Search, backend: Backend, polish: Callable[[Plan], None] | None = None
 ) -> None:
-    """The effort grows with the problem and, past the default, with the time limit."""
+    """A time limit above the default buys more effort."""
     problem = search.problem
     size = len(problem.operators)
     is_small = size <= EXACT_OPERATORS
-    effort = (0.25 if is_small else 0.05 + size / 900) * max(1, search.time_limit / 30) ** 2
+    effort = _effort(size) * min(max(1, search.time_limit / 30), 1000) ** 2
     allowance = search.effort_spent + 2 * effort
     if not search.seconds_left:
         return
@@ -43,6 +43,13 @@ def solve_integer(
         if not more or search.effort_spent >= allowance:
             return
         cuts |= more
+
+
+def _effort(operators: int) -> float:
+    """Enough for a proof on a tiny graph, and for little more than the first LP on a large one."""
+    if operators <= 24:
+        return 2.0
+    return 0.25 if operators <= EXACT_OPERATORS else 0.05 + operators / 900
 
 
 def _is_promising(plan: Plan, search: Search) -> bool:

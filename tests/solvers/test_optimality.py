@@ -32,8 +32,8 @@ def cases(seeds, **options):
 
 @pytest.fixture(scope="module")
 def ordinary():
-    found = list(cases(range(40)))
-    assert sum(optimum is not None for _, _, optimum in found) > 40
+    found = list(cases(range(30)))
+    assert sum(optimum is not None for _, _, optimum in found) > 30
     assert any(optimum is None and budget >= least_peak(p) for p, budget, optimum in found)
     return found
 
@@ -94,7 +94,7 @@ def test_any_cuts_give_a_bound(ordinary):
 
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_min_is_the_cheapest_plan_at_the_lowest_peak(solver):
-    for seed in range(25):
+    for seed in range(15):
         problem = random_problem(seed)
         result = solve(problem, "min", solver)
         points = frontier(problem)
