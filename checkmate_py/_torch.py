@@ -1,6 +1,7 @@
 """Every private name of torch that we rely on, so that a new release breaks one file."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -39,6 +40,8 @@ __all__ = [
     "enable_python_dispatcher",
 ]
 
+_VERSION = operator.attrgetter("_version")
+
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 SIGNS_OF_FAKES = ("faketensor", "fake tensor", "meta tensor", "data pointer", "data-dependent")
 MODULE_CALL = "_call_impl"
@@ -51,6 +54,7 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 function_modes_off = torch._C.DisableTorchFunction
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+dict_version: Callable[[Any], int] = torch._C._dynamo.guards.dict_version
 tracing = torch._C._is_tracing
 next_node_number = torch.autograd._get_sequence_nr
 
@@ -100,6 +104,18 @@ def release_saved_tensors(ctx: Any) -> None:
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: list[torch.Tensor]) -> list[int]:
+    try:
+        return list(map(_VERSION, tensors))
+    except RuntimeError:  # a tensor made under inference_mode has no counter
+        return list(map(version, tensors))
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python that serves torch.func."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 
 def is_plain_tensor(tensor: torch.Tensor) -> bool:

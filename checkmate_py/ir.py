@@ -94,7 +94,7 @@ class Output(NamedTuple):
 
 class Twin(NamedTuple):
     """An operator's other form. One that works in place overwrites the argument at `position`,
-    which it may have to be given a second time as `keyword`."""
+    which it takes first, or else a second time as `keyword`."""
 
     op: Any
     position: int = 0

@@ -1,6 +1,7 @@
 """A captured step, rewritten and ready to be priced, scheduled and lowered at any size."""
 
 import hashlib
+from collections import Counter
 from functools import cached_property, lru_cache
 
 from . import operators
@@ -47,6 +48,13 @@ class Prepared:
 
     def _compile(self, schedule: Schedule, restrided: frozenset[int]) -> Program:
         return compile_program(self.step, lower(self.table, schedule, restrided))
+
+    @cached_property
+    def unshared_outputs(self) -> list[int]:
+        """The outputs whose storage is neither a source's nor another output's."""
+        buffers = [ref.buffer for ref in self.step.outputs]
+        sharing = Counter(buffers)
+        return [i for i, each in enumerate(buffers) if each.source is None and sharing[each] == 1]
 
     @cached_property
     def eager_table(self) -> Table:

@@ -120,7 +120,9 @@ HUGGING_FACE: dict[str, tuple[str, str, dict[str, Any], Callable[[], dict[str, T
         "speech", "Wav2Vec2ForSequenceClassification",
         _ENCODER | {"layerdrop": 0.0, "apply_spec_augment": False}, _waves,
     ),
-    "mixtral": ("mixture of experts", "MixtralForCausalLM", _DECODER | {"num_local_experts": 4}, _text),
+    "mixtral": (
+        "mixture of experts", "MixtralForCausalLM", _DECODER | {"num_local_experts": 4}, _text,
+    ),
 }  # fmt: skip
 
 

@@ -46,7 +46,7 @@ def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
 
 
 def fake_result(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The fake grouped product of a mixture of experts refuses float32, which the real one takes."""
+    """The fake grouped product, used by mixtures of experts, lacks the real one's float32."""
     if op is not torch.ops.aten._grouped_mm.default or args[0].dtype is torch.bfloat16:
         return op(*args, **kwargs)
     a, b = args[:2]

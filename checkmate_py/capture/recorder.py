@@ -203,8 +203,13 @@ class Recorder(_torch.TorchDispatchMode):
         return self.ref(value) if isinstance(value, Tensor) else expression(value)
 
     def _compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Torch's Python shape functions leave sizes free, where some of its C++ ones fix them.
+        symbolic = (
+            _torch.enable_python_dispatcher if self.shapes.symbols else contextlib.nullcontext
+        )
         try:
-            return fake_result(op, args, kwargs)
+            with symbolic():
+                return fake_result(op, args, kwargs)
         except _torch.DataDependentOutputException:
             raise self.refuse(
                 "Python reads a tensor's value, as `if tensor:` and `.item()` do",

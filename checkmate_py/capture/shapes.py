@@ -15,6 +15,8 @@ from .tree import SYMBOLIC
 Geometry = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
 """The shape and the strides of each tensor argument of a call."""
 
+_MOST_EXAMPLES = 16
+
 
 def expression(value: Any) -> Any:
     """A symbolic number as a sympy expression, or as a plain number if it is known."""
@@ -65,16 +67,20 @@ class Sizes:
 
 
 class Shapes:
-    """The geometries that a capture holds for: `geometry` alone, or with the dimensions in which
-    it differs from any of `earlier` left free."""
+    """The geometries that a capture holds for: `geometry`, with those dimensions left free that
+    have varied since `earlier` captures, unless tracing has been seen to fix them.
 
-    def __init__(self, geometry: Geometry, earlier: Sequence[Geometry] = ()) -> None:
-        self.examples = (geometry, *earlier)
-        self.shape_env = None
-        if earlier:
-            self.shape_env = _torch.ShapeEnv(
-                allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
-            )
+    With `all_fixed` no dimension is free, now or later.
+    """
+
+    def __init__(
+        self, geometry: Geometry, earlier: "Shapes | None" = None, all_fixed: bool = False
+    ) -> None:
+        self.examples: tuple[Geometry, ...] = (geometry, *(earlier.examples if earlier else ()))
+        self.examples = self.examples[:_MOST_EXAMPLES]
+        self.fixed: set[tuple[int, ...]] = set(earlier.fixed if earlier else ())
+        self._all_fixed: bool = all_fixed or bool(earlier and earlier._all_fixed)
+        self.shape_env: _torch.ShapeEnv | None = None
         self._by_history: dict[tuple[int, ...], Any] = {}
         self._places: dict[Any, tuple[int, int, int]] = {}
         self.arguments = [self._argument(index) for index in range(len(geometry))]
@@ -93,8 +99,11 @@ class Shapes:
         """Dimensions that have always been equal share a symbol. Torch specializes 0 and 1."""
         index, part, axis = place
         history = self._history(index, part, axis)
-        if self.shape_env is None or len(set(history)) == 1 or history[0] < 2:
+        if self._all_fixed or place in self.fixed or len(set(history)) == 1 or history[0] < 2:
             return history[0]
+        self.shape_env = self.shape_env or _torch.ShapeEnv(
+            allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
+        )
         if history not in self._by_history:
             symbol = _torch.new_symbol(self.shape_env, history[0], f"size{len(self._places)}")
             self._by_history[history] = symbol
@@ -127,6 +136,15 @@ class Shapes:
         ]
         conditions += [sympy.Eq(old, new) for old, new in env.replacements.items()]
         conditions += [symbol >= 2 for symbol in self.symbols]
+        fixed = (old for old, new in env.replacements.items() if new.is_number)
+        histories = [self._history(*self._places[each]) for each in fixed if each in self._places]
+        self.fixed.update(
+            (index, part, axis)
+            for index, argument in enumerate(self.examples[0])
+            for part in (0, 1)
+            for axis in range(len(argument[part]))
+            if self._history(index, part, axis) in histories
+        )
         known = set(self.symbols)
         self._conditions = [each for each in conditions if each.free_symbols <= known]
 

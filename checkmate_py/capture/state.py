@@ -65,20 +65,38 @@ class Probes:
 
 
 @dataclass
-class StateGuard:
+class Watched:
     """`summaries` (lengths, keys, contents) are compared by value, `entries` by identity first."""
 
     summaries: Probes = field(default_factory=Probes)
     entries: Probes = field(default_factory=Probes)
 
     def change(self) -> str | None:
-        """The name of something that forward read and that has since changed."""
         summaries, entries = self.summaries, self.entries
         if list(map(call, summaries.reads)) != summaries.expected:
             return summaries.first_change()
         if all(map(is_, map(call, entries.reads), entries.expected)):
             return None
         return entries.first_change()
+
+
+@dataclass
+class StateGuard:
+    """Nearly all state is in `dicts`, whose entries need no look while their versions stand."""
+
+    dicts: list[dict[Any, Any]] = field(default_factory=list)
+    in_dicts: Watched = field(default_factory=Watched)
+    elsewhere: Watched = field(default_factory=Watched)
+    _versions: list[int] | None = None
+
+    def change(self) -> str | None:
+        """The name of something that forward read and that has since changed."""
+        versions = list(map(_torch.dict_version, self.dicts))
+        if versions != self._versions:
+            if change := self.in_dicts.change():
+                return change
+            self._versions = versions
+        return self.elsewhere.change()
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -110,6 +128,7 @@ class Watcher:
         owner = self.names.get(id(attributes)) or type(module).__name__
         if id(attributes) not in self._copies:
             self._copies[id(attributes)] = attributes, dict(attributes), owner
+            self.guard.dicts.append(attributes)
             for registry in _torch.MODULE_REGISTRIES:
                 self._watch(attributes.get(registry), owner, _MAX_DEPTH)
         value = attributes.get(name, MISSING)
@@ -117,7 +136,8 @@ class Watcher:
             return  # forward wrote this itself before reading it
         if name in _torch.MODULE_HOOKS:
             check_hooks(list(value.values()), f"submodule {owner!r}")
-        self._watch_entry(partial(attributes.get, name, MISSING), f"{owner}.{name}", _MAX_DEPTH)
+        read = partial(attributes.get, name, MISSING)
+        self._watch_entry(read, f"{owner}.{name}", _MAX_DEPTH, self.guard.in_dicts)
         if value is MISSING and (type(module), name) not in self._seen:
             self._seen[type(module), name] = None
             self._watch_class_attribute(type(module), name)
@@ -140,12 +160,14 @@ class Watcher:
                 _MAX_DEPTH,
             )
 
-    def _watch_entry(self, read: Callable[[], Any], label: str, depth: int) -> None:
+    def _watch_entry(
+        self, read: Callable[[], Any], label: str, depth: int, group: Watched | None = None
+    ) -> None:
         value = read()
         if isinstance(value, Tensor):
             self.slots.append(Probe(read, value, label))
         else:
-            self.guard.entries.add(read, label)
+            (group or self.guard.elsewhere).entries.add(read, label)
             self._watch(value, label, depth)
 
     def _watch_variable(
@@ -163,13 +185,18 @@ class Watcher:
             return
         self._seen[id(value)] = value
         depth -= 1
-        summaries = self.guard.summaries
+        summaries = self.guard.elsewhere.summaries
         if isinstance(value, dict):
             self._copies[id(value)] = value, dict(value), label
-            summaries.add(partial(tuple, value), label)
+            # An OrderedDict can be reordered without a new version.
+            reorderable = type(value) is not dict and len(value) > 1
+            group = self.guard.elsewhere if reorderable else self.guard.in_dicts
+            self.guard.dicts.append(value)
+            group.summaries.add(partial(tuple, value), label)
             for key in value:
                 self._seen[id(value), key] = None
-                self._watch_entry(partial(dict.get, value, key, MISSING), f"{label}.{key}", depth)
+                read = partial(dict.get, value, key, MISSING)
+                self._watch_entry(read, f"{label}.{key}", depth, group)
         elif isinstance(value, (list, deque)):
             self._copies[id(value)] = value, list(value), label
             summaries.add(value.__len__, label)

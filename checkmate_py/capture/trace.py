@@ -2,7 +2,8 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from .outcome import Outcome
 from .recorder import Recorder
 from .refusal import MOVE_IT_OUT, RejectedCallError, raised_by_us, refusal, users_line
 from .sandbox import call_forward, sandbox
-from .shapes import Geometry, Shapes
+from .shapes import Shapes
 from .state import Watcher, check_hooks
 from .tree import flatten, generators_in, unflatten
 
@@ -37,25 +38,30 @@ class _Retrace(Exception):
         self.precautions = precautions
 
 
-def capture(
-    module: nn.Module, invocation: Invocation, earlier: Sequence[Geometry] = ()
-) -> "Capture":
-    """Dimensions in which the call differs from `earlier` ones stay free, if torch can trace so."""
+def capture(module: nn.Module, invocation: Invocation, earlier: Shapes | None = None) -> "Capture":
+    """Dimensions that have varied since the `earlier` capture stay free, if torch can trace so."""
     check_module(module)
-    for dispatcher in (contextlib.nullcontext, _torch.enable_python_dispatcher) if earlier else ():
+    shapes = partial(Shapes, invocation.geometry, earlier)
+    if not shapes().symbols:
+        return _capture(module, invocation, shapes)
+    found = []
+    # The second way traces torch's Python forms of composite operators, which fix fewer sizes.
+    for dispatcher in contextlib.nullcontext, _torch.enable_python_dispatcher:
         # A fault of the module's own is raised again by the capture at fixed sizes.
         with contextlib.suppress(CheckmateError):
-            return _capture(module, invocation, earlier, dispatcher=dispatcher)
-    return _capture(module, invocation, ())
+            found.append(_capture(module, invocation, shapes, dispatcher=dispatcher))
+            if found[-1].shapes.fixed == shapes().fixed:
+                return found[-1]
+    return found[0] if found else _capture(module, invocation, partial(shapes, all_fixed=True))
 
 
 def _capture(
-    module: nn.Module, invocation: Invocation, earlier: Sequence[Geometry], **options: Any
+    module: nn.Module, invocation: Invocation, shapes: Callable[[], Shapes], **options: Any
 ) -> "Capture":
     try:
-        return Capture(module, invocation, Shapes(invocation.geometry, earlier), **options)
+        return Capture(module, invocation, shapes(), **options)
     except _Retrace as again:
-        return _capture(module, invocation, earlier, **options | again.precautions)
+        return _capture(module, invocation, shapes, **options | again.precautions)
 
 
 def check_module(module: nn.Module) -> None:

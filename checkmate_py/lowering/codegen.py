@@ -4,6 +4,7 @@ FX's own code would hold the tensors that forward saved until backward's end, an
 between two pieces of backward. No text of the user's goes into the source: constants are globals.
 """
 
+import keyword
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -24,7 +25,6 @@ aten = torch.ops.aten
 _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten._softmax.default: torch._softmax,
     aten.add.Tensor: torch.add,
-    aten.add.out: torch.add,
     aten.add_.Tensor: torch.Tensor.add_,
     aten.addmm.default: torch.addmm,
     aten.as_strided.default: torch.as_strided,
@@ -34,10 +34,10 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: torch.convolution,
     aten.div_.Scalar: torch.Tensor.div_,
     aten.expand.default: torch.Tensor.expand,
+    aten.gelu.default: torch.nn.functional.gelu,
     aten.mm.default: torch.mm,
     aten.mul.Scalar: torch.mul,
     aten.mul.Tensor: torch.mul,
-    aten.mul.out: torch.mul,
     aten.mul_.Scalar: torch.Tensor.mul_,
     aten.mul_.Tensor: torch.Tensor.mul_,
     aten.native_batch_norm.default: torch.native_batch_norm,
@@ -46,6 +46,7 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.relu.default: torch.relu,
     aten.relu_.default: torch.relu_,
     aten.select.int: torch.select,
+    aten.sum.dim_IntList: torch.sum,
     aten.t.default: torch.t,
     aten.tanh.default: torch.tanh,
     aten.tanh_.default: torch.tanh_,
@@ -138,9 +139,11 @@ class _Writer:
             return f"{self.text(node.args[0])}[{node.args[1]}]"
         function = _BINDINGS.get(node.target) or _torch.fastest_callable(node.target)
         arguments = [self.text(each) for each in node.args]
-        if node.kwargs:  # an operator's keyword may be one of Python's, such as `from`
-            pairs = [(key, self.text(value)) for key, value in node.kwargs.items()]
-            arguments.append(f"**{{{', '.join(f'{key!r}: {value}' for key, value in pairs)}}}")
+        for key, value in node.kwargs.items():
+            plain = key.isidentifier() and not keyword.iskeyword(key)
+            arguments.append(
+                f"{key}={self.text(value)}" if plain else f"**{{{key!r}: {self.text(value)}}}"
+            )
         return f"{self.text(function)}({', '.join(arguments)})"
 
     def lines(self, nodes: list[Node], lasting: set[Node]) -> Iterator[str]:

@@ -202,6 +202,7 @@ class _Builder:
         if call.twin and (returns_new or (in_place and not call.writes)):
             op, position, keyword = call.twin
             kwargs = kwargs | {keyword: args[position]} if keyword else kwargs
+            args = args[::-1] if position else args
         elif call.writes:
             for before in call.overwrites:
                 if before not in reusable:

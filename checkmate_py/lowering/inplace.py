@@ -17,8 +17,7 @@ _ELEMENTWISE = {
     "masked_fill", "mish", "mul", "neg", "pow", "reciprocal", "relu", "rsqrt", "sigmoid", "silu",
     "sin", "sqrt", "sub", "tanh",
 }  # fmt: skip
-# These have an `out` form that may be given their second argument.
-_BINARY = {aten.add.Tensor: aten.add.out, aten.mul.Tensor: aten.mul.out}
+_COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
 # These have a `grad_input` form that may be given the incoming gradient.
 _BACKWARDS = {
     "elu_backward", "gelu_backward", "hardsigmoid_backward", "hardtanh_backward",
@@ -70,7 +69,8 @@ def _writing_twins(call: Call) -> list[Twin]:
         return [Twin(call.op.overloadpacket.grad_input, 0, "grad_input")]
     op = operators.sibling(call.op, f"{call.name}_") if call.name in _ELEMENTWISE else None
     twins = [Twin(op)] if op else []
-    return [*twins, Twin(_BINARY[call.op], 1, "out")] if call.op in _BINARY else twins
+    commutes = call.op in _COMMUTATIVE and not call.kwargs and isinstance(call.args[0], Ref)
+    return [*twins, Twin(op, 1)] if commutes else twins
 
 
 def _can_overwrite(call: Call, ref: Any) -> bool:

@@ -5,7 +5,6 @@ overlap its transfers and too many at once for gradient accumulation. Each piece
 over the gradients that are ready. An empty token links it to the next.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -56,8 +55,8 @@ class Execution:
             pieces[-1] += tuple(source for source in receivers if source not in gradients)
         token, source = None, self._sources.__getitem__
         for index in reversed(range(len(pieces))):
-            token = _Piece.apply(self, index, token, *map(source, pieces[index]))
-        return _Outputs.apply(self, token)
+            token = _apply_piece(self, index, token, *map(source, pieces[index]))
+        return _apply_outputs(self, token)
 
     def forward(self, ctx: Any) -> tuple[Tensor, ...]:
         step, sources, program = self._step, self._sources, self._program
@@ -69,15 +68,13 @@ class Execution:
             outputs, saved, self._states = program.forward(sources, self._sizes)
         if step.differentiable > 1:
             self._watched = range(len(sources))
-        self._versions = {index: _torch.version(sources[index]) for index in self._watched}
+        self._versions = _torch.versions(list(map(sources.__getitem__, self._watched)))
         if _torch.has_saved_tensor_hooks():
             self._strides = [None if each is None else each.stride() for each in saved]
         # Autograd forbids editing a view that a Function returns. It is right to only if the view
         # shares its storage with a source or another output.
-        sharing = Counter(ref.buffer for ref in step.outputs)
-        for index, ref in enumerate(step.outputs):
-            if ref.buffer.source is None and sharing[ref.buffer] == 1:
-                outputs[index] = outputs[index].detach()
+        for index in self._prepared.unshared_outputs:
+            outputs[index] = outputs[index].detach()
         ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(*outputs[step.differentiable :])
         return tuple(outputs)
@@ -111,9 +108,12 @@ class Execution:
         )
 
     def _check_versions(self, indices: Sequence[int]) -> None:
-        for index in indices:
-            source = self._sources[index]
-            if _torch.version(source) != self._versions[index]:
+        now = _torch.versions(list(map(self._sources.__getitem__, self._watched)))
+        if now == self._versions:
+            return
+        for index, old, new in zip(self._watched, self._versions, now, strict=True):
+            if old != new and index in indices:
+                source = self._sources[index]
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an"
                     f" inplace operation: a weight, buffer or input of shape {list(source.shape)}"
@@ -183,3 +183,6 @@ class _Piece(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, token: None) -> tuple[Tensor | None, ...]:
         return None, None, None, *ctx.execution.next_piece(ctx.index)
+
+
+_apply_outputs, _apply_piece = _torch.bare_apply(_Outputs), _torch.bare_apply(_Piece)

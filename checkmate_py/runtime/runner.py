@@ -14,7 +14,7 @@ from ..budget import format_bytes
 from ..capture.guard import Invocation, volatile_sources
 from ..capture.refusal import refusal
 from ..capture.sandbox import capturing
-from ..capture.shapes import Geometry
+from ..capture.shapes import Geometry, Shapes
 from ..capture.trace import Capture, capture
 from ..errors import BudgetError, InputError
 from ..lowering.codegen import Program
@@ -26,7 +26,6 @@ from .chain import Execution, Pattern
 _MOST_CAPTURES = 8
 _MOST_STEPS = 8  # for one capture: patterns of gradients
 _MOST_GEOMETRIES = 512  # for one capture
-_MOST_EXAMPLES = 8
 _REPLANS_BEFORE_WARNING = 5
 
 _Variant = tuple[Pattern, frozenset[int]]
@@ -59,6 +58,13 @@ class _Entry:
 class _Match(NamedTuple):
     entry: _Entry
     sources: list[Tensor]
+
+
+class _Miss(NamedTuple):
+    """What has changed and, if that is only the shapes, those of the capture that came nearest."""
+
+    change: str
+    earlier: Shapes | None
 
 
 def _put(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
@@ -95,7 +101,7 @@ class Runner:
 
     def has_captured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         with self._lock:
-            return isinstance(self._find(Invocation.of(args, kwargs), []), _Match)
+            return isinstance(self._find(Invocation.of(args, kwargs)), _Match)
 
     def _prepare(self, invocation: Invocation) -> tuple[_Match, Plan | None]:
         if _torch.under_transform():
@@ -104,10 +110,9 @@ class Runner:
                 "Call the original module there.",
             )
         with self._lock:
-            earlier: list[Geometry] = []
-            match = self._find(invocation, earlier)
-            if isinstance(match, str):
-                match = self._capture(invocation, earlier, match)
+            match = self._find(invocation)
+            if isinstance(match, _Miss):
+                match = self._capture(invocation, match)
             entry, sources = match
             if not entry.capture.receivers:
                 return match, None
@@ -115,10 +120,9 @@ class Runner:
             self.plan = self._plan(entry, invocation.geometry, (entry.pattern, volatile))
             return match, self.plan
 
-    def _find(self, invocation: Invocation, earlier: list[Geometry]) -> _Match | str:
-        """A capture that holds, or else what has changed. `earlier` is given the geometries of
-        one that differs in nothing else."""
-        geometry, entries, changes = invocation.geometry, self._entries, []
+    def _find(self, invocation: Invocation) -> _Match | _Miss:
+        geometry, entries = invocation.geometry, self._entries
+        changes, earlier = [], []
         for entry in sorted(entries, key=lambda entry: geometry not in entry.plans):
             sources = entry.capture.guard.sources(invocation)
             if isinstance(sources, str):
@@ -126,11 +130,15 @@ class Runner:
             elif geometry in entry.plans or entry.capture.shapes.match(geometry):
                 entries.insert(0, entries.pop(entries.index(entry)))
                 return _Match(entry, sources)
-            elif not earlier:
-                earlier += entry.capture.shapes.examples[:_MOST_EXAMPLES]
-        return "an input's shape or strides" if earlier else next(iter(changes), "")
+            else:
+                earlier.append(entry.capture.shapes)
+        if earlier:
+            newest = max(earlier, key=lambda shapes: len(shapes.examples))
+            return _Miss("an input's shape or strides", newest)
+        return _Miss(next(iter(changes), ""), None)
 
-    def _capture(self, invocation: Invocation, earlier: list[Geometry], change: str) -> _Match:
+    def _capture(self, invocation: Invocation, miss: _Miss) -> _Match:
+        change, earlier = miss
         with progress.shown():
             progress.report("capturing the step")
             captured = capture(self.module, invocation, earlier)

@@ -108,19 +108,40 @@ HONOURED = {
     "dropout in place": Net(lambda self, h: F.dropout(h * 2, 0.3, inplace=True)),
     "alpha dropout": Net(lambda self, h: F.alpha_dropout(h, 0.3, training=True)),
     "rrelu": Net(lambda self, h: F.rrelu(h, training=True)),
-    "custom function": Net(lambda self, h: Surrogate.apply(h, self.gain), gain=nn.Parameter(torch.rand(32))),
-    "bound custom function": Net(lambda self, h: surrogate(h, self.gain), gain=nn.Parameter(torch.rand(32))),
+    "custom function": Net(
+        lambda self, h: Surrogate.apply(h, self.gain), gain=nn.Parameter(torch.rand(32))
+    ),
+    "bound custom function": Net(
+        lambda self, h: surrogate(h, self.gain), gain=nn.Parameter(torch.rand(32))
+    ),
     "checkpoint": Net(lambda self, h: checkpoint(self.first, h, use_reentrant=False)),
-    "reentrant checkpoint": Net(lambda self, h: checkpoint(self.inner, h, use_reentrant=True), inner=mlp(2)),
-    "spectral norm": Net(lambda self, h: self.inner(h), inner=nn.utils.parametrizations.spectral_norm(nn.Linear(32, 32))),
-    "hooked spectral norm": Net(lambda self, h: self.inner(h), inner=nn.utils.spectral_norm(nn.Linear(32, 32))),
-    "instance norm": Net(lambda self, h: self.inner(h.t()[None])[0].t(), inner=nn.InstanceNorm1d(32, track_running_stats=True)),
-    "lstm": Net(lambda self, h: self.inner(h.view(64, 8, 32))[0].flatten(0, 1), inner=nn.LSTM(32, 32)),
-    "gru": Net(lambda self, h: self.inner(h.view(4, 128, 32))[0].flatten(0, 1), inner=nn.GRU(32, 32)),
-    "attention": Net(lambda self, h: self.inner(h.view(16, 32, 32)).flatten(0, 1), inner=nn.TransformerEncoderLayer(32, 2, 64)),
+    "reentrant checkpoint": Net(
+        lambda self, h: checkpoint(self.inner, h, use_reentrant=True), inner=mlp(2)
+    ),
+    "spectral norm": Net(
+        lambda self, h: self.inner(h),
+        inner=nn.utils.parametrizations.spectral_norm(nn.Linear(32, 32)),
+    ),
+    "hooked spectral norm": Net(
+        lambda self, h: self.inner(h), inner=nn.utils.spectral_norm(nn.Linear(32, 32))
+    ),
+    "instance norm": Net(
+        lambda self, h: self.inner(h.t()[None])[0].t(),
+        inner=nn.InstanceNorm1d(32, track_running_stats=True),
+    ),
+    "lstm": Net(
+        lambda self, h: self.inner(h.view(64, 8, 32))[0].flatten(0, 1), inner=nn.LSTM(32, 32)
+    ),
+    "gru": Net(
+        lambda self, h: self.inner(h.view(4, 128, 32))[0].flatten(0, 1), inner=nn.GRU(32, 32)
+    ),
+    "attention": Net(
+        lambda self, h: self.inner(h.view(16, 32, 32)).flatten(0, 1),
+        inner=nn.TransformerEncoderLayer(32, 2, 64),
+    ),
     "complex": Net(lambda self, h: torch.fft.irfft(torch.fft.rfft(h).conj() * 1j)),
     "sort and gather": Net(lambda self, h: h.sort(1).values + h.gather(1, h.argsort(1))),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", HONOURED)
@@ -197,7 +218,9 @@ REFUSED = {
     "depends on tensor values": [Net(lambda self, h: h[h[:, 0] > 0])],
     "Python's random": [Net(lambda self, h: h * random.random())],
     "NumPy": [Net(lambda self, h: h * np.random.rand())],
-    "random numbers from": [Net(lambda self, h: h * self.rng.random(), rng=np.random.default_rng())],
+    "random numbers from": [
+        Net(lambda self, h: h * self.rng.random(), rng=np.random.default_rng())
+    ],
     "seeds or rewinds": [Net(reseed), Net(fork)],
     "neither an attribute": [Net(lambda self, h: h * torch.rand(32, generator=torch.Generator()))],
     "changes Net.steps": [Net(count, steps=0)],
@@ -206,7 +229,7 @@ REFUSED = {
     "hook on a tensor": [Net(lambda self, h: h.register_hook(print) and h)],
     "into a buffer": [Net(lambda self, h: h + self.average.add_(h.mean(0)))],
     "lazy module": [Net(lambda self, h: F.linear(h, self.inner.weight), inner=nn.LazyLinear(32))],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(

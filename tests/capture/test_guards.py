@@ -45,16 +45,20 @@ CHANGES = {
     "plain tensor reshaped": lambda net: setattr(net, "table", torch.full((1,), 2.0)),
     "one submodule's mode": lambda net: net.body[1][2].eval(),
     "dropout rate": lambda net: setattr(net.body[1][3], "p", 0.6),
-    "parameter replaced": lambda net: setattr(net.body[0][0], "weight", nn.Parameter(torch.eye(32))),
+    "parameter replaced": lambda net: setattr(
+        net.body[0][0], "weight", nn.Parameter(torch.eye(32))
+    ),
     "parameter added": lambda net: setattr(net, "bias", nn.Parameter(torch.ones(32))),
-    "parameter's data swapped": lambda net: setattr(net.body[0][0].weight, "data", torch.eye(32).t()),
+    "parameter's data swapped": lambda net: setattr(
+        net.body[0][0].weight, "data", torch.eye(32).t()
+    ),
     "parameters tied": tie,
     "parameters frozen": lambda net: net.body[:2].requires_grad_(False),
     "submodule replaced": lambda net: net.body[1].__setitem__(1, nn.Tanh()),
     "submodule appended": lambda net: net.body.append(nn.Softplus()),
     "submodule's forward replaced": lambda net: setattr(net.body[1][1], "forward", torch.cos),
     "parametrized": lambda net: nn.utils.parametrizations.weight_norm(net.body[1][0]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("change", CHANGES)

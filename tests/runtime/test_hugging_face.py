@@ -8,7 +8,7 @@ from tests.support import differences, recomputed, snapshot, solve, step_peak
 transformers = pytest.importorskip("transformers")
 
 NAME = "distilbert/distilgpt2"
-WORDS = "a plan keeps some values and makes the others again when backward needs them ".split()
+TEXT = "a plan keeps some values and makes the others again when backward needs them " * 3
 
 
 def fine_tune(folder, lora, budget):
@@ -22,7 +22,7 @@ def fine_tune(folder, lora, budget):
         model = peft.get_peft_model(model, config)
     if budget:
         model = solve(model, budget)
-    data = [tokenizer(" ".join((WORDS * 3)[:count])) for count in (24, 9, 21, 12, 7, 16)]
+    data = [tokenizer(" ".join(TEXT.split()[:count])) for count in (24, 9, 21, 12, 7, 16)]
     arguments = transformers.TrainingArguments(
         folder,
         num_train_epochs=1,
