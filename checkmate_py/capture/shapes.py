@@ -1,7 +1,7 @@
 """Input dimensions that vary from call to call, as symbols."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 

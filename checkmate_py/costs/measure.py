@@ -43,6 +43,7 @@ def environment(device: torch.device) -> str:
     """All else that a measurement depends on."""
     cuda = device.type == "cuda"
     name = torch.cuda.get_device_name(device) if cuda else torch.backends.cpu.get_cpu_capability()
+    name += ", expandable segments" if cuda and memory.expandable_segments() else ""
     return f"torch {torch.__version__} on {name} with {_settings()}"
 
 

@@ -1,6 +1,9 @@
 """The allocator's own account of what a piece of work holds."""
 
+import os
+import sys
 from collections.abc import Callable
+from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -37,11 +40,18 @@ def block_bytes(nbytes: int, device: torch.device) -> int:
 
     CUDA's rounds up to 512 bytes. For a request above 1 MiB it hands out a cached block whole
     unless more than 1 MiB would be left over, and which block that is depends on its history.
+    With expandable segments it always splits the block.
     """
     if device.type != "cuda":
         return nbytes
     rounded = -(-nbytes // _CUDA_BLOCK) * _CUDA_BLOCK
-    return rounded + (_CUDA_SMALL if rounded > _CUDA_SMALL else 0)
+    return rounded + (_CUDA_SMALL if rounded > _CUDA_SMALL and not expandable_segments() else 0)
+
+
+@cache
+def expandable_segments() -> bool:
+    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
+    return "expandable_segments:True" in settings.replace(" ", "") and sys.platform == "linux"
 
 
 def cuda_scratch_bound(work: Callable[[], Any], device: torch.device) -> Usage:
