@@ -19,7 +19,7 @@ from .lowering.graph import lower
 from .prepared import Prepared
 from .report import figures
 from .report.explanation import Explanation, explain
-from .solvers import Result
+from .solvers import Result, simulate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -76,7 +76,9 @@ class Plan:
     @cached_property
     def graph_module(self) -> torch.fx.GraphModule:
         """Forward and backward as one graph. A recompute node has `meta["recompute_of"]`."""
-        graph = lower(self._prepared.table, self._result.schedule, self._restrided).graph
+        graph = lower(
+            self._prepared.table, self._result.schedule, self._restrided, self._roomy
+        ).graph
         return torch.fx.GraphModule(torch.nn.Module(), graph, "PlannedStep")
 
     def explain(self, depth: int | None = None) -> Explanation:
@@ -113,9 +115,25 @@ class Plan:
     def _prices(self) -> Prices:
         return self._kept_prices or self._prepared.table.price(self._sizes, self._costs)
 
+    @cached_property
+    def _roomy(self) -> frozenset[int]:
+        """The runs that stay under the peak without overwriting an input.
+
+        None are counted on at free sizes, where one program serves them all.
+        """
+        if self._kept_prices is None:
+            return frozenset()
+        problem, schedule = self._prepared.table.problem(self._kept_prices), self._result.schedule
+        memory = simulate(problem, schedule).memory
+        reused = [sum(problem.sizes[b] for b in each.overwrites) for each in problem.operators]
+        fits = (
+            held + reused[i] <= self.peak_bytes for held, i in zip(memory, schedule, strict=True)
+        )
+        return frozenset(position for position, fit in enumerate(fits) if fit)
+
     @property
     def _program(self) -> Program:
-        return self._prepared.program(self._result.schedule, self._restrided)
+        return self._prepared.program(self._result.schedule, self._restrided, self._roomy)
 
     def _stored(self) -> planfile.StoredPlan:
         return planfile.StoredPlan(

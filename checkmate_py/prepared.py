@@ -46,8 +46,10 @@ class Prepared:
             measure.warm_up(self.table.device)
         self.program = lru_cache(_PROGRAMS)(self._compile)
 
-    def _compile(self, schedule: Schedule, restrided: frozenset[int]) -> Program:
-        return compile_program(self.step, lower(self.table, schedule, restrided))
+    def _compile(
+        self, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
+    ) -> Program:
+        return compile_program(self.step, lower(self.table, schedule, restrided, roomy))
 
     @cached_property
     def unshared_outputs(self) -> list[int]:

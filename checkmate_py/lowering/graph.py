@@ -36,13 +36,18 @@ class Lowered:
     overwritten: frozenset[Node]
 
 
-def lower(table: Table, schedule: Schedule, restrided: frozenset[int]) -> Lowered:
+def lower(
+    table: Table, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
+) -> Lowered:
+    """The runs at the `roomy` positions of `schedule` need not overwrite an input to fit."""
     step = table.step
     calls = [step.calls[index] for index in schedule]
     builder = _Builder(table, calls, {table.buffers[index] for index in restrided})
     pieces = _pieces(table, calls)
     for position, (call, dying) in enumerate(zip(calls, _deaths(calls, step.results), strict=True)):
-        builder.run(call, dying)
+        # An operator's `out` form saves memory but no time, so it is used only where it must be.
+        needless = position in roomy and call.twin and call.twin.keyword
+        builder.run(call, set() if needless else dying)
         if position in pieces:
             builder.hand_over(pieces[position])
     builder.graph.output((builder.outputs, tuple(builder.gradients)))

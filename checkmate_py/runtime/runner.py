@@ -165,7 +165,7 @@ class Runner:
         prepared = plan._prepared
         known = [result.schedule for result in self.planner.schedules_for(prepared)]
         for schedule in (tuple(range(len(prepared.step.calls))), *known):
-            prepared.program(schedule, plan._restrided)
+            prepared.program(schedule, plan._restrided, plan._roomy)
 
     def _plan(
         self, entry: _Entry, geometry: Geometry, variant: _Variant, counts: bool = True
