@@ -95,7 +95,8 @@ def draw(figure: Figure, rows: list[Row]) -> None:
             axes.bar_label(bar, [f"{batch}{note}"])
     axes.set_xticks(range(len(by_model)), list(by_model))
     axes.set(ylabel=f"largest batch in {format_bytes(rows[0]['budget_bytes'])}")
-    axes.legend()
+    axes.margins(y=0.1)
+    figure.legend(loc="outside upper center", frameon=False)
 
 
 def summarize(rows: list[Row]) -> list[Any]:

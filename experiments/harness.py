@@ -134,10 +134,10 @@ def run(
         for line in header, ["---"] * len(header), *lines:
             print("|", " | ".join(map(str, line)), "|")
     if notes:
-        figure.suptitle("; ".join(notes), color="red")
         print(*notes, sep="\n", file=sys.stderr)
     hardware = f"{setup['gpu'] or setup['cpu']}, threads: {setup['threads']}"
-    figure.supxlabel(f"{hardware}, torch {torch.__version__}", fontsize=8, color="grey")
+    caption = "\n".join([*notes, f"{hardware}, torch {torch.__version__}"])
+    figure.supxlabel(caption, fontsize=11 if notes else 8, color="red" if notes else "grey")
     figure.savefig(plot)
     return 130 if interrupted else int(bool(failed))
 
