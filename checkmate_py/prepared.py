@@ -2,7 +2,11 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Callable
 from functools import cached_property, lru_cache
+
+import torch
+from torch import Tensor
 
 from . import operators
 from .capture.shapes import Sizes
@@ -52,11 +56,21 @@ class Prepared:
         return compile_program(self.step, lower(self.table, schedule, restrided, roomy))
 
     @cached_property
-    def unshared_outputs(self) -> list[int]:
-        """The outputs whose storage is neither a source's nor another output's."""
-        buffers = [ref.buffer for ref in self.step.outputs]
-        sharing = Counter(buffers)
-        return [i for i, each in enumerate(buffers) if each.source is None and sharing[each] == 1]
+    def output_aliases(self) -> list[tuple[int, Callable[[Tensor], Tensor]]]:
+        """How to make each output a tensor of its own, for autograd to give a history.
+
+        Autograd forbids editing a view that a Function returns. That is right only if the view
+        shares its storage with a source or another differentiable output; the rest are detached.
+        """
+        outputs, tracked = self.step.outputs, self.step.outputs[: self.step.differentiable]
+        sharing = Counter(ref.buffer for ref in tracked)
+        aliases: list[tuple[int, Callable[[Tensor], Tensor]]] = []
+        for index, ref in enumerate(outputs):
+            if index >= len(tracked) or (ref.buffer.source is None and sharing[ref.buffer] == 1):
+                aliases.append((index, Tensor.detach))
+            elif ref.buffer.source is not None or ref in tracked[:index]:
+                aliases.append((index, torch.ops.aten.alias.default))
+        return aliases
 
     @cached_property
     def eager_table(self) -> Table:

@@ -64,16 +64,21 @@ class Guard:
     """
 
     def __init__(
-        self, example: Invocation, watcher: Watcher, reals: Sequence[Tensor], reads_offsets: bool
+        self,
+        example: Invocation,
+        watchers: Sequence[Watcher],
+        reals: Sequence[Tensor],
+        reads_offsets: bool,
     ) -> None:
         self._call = example._replace(tensors=[])
-        self._state = watcher.guard
-        self._reads = [slot.read for slot in watcher.slots]
-        held = [slot.expected for slot in watcher.slots]
+        self._states = [watcher.guard for watcher in watchers if watcher.guard.dicts]
+        slots = [slot for watcher in watchers for slot in watcher.slots]
+        self._reads = [slot.read for slot in slots]
+        held = [slot.expected for slot in slots]
         known = set(map(id, example.tensors + held))
         self._constants = [real for real in reals if id(real) not in known]
         held += self._constants
-        self._labels = [slot.label for slot in watcher.slots]
+        self._labels = [slot.label for slot in slots]
         self._labels += ["a tensor that forward reads"] * len(self._constants)
         self._metadata = list(map(_metadata, held))
         self._quick_check = _torch.same_metadata_check(held)
@@ -94,8 +99,9 @@ class Guard:
         if invocation.settings != expected.settings:
             pairs = zip(_SETTINGS, invocation.settings, expected.settings, strict=True)
             return next(name for name, now, then in pairs if now != then)
-        if change := self._state.change():
-            return change
+        for state in self._states:
+            if change := state.change():
+                return change
         held = [*map(call, self._reads), *self._constants]
         if not self._quick_check(*held):
             for label, tensor, metadata in zip(self._labels, held, self._metadata, strict=True):

@@ -17,12 +17,13 @@ from ..ir import Buffer, Call, Dim, Output, Ref, View, Write, map_leaves, tensor
 from .known import KnownValues
 from .layouts import as_the_kernel_lays_out, fake_result
 from .randomness import Randomness
-from .refusal import MOVE_IT_OUT, refusal
+from .refusal import MOVE_IT_OUT, refusal, way_round_reading_values
 from .shapes import Shapes, expression, layout_of
 
 aten = torch.ops.aten
 
 _LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_OUR_MODES: weakref.WeakSet[Any] = weakref.WeakSet()
 _IGNORED = ("prim", "profiler")
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
 
@@ -45,10 +46,12 @@ class Recorder(_torch.TorchDispatchMode):
         self.fake_mode = _torch.FakeTensorMode(
             allow_non_fake_inputs=True, shape_env=shapes.shape_env
         )
+        _OUR_MODES.add(self.fake_mode)
         self.calls: list[Call] = []
         self.sources: list[Buffer] = []
         self.reals: list[Tensor] = []  # the real tensor of each source
         self.fakes: list[Tensor] = []
+        self.first_versions: list[int] = []
         self.edges: dict[int, Any] = {}  # where autograd would send each source's gradient
         self.scopes = [""]
         self.region: int | None = None
@@ -66,7 +69,8 @@ class Recorder(_torch.TorchDispatchMode):
 
     def refuse(self, cause: str, way_round: str = MOVE_IT_OUT) -> UnsupportedError:
         """The error to raise. It is also kept, in case the user's code catches it."""
-        self.refused = self.refused or refusal(cause, way_round)
+        where = f", in submodule {self.scopes[-1]!r}" if self.scopes[-1] else ""
+        self.refused = self.refused or refusal(cause + where, way_round)
         return self.refused
 
     def stand_in(self, value: Any, geometry: tuple[Sequence[Dim], ...] | None = None) -> Any:
@@ -86,12 +90,18 @@ class Recorder(_torch.TorchDispatchMode):
         self.sources.append(buffer)
         self.reals.append(value)
         self.fakes.append(fake)
+        self.first_versions.append(_torch.version(fake))
         self._stand_ins[id(value)] = weakref.ref(value), fake
         return fake
 
     def _check_source(self, tensor: Tensor) -> None:
         if torch.nn.parameter.is_lazy(tensor):
             raise self.refuse("a lazy module has no weights yet", "Call the module once first.")
+        if isinstance(tensor, _torch.FakeTensor) and tensor.fake_mode in _OUR_MODES:
+            raise self.refuse(
+                "it keeps a tensor from an earlier capture, in a cache that we cannot see",
+                "Keep the cache in an attribute of the module.",
+            )
         if not _torch.is_plain_tensor(tensor):
             raise self.refuse(
                 f"it uses a tensor subclass, {type(tensor).__name__}", "Pass plain tensors."
@@ -213,7 +223,7 @@ class Recorder(_torch.TorchDispatchMode):
         except _torch.DataDependentOutputException:
             raise self.refuse(
                 "Python reads a tensor's value, as `if tensor:` and `.item()` do",
-                f"Use tensor operators such as torch.where. {MOVE_IT_OUT}",
+                way_round_reading_values(),
             ) from None
         except _torch.DynamicOutputShapeException:
             raise self.refuse(

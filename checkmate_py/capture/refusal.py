@@ -16,6 +16,11 @@ _NOT_THE_USERS = tuple(
 )
 
 MOVE_IT_OUT = "Do that outside the planned module, or plan a submodule that does not do it."
+_SWITCHES = {
+    "torch/nn/modules/transformer.py:_detect_is_causal_mask": "Pass is_causal=True or False.",
+    "torch/nn/modules/batchnorm.py:forward": "Give BatchNorm a momentum.",
+    "torch/distributions/distribution.py:__init__": "Pass validate_args=False.",
+}
 
 
 class RejectedCallError(InputError, RuntimeError):
@@ -25,6 +30,16 @@ class RejectedCallError(InputError, RuntimeError):
 def refusal(cause: str, way_round: str, error: BaseException | None = None) -> UnsupportedError:
     """An error naming the user's line: where `error` was raised, or else where we are now."""
     return UnsupportedError(f"cannot plan this step: {cause}{users_line(error)}. {way_round}")
+
+
+def way_round_reading_values() -> str:
+    """Some of torch's own layers read values, and each has a switch that stops it."""
+    for frame in traceback.extract_stack():
+        place = f"{frame.filename.replace(os.sep, '/')}:{frame.name}"
+        for ending, advice in _SWITCHES.items():
+            if place.endswith(ending):
+                return advice
+    return f"Use tensor operators such as torch.where. {MOVE_IT_OUT}"
 
 
 def users_line(error: BaseException | None = None) -> str:

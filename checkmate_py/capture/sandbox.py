@@ -5,9 +5,12 @@ functions, and `nn.Module` is patched, for this thread alone, to report what for
 """
 
 import contextlib
+import functools
+import gc
 import inspect
 import logging
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -27,6 +30,10 @@ from .state import Watcher
 _LOCK = threading.RLock()  # the patches are global, so captures take turns
 _THREAD = threading.local()
 
+_LRU_CACHE: Any = type(functools.cache(print))
+_BUSY_CACHES = ("torch.", "sympy.", "checkmate_py.", "typing")  # these hold no user's tensors
+_NOT_DATA = (type, types.FunctionType, types.ModuleType, nn.Module)
+
 _READS_VALUES = "Python reads a tensor's values"
 _REFUSED = {
     Tensor.__array__: _READS_VALUES,
@@ -44,6 +51,25 @@ _REFUSED = {
     Tensor.grad.__get__: "it reads a tensor's .grad",  # type: ignore[union-attr]
     Tensor.grad.__set__: "it assigns to a tensor's .grad",  # type: ignore[union-attr]
 }
+
+
+def clear_tainted_caches(recorder: Recorder) -> None:
+    """Empty each `lru_cache` in which forward has left a fake, such as a mask or positions."""
+
+    def is_tainted(value: Any, depth: int) -> bool:
+        if isinstance(value, Tensor):
+            return getattr(value, "fake_mode", None) is recorder.fake_mode
+        inside = gc.get_referents(value) if depth and not isinstance(value, _NOT_DATA) else ()
+        return any(is_tainted(each, depth - 1) for each in inside)
+
+    for cache in gc.get_referrers(_LRU_CACHE):
+        if (
+            type(cache) is _LRU_CACHE
+            and not str(getattr(cache, "__module__", "")).startswith(_BUSY_CACHES)
+            and cache.cache_info().currsize
+            and is_tainted(cache, 3)
+        ):
+            cache.cache_clear()
 
 
 def capturing() -> bool:
@@ -86,7 +112,7 @@ class _Substitution(TorchFunctionMode):
         super().__init__()
         self.recorder = recorder
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _REFUSED:
             raise self.recorder.refuse(_REFUSED[func])
         args, kwargs = _substituted(self.recorder, args, kwargs or {})
@@ -120,11 +146,17 @@ class _Functions:
 
 def _module_patches(recorder: Recorder, watcher: Watcher, fake_parameters: bool) -> dict[str, Any]:
     plain_call, plain_lookup = getattr(nn.Module, _torch.MODULE_CALL), nn.Module.__getattr__
+    plain_write = nn.Module.__setattr__
 
     def read(module: nn.Module, name: str) -> Any:
         if capturing():
             watcher.on_read(module, name)
         return object.__getattribute__(module, name)
+
+    def write(module: nn.Module, name: str, value: Any) -> None:
+        plain_write(module, name, value)
+        if capturing():
+            watcher.on_write(module, name)
 
     def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not capturing():
@@ -141,7 +173,11 @@ def _module_patches(recorder: Recorder, watcher: Watcher, fake_parameters: bool)
             _torch.pose_as_parameter(value)
         return value
 
-    patches: dict[str, Any] = {"__getattribute__": read, _torch.MODULE_CALL: call}
+    patches: dict[str, Any] = {
+        "__getattribute__": read,
+        "__setattr__": write,
+        _torch.MODULE_CALL: call,
+    }
     return patches | {"__getattr__": look_up} if fake_parameters else patches
 
 

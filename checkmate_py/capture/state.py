@@ -4,16 +4,13 @@ While forward runs, a `Watcher` hears of each attribute read on a module. It not
 call must find unchanged, and keeps copies from which to undo whatever forward changed.
 """
 
-import dis
 import logging
 import random
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import lru_cache, partial
-from operator import call, is_
+from functools import partial
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,12 +18,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .code import is_users, names_in
+from .probes import PLAIN, StateGuard, Watched, same
 from .refusal import MOVE_IT_OUT, refusal
 
 MISSING = object()
-_PLAIN = (bool, int, float, complex, str, bytes, torch.dtype, torch.device)
-_OPAQUE = (type, types.ModuleType, logging.Logger, torch.fx.Graph, torch.Generator)
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_OPAQUE = (logging.Logger, torch.fx.Graph, torch.Generator, nn.Module, Tensor)
 _MAX_DEPTH = 6
 # These libraries use hooks to compute, and keep what their hooks store where we watch it.
 _TRUSTED_HOOKS = ("torch.nn.utils.", "torch.export.", "transformers.", "peft.")
@@ -46,67 +43,6 @@ class Effect(NamedTuple):
     value: Any
 
 
-@dataclass
-class Probes:
-    """Values that must not have changed, in columns so that checking them is a loop in C."""
-
-    reads: list[Callable[[], Any]] = field(default_factory=list)
-    expected: list[Any] = field(default_factory=list)
-    labels: list[str] = field(default_factory=list)
-
-    def add(self, read: Callable[[], Any], label: str) -> None:
-        self.reads.append(read)
-        self.expected.append(read())
-        self.labels.append(label)
-
-    def first_change(self) -> str | None:
-        rows = zip(self.reads, self.expected, self.labels, strict=True)
-        return next((label for read, expected, label in rows if not _same(read(), expected)), None)
-
-
-@dataclass
-class Watched:
-    """`summaries` (lengths, keys, contents) are compared by value, `entries` by identity first."""
-
-    summaries: Probes = field(default_factory=Probes)
-    entries: Probes = field(default_factory=Probes)
-
-    def change(self) -> str | None:
-        summaries, entries = self.summaries, self.entries
-        if list(map(call, summaries.reads)) != summaries.expected:
-            return summaries.first_change()
-        if all(map(is_, map(call, entries.reads), entries.expected)):
-            return None
-        return entries.first_change()
-
-
-@dataclass
-class StateGuard:
-    """Nearly all state is in `dicts`, whose entries need no look while their versions stand."""
-
-    dicts: list[dict[Any, Any]] = field(default_factory=list)
-    in_dicts: Watched = field(default_factory=Watched)
-    elsewhere: Watched = field(default_factory=Watched)
-    _versions: list[int] | None = None
-
-    def change(self) -> str | None:
-        """The name of something that forward read and that has since changed."""
-        versions = list(map(_torch.dict_version, self.dicts))
-        if versions != self._versions:
-            if change := self.in_dicts.change():
-                return change
-            self._versions = versions
-        return self.elsewhere.change()
-
-
-def _same(a: Any, b: Any) -> bool:
-    if a is b or type(a) is not type(b):
-        return a is b
-    if isinstance(a, (tuple, list)):
-        return len(a) == len(b) and all(map(_same, a, b))
-    return isinstance(a, (*_PLAIN, frozenset)) and a == b
-
-
 class Watcher:
     def __init__(self, root: nn.Module, on_generator: Callable[[torch.Generator], None]) -> None:
         self._on_generator = on_generator
@@ -117,6 +53,11 @@ class Watcher:
         self._copies: dict[int, tuple[Any, Any, str]] = {}
         self._variables: list[tuple[Probe, Callable[[Any], None]]] = []
         self._generators: list[tuple[Probe, Callable[[Any], None]]] = []
+        self._assigned: list[tuple[dict[str, Any], str]] = []
+        # Reads of the user's classes and Python modules cannot be heard, so we watch whichever of
+        # their attributes the user's code names.
+        self._namespaces: list[Any] = []
+        self._attribute_names: set[str] = set()
         self._watch_generator(random, "Python's random module")
         self._watch_generator(np.random, "NumPy's global generator")
 
@@ -129,6 +70,8 @@ class Watcher:
         if id(attributes) not in self._copies:
             self._copies[id(attributes)] = attributes, dict(attributes), owner
             self.guard.dicts.append(attributes)
+            self.guard.elsewhere.entries.add(partial(type, module), f"the class of {owner}")
+            self._watch_namespace(type(module))
             for registry in _torch.MODULE_REGISTRIES:
                 self._watch(attributes.get(registry), owner, _MAX_DEPTH)
         value = attributes.get(name, MISSING)
@@ -138,27 +81,42 @@ class Watcher:
             check_hooks(list(value.values()), f"submodule {owner!r}")
         read = partial(attributes.get, name, MISSING)
         self._watch_entry(read, f"{owner}.{name}", _MAX_DEPTH, self.guard.in_dicts)
-        if value is MISSING and (type(module), name) not in self._seen:
-            self._seen[type(module), name] = None
+        if value is MISSING:
             self._watch_class_attribute(type(module), name)
+
+    def on_write(self, module: nn.Module, name: str) -> None:
+        self._assigned.append((vars(module), name))
 
     def on_class(self, kind: type) -> None:
         """Watch the attributes of an `autograd.Function`, and what its methods reach."""
-        if id(kind) not in self._seen:
-            self._seen[id(kind)] = kind
-            for name in vars(kind):
-                if not name.startswith("_"):
-                    self._watch_class_attribute(kind, name)
+        for name in vars(kind):
+            if not name.startswith("_"):
+                self._watch_attribute(kind, name)
 
     def _watch_class_attribute(self, kind: type, name: str) -> None:
-        holder = next((base for base in kind.__mro__ if name in vars(base)), nn.Module)
-        if holder is not nn.Module:
-            self._watch_variable(
-                partial(vars(holder).get, name, MISSING),
-                partial(setattr, holder, name),
-                f"{holder.__name__}.{name}",
-                _MAX_DEPTH,
-            )
+        """Watch where `name` is found, and the user's classes that could come to override it."""
+        for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
+            if name in vars(base) or is_users(base):
+                self._watch_attribute(base, name)
+            if name in vars(base):
+                break
+
+    def _watch_attribute(self, holder: Any, name: str) -> None:
+        if (id(holder), name) not in self._seen and not name.startswith("__"):
+            self._seen[id(holder), name] = holder
+            label = f"{getattr(holder, '__name__', None) or type(holder).__name__}.{name}"
+            read = partial(vars(holder).get, name, MISSING)
+            self._watch_variable(read, partial(_assign, holder, name), label, _MAX_DEPTH)
+
+    def _watch_namespace(self, value: Any) -> None:
+        for holder in value.__mro__ if isinstance(value, type) else (value,):
+            if (id(holder), None) not in self._seen and (
+                torch.is_tensor(holder) or is_users(holder)
+            ):
+                self._seen[id(holder), None] = holder
+                self._namespaces.append(holder)
+                for name in self._attribute_names & vars(holder).keys():
+                    self._watch_attribute(holder, name)
 
     def _watch_entry(
         self, read: Callable[[], Any], label: str, depth: int, group: Watched | None = None
@@ -166,6 +124,13 @@ class Watcher:
         value = read()
         if isinstance(value, Tensor):
             self.slots.append(Probe(read, value, label))
+            if vars(value):
+                self._watch_namespace(value)
+        elif type(value) is tuple and any(map(torch.is_tensor, value)):
+            # A recurrent state: a new tuple of like tensors for each call.
+            self.guard.elsewhere.summaries.add(partial(_length, read), label)
+            for index in range(len(value)):
+                self._watch_entry(partial(_item, read, index), f"{label}[{index}]", depth)
         else:
             (group or self.guard.elsewhere).entries.add(read, label)
             self._watch(value, label, depth)
@@ -180,7 +145,7 @@ class Watcher:
         """Watch what is inside `value`. A module's insides are watched as they are read."""
         if isinstance(value, torch.Generator):
             self._on_generator(value)
-        ignored = value is None or isinstance(value, (*_PLAIN, *_OPAQUE, nn.Module, Tensor))
+        ignored = value is None or isinstance(value, (*PLAIN, *_OPAQUE))
         if ignored or not depth or id(value) in self._seen:
             return
         self._seen[id(value)] = value
@@ -223,20 +188,40 @@ class Watcher:
             self._watch(value.fget, label, depth + 1)
         elif isinstance(value, partial):
             self._watch((value.func, value.args, value.keywords), label, depth + 1)
-        elif isinstance(getattr(value, "__dict__", None), dict):
+        elif isinstance(value, (type, types.ModuleType)):
+            self._watch_namespace(value)
+        else:
+            self._watch_object(value, label, depth)
+
+    def _watch_object(self, value: Any, label: str, depth: int) -> None:
+        self._watch_namespace(type(value))
+        if isinstance(getattr(value, "__dict__", None), dict):
             self._watch(vars(value), label, depth + 1)
+        for base in filter(is_users, type(value).__mro__):
+            for name, member in vars(base).items():
+                if isinstance(member, types.MemberDescriptorType):  # one of its __slots__
+                    read, write = (
+                        partial(getattr, value, name, MISSING),
+                        partial(_assign, value, name),
+                    )
+                    self._watch_variable(read, write, f"{label}.{name}", depth)
 
     def _watch_function(self, function: Any, depth: int) -> None:
-        """Watch the closure and the globals of the user's own functions."""
+        """Watch the closure, the globals and the named attributes of the user's own functions."""
         code = function.__code__
-        if code.co_filename.startswith(_LIBRARIES):
+        if not is_users(code):
             self._watch(getattr(function, "__wrapped__", None), code.co_name, depth)
             return
+        new_names = names_in(code, "ATTR") - self._attribute_names
+        self._attribute_names |= new_names
+        for holder in list(self._namespaces):
+            for name in new_names & vars(holder).keys():
+                self._watch_attribute(holder, name)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             write = partial(setattr, cell, "cell_contents")
             self._watch_variable(partial(_contents, cell), write, name, depth)
         scope = function.__globals__
-        for name in _global_names(code):
+        for name in names_in(code, "GLOBAL"):
             if name in scope and (id(scope), name) not in self._seen:
                 self._seen[id(scope), name] = scope
                 read, write = partial(scope.get, name, MISSING), partial(scope.__setitem__, name)
@@ -256,7 +241,12 @@ class Watcher:
     def undo(self) -> tuple[list[Effect], Exception | None]:
         """Put everything back. Return the writes that a call can repeat, and a refusal for any
         change that it cannot."""
-        effects: list[Effect] = []
+        assigned = ((each, name, each.get(name, MISSING)) for each, name in self._assigned)
+        # Setting what is already there changes nothing now, but may at a later call.
+        effects = [
+            Effect(*each) for each in assigned if each[2] is None or isinstance(each[2], PLAIN)
+        ]
+        self._assigned = []
         faults = list(self._undo_variables())
         for container, before, label in self._copies.values():
             if isinstance(container, dict):
@@ -283,12 +273,14 @@ class Watcher:
         for (read, before, label), write in self._generators:
             if _plain_state(read()) != _plain_state(before):
                 write(before)
-                yield f"forward draws random numbers from {label}, not from torch"
+                yield f"forward draws random numbers from {label} (or another thread does)"
 
     def _repeatable(self, container: dict[Any, Any], key: Any, before: Any, after: Any) -> bool:
         """A counter would need a new plan for each call, and a new weight would be a fake one."""
         was_read = (id(container), key) in self._seen
-        counts = was_read and type(before) in (int, float) and not _same(before, after)
+        drifts = type(before) is float and not same(before, after)
+        steps = type(before) is type(after) is int and abs(after - before) == 1
+        counts = was_read and (drifts or steps)
         return not counts and not isinstance(after, (nn.Module, nn.Parameter))
 
 
@@ -305,18 +297,26 @@ def check_hooks(hooks: list[Any], where: str) -> None:
             )
 
 
+def _assign(holder: Any, name: str, value: Any) -> None:
+    if value is MISSING:
+        delattr(holder, name)
+    else:
+        setattr(holder, name, value)
+
+
+def _length(read: Callable[[], Any]) -> int | None:
+    return len(value) if type(value := read()) is tuple else None
+
+
+def _item(read: Callable[[], Any], index: int) -> Any:
+    return read()[index]
+
+
 def _contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # the variable is not bound yet
         return MISSING
-
-
-@lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> frozenset[str]:
-    names = {each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")}
-    nested = (_global_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return frozenset(names.union(*nested))
 
 
 def _plain_state(state: Any) -> Any:

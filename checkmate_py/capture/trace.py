@@ -1,6 +1,7 @@
 """Capture a module's forward once, and its backward for any choice of outputs."""
 
 import contextlib
+import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -17,7 +18,7 @@ from .guard import Guard, Invocation
 from .outcome import Outcome
 from .recorder import Recorder
 from .refusal import MOVE_IT_OUT, RejectedCallError, raised_by_us, refusal, users_line
-from .sandbox import call_forward, sandbox
+from .sandbox import call_forward, clear_tainted_caches, sandbox
 from .shapes import Shapes
 from .state import Watcher, check_hooks
 from .tree import flatten, generators_in, unflatten
@@ -44,15 +45,11 @@ def capture(module: nn.Module, invocation: Invocation, earlier: Shapes | None = 
     shapes = partial(Shapes, invocation.geometry, earlier)
     if not shapes().symbols:
         return _capture(module, invocation, shapes)
-    found = []
-    # The second way traces torch's Python forms of composite operators, which fix fewer sizes.
-    for dispatcher in contextlib.nullcontext, _torch.enable_python_dispatcher:
-        # A fault of the module's own is raised again by the capture at fixed sizes.
-        with contextlib.suppress(CheckmateError):
-            found.append(_capture(module, invocation, shapes, dispatcher=dispatcher))
-            if found[-1].shapes.fixed == shapes().fixed:
-                return found[-1]
-    return found[0] if found else _capture(module, invocation, partial(shapes, all_fixed=True))
+    try:
+        return _capture(module, invocation, shapes)
+    except CheckmateError as error:  # a fault of the module's own is raised again below
+        logging.getLogger("checkmate_py").info("each size is captured apart: %s", error)
+    return _capture(module, invocation, partial(shapes, all_fixed=True))
 
 
 def _capture(
@@ -79,31 +76,48 @@ def check_module(module: nn.Module) -> None:
 
 
 class Capture:
-    """`receivers` are the sources that some output sends a gradient to."""
+    """A module's step, for the calls that `guard` and `shapes` accept.
+
+    Attributes:
+        receivers: The sources that some output sends a gradient to.
+        heads: The expected outputs, grouped so that no two groups share a part of backward.
+        written: The sources that the step edits. The `unversioned` ones are edited out of
+            autograd's sight, as through `.data`.
+        backward_state: The Python state that a custom backward read.
+    """
 
     def __init__(
         self,
         module: nn.Module,
         invocation: Invocation,
         shapes: Shapes,
-        dispatcher: Any = contextlib.nullcontext,
         fake_parameters: bool = False,
         copied_inputs: frozenset[int] = frozenset(),
     ) -> None:
-        self.shapes, self._dispatcher, self._fake_parameters = shapes, dispatcher, fake_parameters
+        self.shapes, self._fake_parameters = shapes, fake_parameters
         self._module = weakref.ref(module)
         self._recorder = recorder = Recorder(shapes)
         self._marked: set[Buffer] = set()
         self._steps: dict[tuple[int, ...], Step] = {}
         watcher = Watcher(module, recorder.randomness.watch)
-        self.outcome = self._forward(module, invocation, watcher, copied_inputs)
-        self._forward_calls, self._latest = tuple(recorder.calls), dict(recorder.latest)
-        self.receivers = self._find_receivers()
-        if self.receivers:
-            self._backward(self.outcome.expected, watcher)
+        late = Watcher(module, recorder.randomness.watch)
+        try:
+            self.outcome = self._forward(module, invocation, watcher, copied_inputs)
+            self._forward_calls, self._latest = tuple(recorder.calls), dict(recorder.latest)
+            self.receivers, self.heads = self._find_receivers(), self._find_heads()
+            if self.receivers:
+                self._backward(self.outcome.expected, late)
+                _check_no_effects(watcher)
+        finally:
+            clear_tainted_caches(recorder)
         self.written = written_sources(recorder.calls) | copied_inputs
-        self.abstract = recorder.abstract
-        self.guard = Guard(invocation, watcher, recorder.reals, recorder.reads_offsets)
+        self.unversioned = frozenset(
+            source
+            for source in self.written - copied_inputs
+            if _torch.version(recorder.fakes[source]) == recorder.first_versions[source]
+        )
+        self.abstract, self.backward_state = recorder.abstract, late.guard
+        self.guard = Guard(invocation, (watcher, late), recorder.reals, recorder.reads_offsets)
         self._source_count = len(recorder.sources)
         recorder.reals.clear()
 
@@ -124,7 +138,7 @@ class Capture:
         """On an error the module is put back as it was; otherwise that is left to the caller."""
         recorder = self._recorder
         try:
-            with sandbox(recorder, watcher, self._fake_parameters), self._dispatcher():
+            with sandbox(recorder, watcher, self._fake_parameters):
                 yield
             if recorder.refused:
                 raise recorder.refused
@@ -213,6 +227,25 @@ class Capture:
             pending += following
         return tuple(sorted(sources[node] for node in seen if node in sources))
 
+    def _find_heads(self) -> list[frozenset[int]]:
+        ends = {edge.node for edge in self._recorder.edges.values()} | {None}
+        heads: list[frozenset[int]] = []
+        owners: dict[Any, int] = {}
+        for output, edge in zip(
+            self.outcome.expected, self._edges(self.outcome.expected), strict=True
+        ):
+            met, pending = {output}, [edge.node]
+            while pending:
+                node = pending.pop()
+                if node in owners:
+                    met.add(owners[node])
+                elif node not in ends:
+                    owners[node] = output
+                    pending += [each for each, _ in node.next_functions]
+            joined = frozenset(met).union(*(head for head in heads if head & met))
+            heads = [*(head for head in heads if not head & met), joined]
+        return heads
+
     def _edges(self, outputs: Sequence[int]) -> list[GradientEdge]:
         with _torch.undisturbed(), torch.enable_grad():
             return [get_gradient_edge(self.outcome.tensors[index]) for index in outputs]
@@ -232,9 +265,7 @@ class Capture:
                 retain_graph=True,
                 allow_unused=True,
             )
-        effects, fault = watcher.undo()
-        if fault or effects:
-            raise refusal("a custom backward changes Python state", MOVE_IT_OUT)
+        _check_no_effects(watcher)
         received = zip(self.receivers, gradients, strict=True)
         self._steps[pattern] = Step(
             tuple(recorder.sources),
@@ -248,6 +279,12 @@ class Capture:
             frozenset(self._marked),
             self._inputs,
         )
+
+
+def _check_no_effects(watcher: Watcher) -> None:
+    effects, fault = watcher.undo()
+    if fault or effects:
+        raise refusal("a custom backward changes Python state", MOVE_IT_OUT)
 
 
 def _explained(error: Exception) -> CheckmateError:

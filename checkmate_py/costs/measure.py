@@ -115,7 +115,9 @@ def _cuda_ns(run: Callable[[], Any]) -> int:
 def _on_made_up_data(kernel: Kernel, observe: Callable[[Callable[[], Any]], Any]) -> Any:
     """Zero is a valid index, and one is a valid length or divisor: one of them serves."""
     failure: Exception | None = None
-    for integer in (0, 1):
+    # The workspace of a bag's backward grows with the number of bags that are not empty.
+    bags = kernel.op is torch.ops.aten._embedding_bag_backward.default
+    for integer in (1, 0) if bags and kernel.layouts[0].shape[0] > 1 else (0, 1):
         try:
             with _apart(kernel.device):
                 args, kwargs = kernel.arguments(partial(_filled, integer=integer))

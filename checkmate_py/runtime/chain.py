@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _torch
 from ..capture.refusal import refusal
 from ..capture.shapes import Sizes
+from ..capture.trace import Capture
 from ..lowering import kernels
 from ..lowering.codegen import Program
 from ..prepared import Prepared
@@ -44,13 +45,11 @@ class Execution:
         self._handed: list[Sequence[Tensor | None]] = []
         self._strides: list[Any] | None = None
 
-    def start(self, receivers: Sequence[int], expected: Pattern) -> tuple[Tensor, ...]:
-        """Run forward, and return outputs that lead back to the `receivers` among the sources.
-
-        Each of the `expected` outputs may have a backward of its own, as separate heads do.
-        """
-        self._awaited, self._spent = set(expected), False
-        pieces, gradients = self._pieces, self._step.gradients
+    def start(self, capture: Capture) -> tuple[Tensor, ...]:
+        """Run forward, and return outputs that lead back to the sources."""
+        self._unversioned, self._backward_state = capture.unversioned, capture.backward_state
+        self._awaited, self._spent = capture.heads, False  # each may have a backward of its own
+        pieces, gradients, receivers = self._pieces, self._step.gradients, capture.receivers
         if len(receivers) != len(gradients):
             pieces[-1] += tuple(source for source in receivers if source not in gradients)
         token, source = None, self._sources.__getitem__
@@ -71,10 +70,8 @@ class Execution:
         self._versions = _torch.versions(list(map(sources.__getitem__, self._watched)))
         if _torch.has_saved_tensor_hooks():
             self._strides = [None if each is None else each.stride() for each in saved]
-        # Autograd forbids editing a view that a Function returns. It is right to only if the view
-        # shares its storage with a source or another output.
-        for index in self._prepared.unshared_outputs:
-            outputs[index] = outputs[index].detach()
+        for index, make_distinct in self._prepared.output_aliases:
+            outputs[index] = make_distinct(outputs[index])
         ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(*outputs[step.differentiable :])
         return tuple(outputs)
@@ -86,13 +83,18 @@ class Execution:
                 "Call the original module for that term, or compute it inside forward.",
             )
         tangents = {index: each for index, each in enumerate(gradients) if each is not None}
-        another_head = self._spent and self._awaited.issuperset(tangents)
+        if self._backward_state.dicts and (change := self._backward_state.change()):
+            raise refusal(
+                f"a custom backward reads {change}, which has changed since forward began",
+                "Change it before forward, or make it a buffer.",
+            )
+        another_head = self._spent and tangents.keys() <= frozenset().union(*self._awaited)
         saved = [] if another_head else list(ctx.saved_tensors)
         _torch.release_saved_tensors(ctx)
         _torch.at_end_of_backward(self._end_backward)
         if not _torch.keeps_graph():
             self._spent = True
-            self._awaited.difference_update(tangents)
+            self._awaited = [head for head in self._awaited if head.isdisjoint(tangents)]
         if another_head or tangents.keys() != self._step.tangents.keys():
             self._running = self._backward_otherwise(tangents)
             return
@@ -112,7 +114,7 @@ class Execution:
         if now == self._versions:
             return
         for index, old, new in zip(self._watched, self._versions, now, strict=True):
-            if old != new and index in indices:
+            if old != new and index in indices and index not in self._unversioned:
                 source = self._sources[index]
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an"

@@ -91,7 +91,7 @@ class Runner:
         prepared, outcome = plan._prepared, entry.capture.outcome
         program_for = partial(self._program_for, entry, invocation.geometry, prepared.volatile)
         execution = Execution(prepared, plan._program, sources, plan._sizes, program_for)
-        outputs = execution.start(entry.capture.receivers, outcome.expected)
+        outputs = execution.start(entry.capture)
         return outcome.deliver(outputs, sources, plan._sizes)
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

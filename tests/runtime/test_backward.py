@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from checkmate_py import UnsupportedError
 from checkmate_py.costs import memory
-from tests.support import assert_like_eager, mlp, peak_bytes, rows, solve, train_step
+from tests.support import assert_like_eager, mlp, peak_bytes, rows, solve, step_peak, train_step
 
 
 def noisy():
@@ -214,3 +214,53 @@ def test_accumulation_stays_within_the_budget_and_reuses_the_gradients():
     planned(x).sum().backward()
     peak = peak_bytes(lambda: planned(x).sum().backward())
     assert peak < 0.6 * planned.plan.budget_bytes
+
+
+class Returns(nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.body, self.gain, self.outputs = mlp(), nn.Parameter(torch.rand(32)), outputs
+
+    def forward(self, x):
+        return self.outputs(self, x, self.body(x) * self.gain)
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        lambda self, x, h: (h, h.detach()),
+        lambda self, x, h: (h.detach(), h.view(h.shape), h),
+        lambda self, x, h: (h, self.gain.detach(), x.detach()),
+        lambda self, x, h: (h, self.gain.view(-1), x[:]),
+    ],
+)
+def test_outputs_that_alias_each_other_or_a_source_keep_their_histories(outputs):
+    def use(module, x):
+        results = [train_step(module, x) for _ in range(2)]
+        return results, [each.requires_grad for each in (*results[1], x, module.gain)]
+
+    assert_like_eager(Returns(outputs), (rows(requires_grad=True),), use, "90%")
+
+
+def test_a_weight_clamped_through_data_allows_two_forwards():
+    def clamps(self, x, h):
+        self.gain.data.clamp_(max=0.9)
+        return h * self.gain
+
+    assert_like_eager(Returns(clamps), (rows(),), two_forwards)
+
+
+def test_a_kept_loss_does_not_hold_its_batch_for_an_unused_output():
+    planned, x = solve(Returns(lambda self, x, h: (h.mean(), h.std())), "90%"), rows()
+    batch, (loss, _) = weakref.ref(x), planned(x)
+    del x
+    loss.backward()
+    gc.collect()
+    assert batch() is None
+
+
+def test_an_embedding_bags_backward_stays_within_the_budget():
+    module = nn.EmbeddingBag(500, 16, mode="max")
+    inputs = torch.randint(500, (4096,)), torch.arange(0, 4096, 4)
+    planned = solve(module, "min", *inputs)
+    assert step_peak(planned, *inputs) <= planned.plan.peak_bytes

@@ -1,0 +1,73 @@
+"""Check, before each call, that the Python state which forward read is as it was."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from operator import call, is_
+from typing import Any
+
+import torch
+
+from .. import _torch
+
+PLAIN = (bool, int, float, complex, str, bytes, torch.dtype, torch.device)
+
+
+@dataclass
+class Probes:
+    """Values that must not have changed, in columns so that checking them is a loop in C."""
+
+    reads: list[Callable[[], Any]] = field(default_factory=list)
+    expected: list[Any] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+
+    def add(self, read: Callable[[], Any], label: str) -> None:
+        self.reads.append(read)
+        self.expected.append(read())
+        self.labels.append(label)
+
+    def first_change(self) -> str | None:
+        rows = zip(self.reads, self.expected, self.labels, strict=True)
+        return next((label for read, expected, label in rows if not same(read(), expected)), None)
+
+
+@dataclass
+class Watched:
+    """`summaries` (lengths, keys, contents) are compared by value, `entries` by identity first."""
+
+    summaries: Probes = field(default_factory=Probes)
+    entries: Probes = field(default_factory=Probes)
+
+    def change(self) -> str | None:
+        summaries, entries = self.summaries, self.entries
+        if list(map(call, summaries.reads)) != summaries.expected:
+            return summaries.first_change()
+        if all(map(is_, map(call, entries.reads), entries.expected)):
+            return None
+        return entries.first_change()
+
+
+@dataclass
+class StateGuard:
+    """Nearly all state is in `dicts`, whose entries need no look while their versions stand."""
+
+    dicts: list[dict[Any, Any]] = field(default_factory=list)
+    in_dicts: Watched = field(default_factory=Watched)
+    elsewhere: Watched = field(default_factory=Watched)
+    _versions: list[int] | None = None
+
+    def change(self) -> str | None:
+        """The name of something that forward read and that has since changed."""
+        versions = list(map(_torch.dict_version, self.dicts))
+        if versions != self._versions:
+            if change := self.in_dicts.change():
+                return change
+            self._versions = versions
+        return self.elsewhere.change()
+
+
+def same(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, (tuple, list)):
+        return len(a) == len(b) and all(map(same, a, b))
+    return isinstance(a, (*PLAIN, frozenset)) and a == b
