@@ -24,7 +24,7 @@ def path(plan, tmp_path):
 
 
 def forbid_work(monkeypatch):
-    for module, name in (solvers, "solve"), (measure, "measure"), (measure, "time_ns"):
+    for module, name in (solvers, "solve"), (measure, "measure"), (measure, "times_ns"):
         monkeypatch.delattr(module, name)
 
 

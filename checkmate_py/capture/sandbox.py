@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 from .. import _torch
 from ..ir import leaves, map_leaves
 from ..manual import labels
+from . import resizing
 from .known import shown_as_real
 from .recorder import Recorder
 from .state import Watcher
@@ -116,6 +117,8 @@ class _Substitution(TorchFunctionMode):
         if func in _REFUSED:
             raise self.recorder.refuse(_REFUSED[func])
         args, kwargs = _substituted(self.recorder, args, kwargs or {})
+        if func is nn.functional.interpolate and self.recorder.shapes.symbols:
+            func = resizing.interpolate
         return func(*args, **kwargs)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -17,8 +17,8 @@ from . import memory
 from .kernel import Kernel
 
 _CACHE_SIZE = 4096
-_FEWEST_TIMINGS, _MOST_TIMINGS = 3, 25
-_TIMING_NS = 30_000_000  # how long to go on repeating one operator
+_ROUNDS, _MOST_TIMINGS = 3, 8
+_TIMING_NS = 10_000_000  # how long to go on repeating one operator in one round
 _CUDA_BATCH = 8  # launches between two events, so that launch latency overlaps as in a step
 
 
@@ -34,9 +34,12 @@ def measure(kernel: Kernel) -> Measurement:
     return _measure(kernel, _settings())
 
 
-def time_ns(kernel: Kernel) -> int:
-    """The best of several runs after a warm-up: noise only ever adds time."""
-    return _time_ns(kernel, _settings())
+def times_ns(kernels: Sequence[Kernel]) -> list[int]:
+    """Each kernel's best time: noise only ever adds. The kernels take turns, so that one busy
+    moment of the machine cannot spoil every timing of one of them."""
+    settings = _settings()
+    rounds = [[_time_ns(each, settings, turn) for each in kernels] for turn in range(_ROUNDS)]
+    return list(map(min, *rounds))
 
 
 def environment(device: torch.device) -> str:
@@ -81,15 +84,13 @@ def _measure(kernel: Kernel, settings: tuple[Any, ...]) -> Measurement:
     return _on_made_up_data(kernel, observe)
 
 
-@lru_cache(maxsize=_CACHE_SIZE)
-def _time_ns(kernel: Kernel, settings: tuple[Any, ...]) -> int:
+@lru_cache(maxsize=_ROUNDS * _CACHE_SIZE)
+def _time_ns(kernel: Kernel, settings: tuple[Any, ...], turn: int) -> int:
     clock = _cuda_ns if kernel.device.type == "cuda" else _host_ns
 
     def observe(run: Callable[[], Any]) -> int:
         timings = [clock(run)]
-        while len(timings) < _FEWEST_TIMINGS or (
-            len(timings) < _MOST_TIMINGS and sum(timings) < _TIMING_NS
-        ):
+        while len(timings) < _MOST_TIMINGS and sum(timings) < _TIMING_NS:
             timings.append(clock(run))
         return max(min(timings), 1)
 

@@ -63,7 +63,8 @@ class Table:
             if form is not None and form.op not in (announce, boundary)
         }
         self._kernels = {call: kernel for kernel, call in distinct.items()}
-        self._calibration: dict[Call, float] = {}
+        self._estimates: dict[Call, tuple[Kernel, int]] = {}  # at the sizes last priced
+        self._calibration: dict[Call, float] = {}  # measured time over estimate
 
     @cached_property
     def outline(self) -> tuple[Operator, ...]:
@@ -96,6 +97,11 @@ class Table:
 
     def price(self, sizes: Sizes, costs: Costs) -> Prices:
         """Times are measured once. At other sizes they are scaled as their estimates scale."""
+        if costs == "profile" and not (self._calibration or self.abstract):
+            self.price(sizes, "estimate")
+            timed = measure.times_ns([kernel for kernel, _ in self._estimates.values()])
+            for (call, (_, estimate)), ns in zip(self._estimates.items(), timed, strict=True):
+                self._calibration[call] = ns / estimate
         quotes: dict[Call, _Quote] = {}
         corrected: dict[Buffer, Layout] = {}
         nbytes: dict[Buffer, int] = {}
@@ -148,9 +154,8 @@ class Table:
             fake = (self._held(sizes(b.nbytes), b.layout.device) for b, _ in call.outputs)
             return _Quote(estimate, 0, tuple(fake), (), {})
         quote = self._measure(call, kernel, layouts)
-        if costs == "profile" and call not in self._calibration:
-            self._calibration[call] = measure.time_ns(kernel) / estimate
-        scale = self._calibration[call] if costs == "profile" else 1
+        self._estimates[call] = kernel, estimate
+        scale = self._calibration.get(call, 1) if costs == "profile" else 1
         return quote._replace(cost_ns=max(round(estimate * scale), 1))
 
     def _measure(

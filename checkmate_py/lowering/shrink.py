@@ -1,4 +1,4 @@
-"""Rewrites that make a step smaller or quicker and leave every bit of its results alone."""
+"""Rewrites that make a step smaller or quicker and leave the values of its results alone."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from .. import operators
-from ..ir import Buffer, Call, Output, Ref, Step, announce
+from ..ir import Buffer, Call, Layout, Output, Ref, Step, View, Write, announce
 from . import kernels
 
 aten = torch.ops.aten
@@ -18,6 +18,10 @@ _NORM_BACKWARDS = {
     aten.cudnn_batch_norm_backward.default: lambda args: True,
     aten.miopen_batch_norm_backward.default: lambda args: True,
 }
+_PADDINGS = {
+    aten.select_backward.default: aten.select.int,
+    aten.slice_backward.default: aten.slice.Tensor,
+}
 
 
 def shrink(step: Step) -> Step:
@@ -26,6 +30,7 @@ def shrink(step: Step) -> Step:
         _drop_clones,
         _clamp_backward_reads_result,
         _unpool_without_input,
+        _add_into_slices,
         _narrow_dropout_masks,
         drop_unused,
     ):
@@ -78,7 +83,10 @@ def _drop_clones(step: Step) -> Step:
 
     def rewrite(call: Call) -> list[Call]:
         call = call.reading(renamed)
-        if call.op is aten.clone.default and call.args[0].view is None:
+        copies = call.op is aten.clone.default or (
+            call.op is aten.pow.Tensor_Scalar and call.args[1] == 1
+        )
+        if copies and call.args[0].view is None:
             original, copy = call.args[0].buffer, call.outputs[0].buffer
             if (
                 original.source is None
@@ -128,6 +136,43 @@ def _unpool_without_input(step: Step) -> Step:
         return [replace(call, op=kernels.unpool, args=args)]
 
     return each_call(step, rewrite)
+
+
+def _add_into_slices(step: Step) -> Step:
+    """The gradient of a slice is padded with zeros and added to the whole. Add it to its slice."""
+    padded = {call.made[0]: call for call in step.backward if call.op in _PADDINGS}
+
+    def rewrite(call: Call) -> list[Call]:
+        if call.op is not aten.add.Tensor or call.kwargs or len(call.refs) != 2:
+            return [call]
+        total = call.made[0]
+        for whole, part in call.refs, call.refs[::-1]:
+            if (
+                part.buffer in padded
+                and part.view is whole.view is whole.buffer.source is None
+                and part.layout == whole.layout == total.layout
+                and whole.buffer.nbytes == total.nbytes
+                and padded[part.buffer].args[0].buffer is not whole.buffer
+            ):
+                padding = padded[part.buffer]
+                args = Ref(whole.buffer, _unpadded(padding, total.layout)), padding.args[0]
+                writes = (Write(whole.buffer, total),)
+                return [replace(call, op=aten.add_.Tensor, args=args, outputs=(), writes=writes)]
+        return [call]
+
+    return replace(step, backward=each_call(step, rewrite).backward)
+
+
+def _unpadded(padding: Call, whole: Layout) -> View:
+    """The part of `whole` that `padding` fills. Its layout is for pricing: no offset is set."""
+    gradient, _, axis, *place = padding.args
+    stride = list(whole.stride)
+    if padding.op is aten.select_backward.default:
+        del stride[axis]
+    else:
+        stride[axis] *= place[-1]
+    layout = whole._replace(shape=gradient.layout.shape, stride=tuple(stride))
+    return View(None, _PADDINGS[padding.op], (axis, *place), {}, None, layout)
 
 
 def _narrow_dropout_masks(step: Step) -> Step:

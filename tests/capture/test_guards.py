@@ -191,3 +191,22 @@ def test_a_branch_on_positions_is_asked_again_at_each_size():
         return [train_step(module, rows(count)) for count in (12, 11, 10, 6, 5, 13)]
 
     assert_like_eager(Branches(32, 32), (), use, "1GiB")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale_factor": 2},
+        {"scale_factor": (1.7, 0.6), "mode": "bilinear"},
+        {"size": 5, "mode": "bicubic", "align_corners": True},
+    ],
+)
+def test_resizing_leaves_sizes_free(options):
+    def use(module):
+        return [
+            train_step(module, torch.randn(side - 4, 2, side, side)) for side in (14, 13, 12, 9)
+        ]
+
+    module = nn.Sequential(nn.Conv2d(2, 2, 3), nn.Upsample(**options))
+    planned = assert_like_eager(module, (), use, "1GiB", tolerance=0)
+    assert len(runner_of(planned)._entries) == 2

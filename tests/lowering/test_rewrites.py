@@ -63,6 +63,17 @@ def test_an_operator_overwrites_an_input_that_dies():
     assert step_peak(planned, rows()) <= step_peak(module, rows())
 
 
+def test_the_gradient_of_a_slice_is_added_in_its_place():
+    class Slices(nn.Linear):
+        def forward(self, x):
+            h = super().forward(x)
+            return h[0] * h[-1] + h[1::2].sum(0) * h[:, -3:].square().sum() + h.sum(0)
+
+    plan = assert_like_eager(Slices(32, 32), (rows(),), budget="1GiB", tolerance=0).plan
+    names = [node.name for node in plan.graph_module.graph.nodes]
+    assert sum(name.startswith(("select_backward", "slice_backward")) for name in names) <= 1
+
+
 def cuda_calls(forward, *shapes):
     """What forward records on fake CUDA tensors, which need no GPU."""
     recorder = Recorder(Shapes(()))
