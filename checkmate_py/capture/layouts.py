@@ -46,7 +46,10 @@ def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
 
 
 def fake_result(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The fake grouped product, used by mixtures of experts, lacks the real one's float32."""
+    """Call `op` on fakes, going round two fake kernels. Resizing's backward would fix the sizes,
+    and the grouped product of a mixture of experts lacks the real one's float32."""
+    if op.__name__.startswith("upsample_") and op.__name__.endswith("_backward.default"):
+        return args[0].new_empty(args[2])
     if op is not torch.ops.aten._grouped_mm.default or args[0].dtype is torch.bfloat16:
         return op(*args, **kwargs)
     a, b = args[:2]

@@ -234,7 +234,8 @@ class Capture:
         for output, edge in zip(
             self.outcome.expected, self._edges(self.outcome.expected), strict=True
         ):
-            met, pending = {output}, [edge.node]
+            met = {output}
+            pending: list[Any] = [edge.node]
             while pending:
                 node = pending.pop()
                 if node in owners:
