@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import itertools
 import statistics
 import sys
 import time
@@ -14,6 +15,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 import checkmate_py
+from checkmate_py.runtime.module import runner_of
 
 from . import harness, measuring, models
 from .harness import Log, Row
@@ -37,13 +39,18 @@ def _tax_and_prediction(name: str, args: argparse.Namespace) -> Figures:
     modules["plain"] = checkmate_py.solve(module, _NO_LIMIT, example_inputs=inputs)
     if not args.quick:
         modules["half"] = checkmate_py.solve(module, "50%", example_inputs=inputs, time_limit=10)
-    best = _seconds(modules, inputs, 2 if args.quick else 9)
+    rounds = [_seconds(modules, inputs, 1) for _ in range(2 if args.quick else 15)]
+
+    def ratio(key: str, base: str) -> float:
+        """The median over rounds, which wavers less on a shared machine than a best time does."""
+        return statistics.median(each[key] / each[base] for each in rounds)
+
     peaks = [measuring.step_peak_bytes(modules[key], inputs, False) for key in ("plain", "eager")]
-    yield "step time with no reruns", best["plain"] / best["eager"], "of eager's"
+    yield "step time with no reruns", ratio("plain", "eager"), "of eager's"
     yield "peak with no reruns", peaks[0] / peaks[1], "of eager's"
     if not args.quick:
         yield "predicted overhead at half", 100 * modules["half"].plan.overhead, "%"
-        yield "measured overhead at half", 100 * (best["half"] / best["plain"] - 1), "%"
+        yield "measured overhead at half", 100 * (ratio("half", "plain") - 1), "%"
 
 
 def _dispatch(name: str, args: argparse.Namespace) -> Figures:
@@ -81,29 +88,39 @@ def _growth(step: Callable[[int], object], arguments: range) -> int:
 
 
 def _new_lengths(name: str, args: argparse.Namespace) -> Figures:
+    """Two planned modules meet each length in turn. The second finds the operators measured."""
     module = models.build(name, "tiny", args.device).module
-    longest = 12 if args.quick else 204
+    longest, budget = (12, "90%") if args.quick else (204, "50%")
     tokens = torch.randint(32, (16, longest), device=args.device)
-    planned = checkmate_py.solve(module, "90%" if args.quick else "50%", "anneal", costs="estimate")
-    extra = []
+    pair = [checkmate_py.solve(module, budget, "anneal", costs="estimate") for _ in range(2)]
 
-    def seconds(length: int) -> float:
-        inputs, start = (tokens[:, :length].contiguous(),), time.perf_counter()
-        planned(*inputs)
-        return time.perf_counter() - start
+    def extra_ms(planned: Any, length: int) -> float:
+        inputs = (tokens[:, :length].contiguous(),)
+        start = time.perf_counter()
+        runner_of(planned).prepare(inputs, {})  # type: ignore[union-attr]
+        seconds = time.perf_counter() - start
+        measuring.train_step(planned, inputs)
+        return 1000 * seconds
 
-    def step(length: int) -> None:
-        extra.append(seconds(length) - seconds(length))
-        measuring.train_step(planned, (tokens[:, :length].contiguous(),))
-
-    for length in (longest, longest - 1, longest - 2):
-        step(length)
-    extra.clear()
+    for planned, length in itertools.product(pair, (longest, longest - 1, longest - 2)):
+        extra_ms(planned, length)
     before, lengths = _resident_bytes(), range(longest - 3, 1, -1)
-    for length in lengths:
-        step(length)
-    yield "a new length, with its measuring (median)", 1000 * statistics.median(extra), "ms"
+    first, second = zip(*([extra_ms(each, n) for each in pair] for n in lengths), strict=True)
+    yield "a new length (median)", statistics.median(second), "ms"
+    yield "a new length, with its measuring (median)", statistics.median(first), "ms"
     yield f"resident growth over {len(lengths)} lengths", (_resident_bytes() - before) / MIB, "MiB"
+
+
+def _floor(name: str, args: argparse.Namespace) -> Figures:
+    module, inputs, _ = models.build(
+        name, "tiny" if args.quick else args.size or "suite", args.device
+    )
+    limit = 2 if args.quick else 30
+    planned = checkmate_py.solve(
+        module, "min", example_inputs=inputs, costs="estimate", time_limit=limit
+    )
+    lowest, eager = (measuring.step_peak_bytes(each, inputs, False) for each in (planned, module))
+    yield "lowest peak", lowest / eager, "of eager's"
 
 
 def _resident_bytes() -> int:
@@ -117,6 +134,7 @@ _CHECKS = {
     "call": (_per_call, ("4-layer MLP",)),
     "dispatch": (_dispatch, ("gpt2", "densenet121")),
     "lengths": (_new_lengths, ("gpt2",)),
+    "floor": (_floor, models.NAMES),
     "tax": (_tax_and_prediction, models.NAMES),
 }
 
@@ -124,7 +142,7 @@ _CHECKS = {
 def measure(args: argparse.Namespace, log: Log) -> None:
     for key in args.checks or _CHECKS:
         check, names = _CHECKS[key]
-        for name in names[:1] if args.quick else (key == "tax" and args.models) or names:
+        for name in names[:1] if args.quick else (names is models.NAMES and args.models) or names:
             with log.attempt(check=key, model=name):
                 for label, value, unit in check(name, args):
                     log.add(check=label, model=name, value=value, unit=unit)
