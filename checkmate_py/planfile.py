@@ -10,6 +10,7 @@ from typing import Any
 
 from .costs.table import Costs, Prices
 from .errors import InputError
+from .files import read_bounded
 from .solvers import Result
 
 FORMAT, VERSION = "checkmate_py plan", 1
@@ -70,13 +71,7 @@ def write(stored: StoredPlan, path: str | os.PathLike[str]) -> None:
 
 def read(path: str | os.PathLike[str]) -> StoredPlan:
     origin = f"the plan file {path}"
-    try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {origin}: {error.strerror}") from error
-    if len(content) > MAX_FILE_BYTES:
-        raise InputError(f"{origin} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    content = read_bounded(path, MAX_FILE_BYTES, origin)
     try:
         document = json.loads(content)
     except (ValueError, RecursionError):

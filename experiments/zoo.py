@@ -140,7 +140,6 @@ def _run(name: str, device: str, time_limit: float) -> Row:
     torch.manual_seed(0)
     module, inputs = _hugging_face(name) if name in HUGGING_FACE else _torchvision(name)
     module, inputs = module.to(device).train(), tuple(each.to(device) for each in inputs)
-    want = measuring.results(module, inputs)
     eager = measuring.step_peak_bytes(module, inputs, warm_up=False)
     solve: Any = partial(
         checkmate_py.solve, example_inputs=inputs, costs="estimate", time_limit=time_limit
@@ -151,7 +150,7 @@ def _run(name: str, device: str, time_limit: float) -> Row:
         return {"eager_peak_bytes": eager, "status": "refused", "error": str(error)}
     budget = max((eager + lowest) // 2, lowest)
     planned = solve(module, budget, "anneal")
-    got = measuring.results(planned, inputs)
+    want, got = measuring.results(module, inputs), measuring.results(planned, inputs)
     peak = measuring.step_peak_bytes(planned, inputs, warm_up=False)
     faults = measuring.differences(want, got)[:3] + ["over budget"] * (peak > budget)
     return {

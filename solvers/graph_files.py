@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from ..errors import InputError
+from ..files import read_bounded
 from .graphs import Graph, Link, Node, build, check_size
 
 MAX_FILE_BYTES = 2**28
@@ -22,13 +23,7 @@ def read_graph(path: str | os.PathLike[str]) -> Graph:
 
 
 def _load(path: str | os.PathLike[str]) -> Any:
-    try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read the file: {error.strerror}") from error
-    if len(content) > MAX_FILE_BYTES:
-        raise InputError(f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    content = read_bounded(path, MAX_FILE_BYTES)
     try:
         # Decimals keep every digit of a whole number that is written as 1.125899906842624e15.
         return json.loads(content, parse_float=Decimal, object_pairs_hook=_without_repeats)

@@ -78,7 +78,7 @@ def test_a_byte_order_mark_and_new_layout_are_harmless(plan, path):
 
 def test_a_file_past_the_limit_is_refused(path, monkeypatch):
     monkeypatch.setattr(planfile, "MAX_FILE_BYTES", 100)
-    with pytest.raises(CheckmateError, match="larger than the limit"):
+    with pytest.raises(CheckmateError, match="over the limit"):
         solve(mlp(), "70%", plan=path)
 
 

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import flop_registry
 
 from ..ir import Layout
+from ..lowering import kernels
 from .kernel import Kernel
 
 aten = torch.ops.aten
@@ -47,6 +49,8 @@ def flops(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> 
 
 def estimate_ns(kernel: Kernel, results: dict[tuple[int, ...], Layout]) -> int:
     """`results` holds what the call returns or writes, each by its place in the return value."""
+    if kernel.op is kernels.convolution_backward:
+        kernel = replace(kernel, op=aten.convolution_backward.default)
     machine = _MACHINES[kernel.device.type]
     name = kernel.op.__name__
     if "empty" in name:

@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import _torch
 
 CPU_RANDOM_STATE_BYTES = torch.default_generator.get_state().nbytes
+_WORTH_TWO_CALLS = 2**22
 
 
 def random_state(generator: torch.Generator) -> torch.Generator:
@@ -88,6 +89,16 @@ def unpool(
     result = gradient.new_empty_strided(shape, stride)
     backward = torch.ops.aten.max_pool2d_with_indices_backward.grad_input
     return backward(gradient, result, *window, indices, grad_input=result)
+
+
+def convolution_backward(gradient: Tensor, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """The weight's gradient and then the input's. Torch's order holds the input's gradient, which
+    is large, beside the workspace for the weight's."""
+    backward, (*shared, wanted) = torch.ops.aten.convolution_backward.default, arguments
+    if x.nbytes < _WORTH_TWO_CALLS:
+        return backward(gradient, x, *arguments)
+    _, weight, bias = backward(gradient, x, *shared, [False, *wanted[1:]])
+    return backward(gradient, x, *shared, [True, False, False])[0], weight, bias
 
 
 def lstm_layer(*args: Any) -> Any:

@@ -31,6 +31,7 @@ def shrink(step: Step) -> Step:
         _clamp_backward_reads_result,
         _unpool_without_input,
         _add_into_slices,
+        _split_convolution_backward,
         _narrow_dropout_masks,
         drop_unused,
     ):
@@ -173,6 +174,15 @@ def _unpadded(padding: Call, whole: Layout) -> View:
         stride[axis] *= place[-1]
     layout = whole._replace(shape=gradient.layout.shape, stride=tuple(stride))
     return View(None, _PADDINGS[padding.op], (axis, *place), {}, None, layout)
+
+
+def _split_convolution_backward(step: Step) -> Step:
+    def rewrite(call: Call) -> list[Call]:
+        if call.op is not aten.convolution_backward.default or call.device.type != "cpu":
+            return [call]
+        return [replace(call, op=kernels.convolution_backward) if all(call.args[-1][:2]) else call]
+
+    return each_call(step, rewrite)
 
 
 def _narrow_dropout_masks(step: Step) -> Step:

@@ -74,6 +74,12 @@ def test_the_gradient_of_a_slice_is_added_in_its_place():
     assert sum(name.startswith(("select_backward", "slice_backward")) for name in names) <= 1
 
 
+def test_a_large_convolutions_backward_goes_in_two_parts():
+    module, x = nn.Conv2d(32, 16, 3, padding=1), torch.randn(4, 32, 96, 96, requires_grad=True)
+    planned = assert_like_eager(module, (x,), budget="100%", tolerance=0)
+    assert step_peak(planned, x) < 0.9 * step_peak(module, x)
+
+
 def cuda_calls(forward, *shapes):
     """What forward records on fake CUDA tensors, which need no GPU."""
     recorder = Recorder(Shapes(()))
