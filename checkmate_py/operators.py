@@ -71,7 +71,9 @@ def default_generator(device: torch.device) -> torch.Generator:
     if device.type != "cuda":
         return torch.default_generator
     torch.cuda.init()
-    return torch.cuda.default_generators[device.index]
+    return torch.cuda.default_generators[
+        torch.cuda.current_device() if device.index is None else device.index
+    ]
 
 
 def repeats_exactly(call: Call) -> bool:

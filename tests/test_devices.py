@@ -122,3 +122,13 @@ def test_a_side_stream_and_the_last_device():
         stack.enter_context(torch.cuda.device(0))
         x = torch.randn(65536, 64, device=device)
         assert_same_steps(mlp(10, 64, extra=lambda: [nn.Dropout(0.3)]), x, budget="45%")
+
+
+@on_each
+def test_a_device_named_without_an_index(device):
+    class Noise(nn.Module):
+        def forward(self, x):
+            return x * torch.rand(x.shape, device=device)
+
+    x = torch.randn(1024 * scale(device), 64, device=device)
+    assert_same_steps(mlp(8, 64, extra=lambda: [Noise()]), x, budget="50%")

@@ -172,7 +172,12 @@ class Table:
         for place, (path, expected) in enumerate(layouts.items()):
             real, size = measured.outputs.get(path, (expected, 0))
             output_bytes.append(self._held(size, real.device))
-            if (real.shape, real.dtype) != (expected.shape, expected.dtype):
+            # Efficient attention's seed is on the host, though its fake is on the device.
+            if (real.shape, real.dtype, real.device) != (
+                expected.shape,
+                expected.dtype,
+                expected.device,
+            ):
                 corrected[place] = real
             elif 0 not in real.shape and (real.offset or not real.same_order(expected)):
                 restrided.append(place)
@@ -181,7 +186,7 @@ class Table:
 
 
 def _corrected_kernel(call: Call, corrected: dict[Buffer, Layout]) -> Kernel:
-    """The kernel of a call that reads a buffer whose fake had the wrong dtype or shape."""
+    """The kernel of a call that reads a buffer whose fake had the wrong shape, dtype or device."""
 
     def correct(leaf: object) -> object:
         if not isinstance(leaf, Ref) or leaf.buffer not in corrected:
