@@ -7,24 +7,36 @@ import sysconfig
 import types
 from functools import lru_cache
 
-_LIBRARIES = (
-    *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    "<frozen",
+import torch
+
+_LIBRARIES = tuple(
+    os.path.join(folder, "")
+    for folder in (
+        sysconfig.get_path("stdlib"),
+        os.path.dirname(os.path.dirname(__file__)),
+        *torch.__path__,
+    )
 )
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def is_users(value: type | types.ModuleType | types.CodeType) -> bool:
     """Whether it comes from outside the standard library and the installed packages."""
     if isinstance(value, types.CodeType):
-        return not value.co_filename.startswith(_LIBRARIES)
+        return _is_users_file(value.co_filename)
     name = value.__module__ if isinstance(value, type) else value.__name__
     top = str(name).partition(".")[0]
     if top in sys.stdlib_module_names:
         return False
     package = sys.modules.get(top)
     path = None if package is None else vars(package).get("__file__")
-    return not (path or "").startswith(_LIBRARIES)
+    return _is_users_file(path or "")
+
+
+@lru_cache(maxsize=1024)
+def _is_users_file(path: str) -> bool:
+    installed = not _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
+    return not (installed or path.startswith((*_LIBRARIES, "<frozen")))
 
 
 @lru_cache(maxsize=1024)

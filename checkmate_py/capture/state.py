@@ -71,7 +71,7 @@ class Watcher:
             self._copies[id(attributes)] = attributes, dict(attributes), owner
             self.guard.dicts.append(attributes)
             self.guard.elsewhere.entries.add(partial(type, module), f"the class of {owner}")
-            self._watch_namespace(type(module))
+            self._watch_namespace(type(module), _MAX_DEPTH)
             for registry in _torch.MODULE_REGISTRIES:
                 self._watch(attributes.get(registry), owner, _MAX_DEPTH)
         value = attributes.get(name, MISSING)
@@ -101,14 +101,14 @@ class Watcher:
             if name in vars(base):
                 break
 
-    def _watch_attribute(self, holder: Any, name: str) -> None:
+    def _watch_attribute(self, holder: Any, name: str, depth: int = _MAX_DEPTH) -> None:
         if (id(holder), name) not in self._seen and not name.startswith("__"):
             self._seen[id(holder), name] = holder
             label = f"{getattr(holder, '__name__', None) or type(holder).__name__}.{name}"
             read = partial(vars(holder).get, name, MISSING)
-            self._watch_variable(read, partial(_assign, holder, name), label, _MAX_DEPTH)
+            self._watch_variable(read, partial(_assign, holder, name), label, depth)
 
-    def _watch_namespace(self, value: Any) -> None:
+    def _watch_namespace(self, value: Any, depth: int) -> None:
         for holder in value.__mro__ if isinstance(value, type) else (value,):
             if (id(holder), None) not in self._seen and (
                 torch.is_tensor(holder) or is_users(holder)
@@ -116,7 +116,7 @@ class Watcher:
                 self._seen[id(holder), None] = holder
                 self._namespaces.append(holder)
                 for name in self._attribute_names & vars(holder).keys():
-                    self._watch_attribute(holder, name)
+                    self._watch_attribute(holder, name, depth)
 
     def _watch_entry(
         self, read: Callable[[], Any], label: str, depth: int, group: Watched | None = None
@@ -125,7 +125,7 @@ class Watcher:
         if isinstance(value, Tensor):
             self.slots.append(Probe(read, value, label))
             if vars(value):
-                self._watch_namespace(value)
+                self._watch_namespace(value, depth)
         elif type(value) is tuple and any(map(torch.is_tensor, value)):
             # A recurrent state: a new tuple of like tensors for each call.
             self.guard.elsewhere.summaries.add(partial(_length, read), label)
@@ -138,7 +138,12 @@ class Watcher:
     def _watch_variable(
         self, read: Callable[[], Any], write: Callable[[Any], None], label: str, depth: int
     ) -> None:
-        self._variables.append((Probe(read, read(), label), write))
+        value = read()
+        if isinstance(value, types.FunctionType) and str(value.__module__).startswith(
+            f"{__package__}."
+        ):
+            return  # one of the sandbox's own patches
+        self._variables.append((Probe(read, value, label), write))
         self._watch_entry(read, label, depth)
 
     def _watch(self, value: Any, label: str, depth: int) -> None:
@@ -189,15 +194,17 @@ class Watcher:
         elif isinstance(value, partial):
             self._watch((value.func, value.args, value.keywords), label, depth + 1)
         elif isinstance(value, (type, types.ModuleType)):
-            self._watch_namespace(value)
+            self._watch_namespace(value, depth)
         else:
             self._watch_object(value, label, depth)
 
     def _watch_object(self, value: Any, label: str, depth: int) -> None:
-        self._watch_namespace(type(value))
+        self._watch_namespace(type(value), depth)
         if isinstance(getattr(value, "__dict__", None), dict):
             self._watch(vars(value), label, depth + 1)
-        for base in filter(is_users, type(value).__mro__):
+        for base in (
+            each for each in type(value).__mro__ if "__slots__" in vars(each) and is_users(each)
+        ):
             for name, member in vars(base).items():
                 if isinstance(member, types.MemberDescriptorType):  # one of its __slots__
                     read, write = (
@@ -216,7 +223,7 @@ class Watcher:
         self._attribute_names |= new_names
         for holder in list(self._namespaces):
             for name in new_names & vars(holder).keys():
-                self._watch_attribute(holder, name)
+                self._watch_attribute(holder, name, depth)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             write = partial(setattr, cell, "cell_contents")
             self._watch_variable(partial(_contents, cell), write, name, depth)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from checkmate_py import UnsupportedError
+from checkmate_py.capture.code import is_users
 from checkmate_py.runtime.module import runner_of
 from tests.support import assert_like_eager, mlp, rows, solve, train_step
 
@@ -169,3 +170,9 @@ def test_a_refusal_inside_torchs_own_layer_names_its_switch():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 32, batch_first=True), 1)
     with pytest.raises(UnsupportedError, match="is_causal"):
         solve(encoder, "90%", torch.randn(2, 8, 32), torch.zeros(8, 8))
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "dist-packages"])
+def test_a_package_in_any_environment_is_not_the_users_code(folder):
+    assert not is_users(compile("", f"/elsewhere/{folder}/library/layers.py", "exec"))
+    assert is_users(compile("", "/elsewhere/project/layers.py", "exec"))

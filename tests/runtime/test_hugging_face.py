@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from checkmate_py.capture import code
+from checkmate_py.runtime.module import runner_of
 from tests.support import differences, recomputed, snapshot, solve, step_peak
 
 transformers = pytest.importorskip("transformers")
@@ -93,3 +95,14 @@ def test_a_model_takes_eagers_path_and_builds_no_dense_mask():
 
     module, tokens = Loss(), torch.randint(64, (4, 256))
     assert step_peak(solve(module, "1GiB", tokens), tokens) <= step_peak(module, tokens)
+
+
+def test_a_large_code_base_of_the_users_own_can_be_watched(monkeypatch):
+    """As if Transformers were installed from a checkout."""
+    plain = code._is_users_file
+    monkeypatch.setattr(code, "_is_users_file", lambda path: "transformers" in path or plain(path))
+    tokens = torch.randint(64, (8, 64))
+    planned = solve(llama(), "60%")
+    for _ in range(3):
+        planned(tokens, labels=tokens).loss.backward()
+    assert recomputed(planned.plan) and len(runner_of(planned)._entries) == 1
