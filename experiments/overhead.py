@@ -32,14 +32,15 @@ def _seconds(modules: dict[str, Any], inputs: Any, rounds: int) -> dict[str, flo
 
 
 def _tax_and_prediction(name: str, args: argparse.Namespace) -> Figures:
-    module, inputs, _ = models.build(
-        name, "tiny" if args.quick else args.size or "suite", args.device
-    )
+    workload = models.build(name, "tiny" if args.quick else args.size or "suite", args.device)
+    module, inputs, _ = workload
     modules: dict[str, Any] = {"eager": module}
     modules["plain"] = checkmate_py.solve(module, _NO_LIMIT, example_inputs=inputs)
     if not args.quick:
-        modules["half"] = checkmate_py.solve(module, "50%", example_inputs=inputs, time_limit=10)
-    rounds = [_seconds(modules, inputs, 1) for _ in range(2 if args.quick else 15)]
+        modules["by hand"] = models.with_block_checkpoints(workload).module
+        budget = measuring.step_peak_bytes(modules["by hand"], inputs, False)
+        modules["ours"] = checkmate_py.solve(module, budget, example_inputs=inputs, time_limit=10)
+    rounds = [_seconds(modules, inputs, 1) for _ in range(2 if args.quick else 11)]
 
     def ratio(key: str, base: str) -> float:
         """The median over rounds, which wavers less on a shared machine than a best time does."""
@@ -49,8 +50,9 @@ def _tax_and_prediction(name: str, args: argparse.Namespace) -> Figures:
     yield "step time with no reruns", ratio("plain", "eager"), "of eager's"
     yield "peak with no reruns", peaks[0] / peaks[1], "of eager's"
     if not args.quick:
-        yield "predicted overhead at half", 100 * modules["half"].plan.overhead, "%"
-        yield "measured overhead at half", 100 * (ratio("half", "plain") - 1), "%"
+        yield "step time at checkpointing's peak", ratio("ours", "by hand"), "of checkpointing's"
+        yield "predicted overhead there", 100 * modules["ours"].plan.overhead, "%"
+        yield "measured overhead there", 100 * (ratio("ours", "plain") - 1), "%"
 
 
 def _dispatch(name: str, args: argparse.Namespace) -> Figures:

@@ -60,6 +60,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.refused: UnsupportedError | None = None
         self.reads_offsets = False
         self.abstract = False
+        self.python_products = False  # whether to trace the Python forms of matrix products
         self._stand_ins: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
         self._storages: dict[int, Buffer] = {}
         self._places: dict[int, tuple[Tensor, _Place]] = {}

@@ -35,6 +35,17 @@ _LRU_CACHE: Any = type(functools.cache(print))
 _BUSY_CACHES = ("torch.", "sympy.", "checkmate_py.", "typing")  # these hold no user's tensors
 _NOT_DATA = (type, types.FunctionType, types.ModuleType, nn.Module)
 
+# Older torch fixes sizes in the C++ forms of these. Not every Python form is faithful: those of
+# the RNNs lose their dropout.
+_PRODUCTS = {
+    Tensor.__matmul__,
+    Tensor.matmul,
+    torch.matmul,
+    nn.functional.linear,
+    nn.functional.multi_head_attention_forward,
+    nn.functional.scaled_dot_product_attention,
+}
+
 _READS_VALUES = "Python reads a tensor's values"
 _REFUSED = {
     Tensor.__array__: _READS_VALUES,
@@ -119,6 +130,9 @@ class _Substitution(TorchFunctionMode):
         args, kwargs = _substituted(self.recorder, args, kwargs or {})
         if func is nn.functional.interpolate and self.recorder.shapes.symbols:
             func = resizing.interpolate
+        if self.recorder.python_products and func in _PRODUCTS:
+            with _torch.enable_python_dispatcher():
+                return func(*args, **kwargs)
         return func(*args, **kwargs)
 
 

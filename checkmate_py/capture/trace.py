@@ -45,10 +45,16 @@ def capture(module: nn.Module, invocation: Invocation, earlier: Shapes | None = 
     shapes = partial(Shapes, invocation.geometry, earlier)
     if not shapes().symbols:
         return _capture(module, invocation, shapes)
-    try:
-        return _capture(module, invocation, shapes)
-    except CheckmateError as error:  # a fault of the module's own is raised again below
-        logging.getLogger("checkmate_py").info("each size is captured apart: %s", error)
+    found = []
+    for python_products in False, True:
+        try:
+            found.append(_capture(module, invocation, shapes, python_products=python_products))
+        except CheckmateError as error:  # a fault of the module's own is raised again below
+            logging.getLogger("checkmate_py").info("cannot capture at free sizes: %s", error)
+        if found and found[-1].shapes.fixed == shapes().fixed:
+            break
+    if found:
+        return min(found, key=lambda each: len(each.shapes.fixed))
     return _capture(module, invocation, partial(shapes, all_fixed=True))
 
 
@@ -91,12 +97,14 @@ class Capture:
         module: nn.Module,
         invocation: Invocation,
         shapes: Shapes,
+        python_products: bool = False,
         fake_parameters: bool = False,
         copied_inputs: frozenset[int] = frozenset(),
     ) -> None:
         self.shapes, self._fake_parameters = shapes, fake_parameters
         self._module = weakref.ref(module)
         self._recorder = recorder = Recorder(shapes)
+        recorder.python_products = python_products
         self._marked: set[Buffer] = set()
         self._steps: dict[tuple[int, ...], Step] = {}
         watcher = Watcher(module, recorder.randomness.watch)

@@ -180,7 +180,10 @@ def _split_convolution_backward(step: Step) -> Step:
     def rewrite(call: Call) -> list[Call]:
         if call.op is not aten.convolution_backward.default or call.device.type != "cpu":
             return [call]
-        return [replace(call, op=kernels.convolution_backward) if all(call.args[-1][:2]) else call]
+        groups, wanted = call.args[-2:]
+        # Pointwise and grouped ones measured no lower for it.
+        gains = all(wanted[:2]) and groups == 1 and set(call.args[2].layout.shape[2:]) != {1}
+        return [replace(call, op=kernels.convolution_backward) if gains else call]
 
     return each_call(step, rewrite)
 
