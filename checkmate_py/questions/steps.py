@@ -6,30 +6,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import progress
 from ..capture.guard import Invocation, volatile_sources
-from ..capture.refusal import refusal
 from ..capture.shapes import Sizes
-from ..capture.trace import capture
 from ..planner import Options, Priced, search
 from ..prepared import Prepared
-from ..runtime.runner import NothingToDifferentiateError
+from ..runtime.runner import capture_call
 from ..solvers import Result
 
 
 def prepare(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Prepared, Sizes]:
-    """Capture one call as `solve` does, so that `solve` accepts its plans. No kernel runs."""
-    progress.report("capturing the step")
+    """Capture one call as `solve` does, so that `solve` accepts its plans."""
     with torch.inference_mode(False):
-        invocation = Invocation.of(args, kwargs)
-        captured = capture(module, invocation)
-        if not captured.receivers:
-            raise NothingToDifferentiateError
-        sources = captured.guard.sources(invocation)
-        if isinstance(sources, str):
-            raise refusal(f"{sources} changed while the step was captured", "Call it again.")
+        captured, sources = capture_call(module, Invocation.of(args, kwargs))
         step = captured.step(captured.outcome.expected)
         volatile = volatile_sources(sources, captured.written)
         return Prepared(step, volatile, captured.abstract), Sizes()

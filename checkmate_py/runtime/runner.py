@@ -73,6 +73,20 @@ def _put(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
         del cache[next(iter(cache))]
 
 
+def capture_call(
+    module: nn.Module, invocation: Invocation, earlier: Shapes | None = None, first: bool = True
+) -> tuple[Capture, list[Tensor]]:
+    """The capture, and its sources for this call. A `first` call must have a backward."""
+    progress.report("capturing the step")
+    captured = capture(module, invocation, earlier)
+    if first and not captured.receivers:
+        raise NothingToDifferentiateError
+    sources = captured.guard.sources(invocation)
+    if isinstance(sources, str):
+        raise refusal(f"{sources} changed while the step was captured", "Call it again.")
+    return captured, sources
+
+
 class Runner:
     def __init__(self, module: nn.Module, planner: Planner) -> None:
         self.module, self.planner = module, planner
@@ -140,13 +154,7 @@ class Runner:
     def _capture(self, invocation: Invocation, miss: _Miss) -> _Match:
         change, earlier = miss
         with progress.shown():
-            progress.report("capturing the step")
-            captured = capture(self.module, invocation, earlier)
-            if not captured.receivers and self.plan is None:
-                raise NothingToDifferentiateError
-            sources = captured.guard.sources(invocation)
-            if isinstance(sources, str):
-                raise refusal(f"{sources} changed while the step was captured", "Call it again.")
+            captured, sources = capture_call(self.module, invocation, earlier, self.plan is None)
             entry = _Entry(captured, captured.outcome.expected)
             if captured.receivers:
                 volatile = volatile_sources(sources, captured.written)

@@ -6,6 +6,7 @@ from torch import nn
 
 import checkmate_py
 from checkmate_py.questions import steps, tradeoff
+from checkmate_py.runtime import runner
 from tests import support
 
 QUICK = {"solver": "anneal", "costs": "estimate", "time_limit": 20}
@@ -43,8 +44,8 @@ def test_each_point_runs_within_its_peak_with_eagers_results(plans):
 
 def test_it_captures_once_and_starts_each_search_from_a_neighbour(monkeypatch):
     model, calls, hints = support.mlp(), [], []
-    capture, search = steps.capture, steps.search
-    monkeypatch.setattr(steps, "capture", lambda *args: calls.append(1) or capture(*args))
+    capture, search = runner.capture, steps.search
+    monkeypatch.setattr(runner, "capture", lambda *args: calls.append(1) or capture(*args))
     monkeypatch.setattr(steps, "search", lambda *args: hints.append(args[3]) or search(*args))
     state = torch.get_rng_state()
     checkmate_py.frontier(model, support.rows(), points=4, **QUICK)
