@@ -1,0 +1,65 @@
+"""What users stored with each release still opens, and trains to eager's bits within its budget."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import checkmate_py
+from checkmate_py import solvers
+from tests.released.models import BUDGET, OPTIONS, batch, network
+from tests.support import differences, recomputed, snapshot, step_peak, train_step
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/plan.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+def stored_budget(release):
+    return json.loads((release / "plan.json").read_text())["budget_bytes"]
+
+
+def assert_trains_like_eager(module, budget):
+    plain = network()
+    plain.load_state_dict(module.state_dict())
+    seen = []
+    for each in plain, module:
+        torch.manual_seed(1)
+        seen.append(snapshot(each, train_step(each, batch())))
+    assert differences(*seen, tolerance=0) == []
+    assert step_peak(module, batch()) <= budget
+
+
+def test_a_plan_file(release, monkeypatch):
+    monkeypatch.delattr(solvers, "solve")
+    planned = checkmate_py.solve(network(), BUDGET, plan=release / "plan.json", **OPTIONS)
+    assert_trains_like_eager(planned, stored_budget(release))
+    assert recomputed(planned.plan)
+
+
+@pytest.mark.parametrize("name", ["planned.pt", "unused-plan.pt"])
+def test_a_pickled_module_needs_no_search(release, name, monkeypatch):
+    monkeypatch.delattr(solvers, "solve")
+    planned = torch.load(release / name, weights_only=False)
+    assert_trains_like_eager(planned, stored_budget(release))
+    assert planned.plan.budget_bytes == stored_budget(release)
+
+
+@pytest.mark.filterwarnings("error:checkmate_py")
+def test_a_cache_folder_loses_nothing(release, tmp_path):
+    cache = shutil.copytree(release / "cache", tmp_path / "cache")
+    before = {path: path.read_bytes() for path in cache.iterdir()}
+    planned = checkmate_py.solve(network(), BUDGET, cache_dir=cache, **OPTIONS)
+    planned(batch())
+    assert_trains_like_eager(planned, planned.plan.budget_bytes)
+    assert before and {path: path.read_bytes() for path in before} == before
+
+
+def test_a_pickled_module_with_regions(release):
+    applied = torch.load(release / "regions.pt", weights_only=False)
+    assert_trains_like_eager(applied, 0.7 * step_peak(network(), batch()))
