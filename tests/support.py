@@ -40,18 +40,25 @@ def snapshot(module, returned, inputs=()):
 
 
 def differences(want, got, tolerance=1e-5):
-    """The names whose values differ, relative to each tensor's largest magnitude."""
+    """The names whose values differ, relative to each tensor's largest magnitude.
+
+    At tolerance 0 the bits must be equal.
+    """
 
     def same(a, b):
         if not (torch.is_tensor(a) and torch.is_tensor(b)):
             return type(a) is type(b) and a == b
         if a.shape != b.shape or a.dtype != b.dtype:
             return False
-        if not a.is_floating_point() or not a.numel():
-            return torch.equal(a, b)
+        if not tolerance or not a.is_floating_point() or not a.numel():
+            return torch.equal(_bits(a), _bits(b))
         return bool((a - b).abs().max() <= tolerance * a.abs().max() + 1e-8)
 
     return [name for name in want | got if not same(want.get(name, ...), got.get(name, ...))]
+
+
+def _bits(tensor):
+    return tensor.new_empty(tensor.numel()).copy_(tensor.flatten()).view(torch.uint8)
 
 
 def train_step(module, *args, **kwargs):
