@@ -5,6 +5,14 @@ DEVICE ?= cuda
 PY ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PY)),.venv/.installed)
 
+# A rented card often has no network, so gpu-check takes PYTHON as it is if nothing is missing.
+NEEDED := torch torchvision transformers ortools pulp networkx numpy scipy numba sympy pytest
+HAS_ALL := import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))
+ifneq ($(and $(SETUP),$(filter gpu-check,$(MAKECMDGOALS))),)
+READY_PY := $(shell for each in $(PY) $(PYTHON); do \
+	$$each -c '$(HAS_ALL)' $(NEEDED) 2>/dev/null && echo $$each && break; done)
+endif
+
 .PHONY: demo test lint gpu-check
 
 demo: $(SETUP)
@@ -12,14 +20,15 @@ demo: $(SETUP)
 
 test: $(SETUP)
 	$(PY) -m pytest -q
+	$(PY) -m tests.cuda_stub.suite
 
 lint: $(SETUP)
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
 
-gpu-check: $(SETUP)
-	$(PY) -m experiments.gpu_check --device $(DEVICE)
+gpu-check: $(if $(READY_PY),,$(SETUP))
+	$(or $(READY_PY),$(PY)) -m experiments.gpu_check --device $(DEVICE)
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

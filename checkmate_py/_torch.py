@@ -4,10 +4,12 @@ import contextlib
 import operator
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
+import torch._functorch.config
 import torch.utils.checkpoint
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch._dispatch.python import enable_python_dispatcher
@@ -67,6 +69,12 @@ def running_node_number() -> int | None:
 
 def pose_as_parameter(fake: torch.Tensor) -> None:
     fake._is_param = True  # type: ignore[attr-defined]
+
+
+def copy_lazy_signs(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Make `target` a conjugated or negated view of its storage, if `source` is one."""
+    torch._C._set_conj(target, source.is_conj())
+    torch._C._set_neg(target, source.is_neg())
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
@@ -139,19 +147,129 @@ def global_module_hooks() -> list[Any]:
     return [hook for name in MODULE_HOOKS for hook in getattr(module, f"_global{name}").values()]
 
 
-def kernel_switches() -> tuple[Any, ...]:
-    """The global settings that choose between kernels."""
+Switch = tuple[Callable[[], Any], Callable[[Any], None]]
+
+
+def _switch(name: str) -> Switch:
+    write = getattr(torch._C, f"_set_{name}")
+    return (
+        getattr(torch._C, f"_get_{name}"),
+        lambda value: write(*value) if isinstance(value, tuple) else write(value),
+    )
+
+
+def _older_switch(name: str) -> Switch:
+    """The older interface to TF32 raises where the newer one has set what it cannot express."""
+    read, write = _switch(name)
+
+    def read_if_expressible() -> Any:
+        try:
+            return read()
+        except RuntimeError:
+            return None
+
+    return read_if_expressible, lambda value: None if value is None else write(value)
+
+
+def _precision_switch(backend: str, op: str) -> Switch:
+    read = partial(torch._C._get_fp32_precision_getter, backend, op)
+
+    def write(value: str) -> None:
+        torch._C._set_fp32_precision_setter(backend, op, "none")  # inherit it, if that will do
+        if read() != value:
+            torch._C._set_fp32_precision_setter(backend, op, value)
+
+    return read, write
+
+
+# What a kernel consults as it runs. Setting one can set those after it, so the order matters.
+KERNEL_SWITCHES: tuple[Switch, ...] = (
+    (
+        lambda: (
+            torch._C._get_deterministic_algorithms(),
+            torch._C._get_deterministic_algorithms_warn_only(),
+        ),
+        lambda value: torch._C._set_deterministic_algorithms(value[0], warn_only=value[1]),
+    ),
+    *map(_switch, ("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled")),
+    *map(_switch, ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")),
+    _switch("cublas_allow_bf16_reduced_precision_reduction"),
+    _switch("cublas_allow_fp16_reduced_precision_reduction"),
+    _switch("cublas_allow_fp16_accumulation"),
+    *map(_older_switch, ("float32_matmul_precision", "cudnn_allow_tf32")),
+    _precision_switch("generic", "all"),
+    *(
+        _precision_switch(backend, op)
+        for backend in ("cuda", "mkldnn")
+        for op in ("all", "matmul", "conv", "rnn")
+    ),
+)
+
+
+def attention_switches() -> tuple[Any, ...]:
+    """The settings that choose which operators `scaled_dot_product_attention` turns into."""
     core = torch._C
     return (
-        core._get_deterministic_algorithms(),
-        core._get_mkldnn_enabled(),
-        core._get_cudnn_enabled(),
-        core._get_cudnn_benchmark(),
-        core._get_cudnn_deterministic(),
         core._get_flash_sdp_enabled(),
         core._get_mem_efficient_sdp_enabled(),
         core._get_math_sdp_enabled(),
         core._get_cudnn_sdp_enabled(),
+        core._get_math_sdp_allow_fp16_bf16_reduction(),
+        core._get_sdp_priority_order(),
+    )
+
+
+def choose_attention(query: torch.Tensor) -> None:
+    """The first choice of an attention back end on a card sets the order of preference."""
+    torch._fused_sdp_choice(query, query, query)
+
+
+def allocator_settings() -> dict[str, Any]:
+    return torch.cuda.memory._snapshot()["allocator_settings"]
+
+
+def allocator_segments() -> list[dict[str, Any]]:
+    return torch.cuda.memory._snapshot()["segments"]
+
+
+# A quick way to notice new settings, which torch 2.11 lacks.
+allocator_settings_text: Callable[[], str] = getattr(
+    torch._C, "_accelerator_getAllocatorSettings", str
+)
+
+
+def fake_mode_without_addresses(shape_env: ShapeEnv | None) -> FakeTensorMode:
+    """Its tensors raise when native code asks for their address, and do not give it a null one."""
+    with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        return FakeTensorMode(allow_non_fake_inputs=True, shape_env=shape_env)
+
+
+def run_composite(op: Any, *args: Any) -> Any:
+    """Run the C++ body of an operator made of others, so that a dispatch mode sees those."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
+
+
+def flatten_rnn_weights(weights: list[torch.Tensor], *description: Any) -> None:
+    """Move `weights` into one new storage, in the order that cuDNN reads."""
+    torch._cudnn_rnn_flatten_weight(weights, *description)
+
+
+@contextlib.contextmanager
+def autograd_on() -> Iterator[None]:
+    """Undo whatever has switched autograd off for this thread, `below_autograd` included."""
+    keys = torch._C.DispatchKey
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        for key in keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView:
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+def bare_backward(output: torch.Tensor) -> None:
+    """`output.backward()`, handing autograd's threads no Python object to release."""
+    torch.autograd.Variable._execution_engine.run_backward(
+        (output,), (torch.empty_like(output),), False, False, (), True, True
     )
 
 

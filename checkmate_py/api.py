@@ -9,13 +9,15 @@ import torch
 from torch import nn
 
 from . import planfile
-from .budget import parse_budget
+from .budget import Budget, parse_budget
 from .capture import examples
 from .capture.trace import check_module
+from .costs import optimizer as optimizers
 from .costs.table import Costs
 from .errors import InputError
 from .plan import Plan
 from .planner import Options, Planner
+from .runtime.cards import warm_up_for
 from .runtime.module import runner_of, wrap
 from .runtime.runner import NothingToDifferentiateError
 
@@ -24,7 +26,7 @@ M = TypeVar("M", bound=nn.Module)
 
 def solve(
     module: M,
-    budget: int | float | str,
+    budget: int | float | str | Budget,
     solver: str = "cpsat",
     *,
     example_inputs: Any = None,
@@ -34,6 +36,7 @@ def solve(
     seed: int = 0,
     plan: Plan | str | os.PathLike[str] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> M:
     """Return `module` with a training step that stays within `budget`.
 
@@ -46,6 +49,7 @@ def solve(
         budget: Bytes (`2**30`), a size ("6GiB"), a share of eager's peak ("50%", 0.5), or "min".
             It counts all that one forward and backward allocate, new gradients included, but not
             weights, inputs or optimizer state. A share becomes bytes at the first plan.
+            "auto" is what the device has free, less what the rest of training will take.
         solver: "cpsat", "cbc", "lp_rounding", "chen_sqrt", "chen_greedy", "anneal" or "marks".
         example_inputs: The arguments of one call, as a tuple or a lone tensor. With no examples,
             the plan is made from the graph's own shapes, or else on the first call.
@@ -55,6 +59,7 @@ def solve(
         seed: For the search.
         plan: A `Plan`, or the path of a saved one, to use with no profiling and no search.
         cache_dir: A folder in which plans are saved and looked for. Ranks may share it.
+        optimizer: The one that "auto" leaves room for; by default, Adam. It is only read.
 
     Raises:
         BudgetError: No plan within the budget was found.
@@ -64,7 +69,10 @@ def solve(
     module = plain_module(module)
     wanted = parse_budget(budget)
     options = Options(solver, costs, time_limit, seed, _folder(cache_dir))
-    planned = wrap(module, Planner(wanted, options, _stored(plan)))
+    warm_up_for(module)
+    planner = Planner(wanted, options, _stored(plan))
+    planner.optimizer = optimizer_needs(optimizer, wanted)
+    planned = wrap(module, planner)
     runner = runner_of(planned)
     assert runner is not None
     if example_inputs is not None or example_kwargs is not None:
@@ -102,6 +110,11 @@ def example_call(inputs: Any, keywords: Any = None) -> tuple[tuple[Any, ...], di
     if not isinstance(keywords, Mapping | None):
         raise InputError(f"example_kwargs cannot be a {type(keywords).__name__}: give a dict")
     return tuple(inputs or ()), dict(keywords or {})
+
+
+def optimizer_needs(optimizer: object, budget: Budget) -> optimizers.Needs | None:
+    """Only an "auto" budget depends on the optimizer."""
+    return optimizers.of(optimizer) if optimizer is not None and budget.auto else None
 
 
 def _stored(plan: object) -> planfile.StoredPlan | None:

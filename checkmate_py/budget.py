@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Literal
 
@@ -11,7 +11,7 @@ from .errors import InputError
 
 _ACCEPTED = (
     'give bytes (2**30, 6e9), a size ("6GiB", "500 MB", "800 B"),'
-    ' a share of the unplanned peak ("50%", 0.5), or "min"'
+    ' a share of the unplanned peak ("50%", 0.5), "min" or "auto"'
 )
 _UNITS = {"b": 1} | {
     prefix + suffix: base**power
@@ -24,19 +24,42 @@ _LARGEST_AMBIGUOUS = 100  # from 1 to here, a bare number could be bytes, a shar
 
 @dataclass(frozen=True)
 class Budget:
-    """An absolute size, a share of the unplanned peak, or with neither the lowest peak found."""
+    """An absolute size, a share of the unplanned peak, or with neither the lowest peak found.
+
+    An `auto` budget is what the device has free, or what a `card` of so many bytes would have.
+    `unit` is the one that the size was written in.
+    """
 
     size: int | None = None
     share: Fraction | None = None
+    auto: bool = False
+    card: int | None = None
+    unit: str = field(default="", compare=False, repr=False)
 
     def resolve(self, baseline_peak: int) -> int | Literal["min"]:
+        if self.auto:
+            raise InputError('the budget "auto" is for solve and max_batch_size: give a size here')
         if self.share is not None:
             return math.floor(self.share * baseline_peak)
         return "min" if self.size is None else self.size
 
+    def enough_for(self, peak: int, baseline_peak: int) -> str:
+        """A budget just large enough for `peak`, written as this one was."""
+        if self.share is not None:
+            one, unit = Fraction(max(baseline_peak, 1), 100), "%"
+        else:
+            unit = self.unit or "b"
+            one, unit = Fraction(_UNITS[unit]), f" {unit.upper().replace('I', 'i')}"
+        places = 0 if one == 1 else max(2 - math.floor(math.log10(max(peak, 1) / one)), 0)
+        return f"{math.ceil(peak / one * 10**places) / 10**places:.{places}f}{unit}"
+
 
 def parse_budget(value: object, *, bare_integers: bool = False) -> Budget:
     """Read `value`. With `bare_integers`, a whole number is a size however small it is."""
+    if isinstance(value, Budget):
+        return value
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return Budget(auto=True)
     number, unit = _split(value)
     if number is None:
         return Budget()
@@ -47,7 +70,7 @@ def parse_budget(value: object, *, bare_integers: bool = False) -> Budget:
     if unit:
         if number * _UNITS[unit] < 1:
             raise InputError(f"the budget {value!r} is less than one byte: {_ACCEPTED}")
-        return Budget(size=math.floor(number * _UNITS[unit]))
+        return Budget(size=math.floor(number * _UNITS[unit]), unit=unit)
     if number < 1:
         return Budget(share=number)
     if number <= _LARGEST_AMBIGUOUS and not (bare_integers and number.denominator == 1):

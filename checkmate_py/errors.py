@@ -22,6 +22,8 @@ class BudgetError(CheckmateError):
     whether no schedule of Checkmate's form can fit, or the search merely did not reach one.
     """
 
+    schedule: tuple[int, ...] | None = None  # the one with the smallest peak, from a solver
+
     def __init__(self, message: str, smallest_found: int, proved_impossible: bool = False) -> None:
         super().__init__(message)
         self.smallest_found = smallest_found

@@ -107,7 +107,8 @@ class Call:
 
     `twin` returns a new tensor if the call writes in place, and the other way round.
     `first` runs in its place the first time, and makes more. A call that `repeats` another is the
-    rerun that a `region` label asks for.
+    rerun that a `region` label asks for. `switches` are torch's global settings for the call, if
+    forward had changed them.
     """
 
     op: Any
@@ -121,6 +122,7 @@ class Call:
     twin: Twin | None = None
     first: Call | None = None
     repeats: Call | None = None
+    switches: tuple[Any, ...] | None = None
 
     @cached_property
     def refs(self) -> tuple[Ref, ...]:
@@ -169,6 +171,7 @@ class Step:
     The first `differentiable` of `outputs` require grad. `tangents` maps an output to the buffer
     of its incoming gradient, and `gradients` maps a source to the gradient that it receives.
     `marked` are the buffers that the user wants kept. The first `inputs` sources are arguments.
+    Forward ends with the `held` calls' results in hand, in case it must be run a second time.
     """
 
     sources: tuple[Buffer, ...]
@@ -181,12 +184,14 @@ class Step:
     gradients: dict[int, Ref]
     marked: frozenset[Buffer] = frozenset()
     inputs: int = 0
+    held: tuple[Call, ...] = ()
 
     @cached_property
     def calls(self) -> tuple[Call, ...]:
         """Forward, then a boundary that trades the outputs for their gradients, then backward."""
         tangents = tuple(Output(buffer) for buffer in self.tangents.values())
-        turn = Call(boundary, self.outputs, outputs=tangents, rerunnable=False)
+        held = (Ref(buffer) for call in self.held for buffer in call.made)
+        turn = Call(boundary, (*self.outputs, *held), outputs=tangents, rerunnable=False)
         return (*self.forward, turn, *self.backward)
 
     @cached_property

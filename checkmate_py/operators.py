@@ -1,5 +1,7 @@
 """What we know about torch's operators beyond their schemas."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,12 +61,61 @@ def is_random(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return seeded and argument(op, args, kwargs, "dropout_p") != 0
 
 
+def may_draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A custom operator need not say that it is random."""
+    return is_random(op, args, kwargs) or not declares_its_writes(op)
+
+
+def declares_its_writes(op: Any) -> bool:
+    """Whether we know all that the operator changes."""
+    if not isinstance(op, _torch.OpOverload):
+        return True
+    return op.namespace in _PURE_NAMESPACES and op.__name__.partition(".")[0] not in _STATEFUL
+
+
 def generator_of(call: Call) -> torch.Generator | None:
     """The generator that `call` draws from, if it draws."""
-    if not is_random(call.op, call.args, call.kwargs):
-        return None
+    return generator_for(call) if is_random(call.op, call.args, call.kwargs) else None
+
+
+def generator_for(call: Call) -> torch.Generator:
     given = (leaf for leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, torch.Generator))
     return next(given, None) or default_generator(call.device)
+
+
+@functools.cache
+def steered(op: Any) -> Callable[..., Any] | None:
+    """A random operator as a function of a generator and then its own arguments.
+
+    None if it can draw only from the shared generator, as fused attention's dropout does.
+    """
+    if op is kernels.draw_mask:
+        return lambda generator, *args: op(*args, generator=generator)
+    if op is aten.native_dropout.default:
+        return kernels.dropout
+    if not (isinstance(op, _torch.OpOverload) and declares_its_writes(op)):
+        return None
+    if torch.Tag.nondeterministic_seeded not in op.tags or op is aten.rrelu_with_noise_.default:
+        return None  # the latter reads what it writes, so it could not be drawn a second time
+
+    def names(overload: Any) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in _torch.schema(overload).arguments]
+
+    wanted = [each for each in names(op) if each[0] != "generator"]
+    for form in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
+        declared = names(form)
+        place = next((i for i, each in enumerate(declared) if each[0] == "generator"), None)
+        if place is not None and declared[:place] + declared[place + 1 :] == wanted:
+            return functools.partial(_with_generator, form, place)
+    return None
+
+
+def _with_generator(
+    op: Any, place: int, generator: torch.Generator, /, *args: Any, **kwargs: Any
+) -> Any:
+    if place < len(args):
+        return op(*args[:place], generator, *args[place + 1 :], **kwargs)
+    return op(*args, **kwargs | {"generator": generator})
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -81,7 +132,7 @@ def repeats_exactly(call: Call) -> bool:
     op = call.op
     if not isinstance(op, _torch.OpOverload):
         return True
-    if op.namespace not in _PURE_NAMESPACES or call.name in _STATEFUL:
+    if is_opaque(call):
         return False
     if call.device.type == "cpu":
         return not (call.name.startswith("index_put") and _accumulates(call))
@@ -89,6 +140,13 @@ def repeats_exactly(call: Call) -> bool:
         torch.Tag.nondeterministic_bitwise not in op.tags
         and call.name.rstrip("_") not in _ATOMIC_ON_CUDA
     )
+
+
+def is_opaque(call: Call) -> bool:
+    """Whether a second run could give quite other values, or would move a shared generator."""
+    if is_random(call.op, call.args, call.kwargs) and steered(call.op) is None:
+        return True
+    return not declares_its_writes(call.op)
 
 
 def has_effect(call: Call) -> bool:

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import torch
 
 from . import planfile
+from .automatic import EXPANDABLE, Room
 from .budget import format_bytes
 from .capture.shapes import Sizes
+from .costs import allocator
 from .costs.table import Costs, Prices
 from .ir import Call, announce
 from .lowering.codegen import Program
@@ -19,12 +21,14 @@ from .lowering.graph import lower
 from .prepared import Prepared
 from .report import figures
 from .report.explanation import Explanation, explain
+from .report.history import History
 from .solvers import Result, simulate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _KINDS_SHOWN = 4
+_WORTH_A_HINT = 0.05  # of the budget
 
 
 class _Besides(NamedTuple):
@@ -57,6 +61,7 @@ class Plan:
         budget_bytes: int,
     ) -> None:
         self._prepared, self._sizes, self._costs, self._result = prepared, sizes, costs, result
+        self._room: Room | None = None  # what an "auto" budget was taken from
         self._restrided = prices.restrided
         # A capture at free sizes has a plan for each, too many to keep all their prices.
         self._kept_prices = None if sizes.symbols else prices
@@ -144,6 +149,7 @@ class Plan:
             self._result,
             self.budget_bytes,
             self.baseline_peak_bytes,
+            kernels=self._prepared.table.kernels_hash(self._sizes),
         )
 
     def _reruns(self) -> Counter[Call]:
@@ -180,15 +186,42 @@ class Plan:
             "In all": f"{format_bytes(self.budget_bytes + sum(self._besides))}: the budget,"
             " weights, inputs and Adam's state",
         }
+        if self._room is not None:
+            del rows["In all"]
+            rows["Budget"] = self._room.describe(self.budget_bytes)
+        if (lost := self._lost_to_blocks()) > _WORTH_A_HINT * self.budget_bytes:
+            rows["Hint"] = (
+                f"{format_bytes(lost)} is set aside for the allocator's fragments;\n{EXPANDABLE}"
+                " would let the plan use most of it"
+            )
         if self._prepared.abstract:
             rows["Counted"] = "activations, outputs and new gradients"
-            rows["In all"] += ", but not kernel workspace"
+            rows["Budget" if self._room else "In all"] += (
+                "\nkernel workspace is not counted" if self._room else ", but not kernel workspace"
+            )
         if not step.results.issuperset(step.tangents.values()):
             rows["Note"] = (
                 "a loss computed outside the module is not counted; on large logits it\n"
                 "can double the peak, so compute it in forward"
             )
         return rows
+
+    @cached_property
+    def _allowance_bytes(self) -> int:
+        """How much of the peak is there in case CUDA's allocator hands out larger blocks."""
+        if not self._prepared.table.cards:
+            return 0
+        history, rules = History(self), allocator.current()
+        sizes = (life.nbytes for life in history.lives if life.counts_at(history.peak_position))
+        return sum(size - rules.request_behind(size) for size in sizes)
+
+    def _lost_to_blocks(self) -> int:
+        """What a plan with reruns cannot use, for want of expandable segments."""
+        if allocator.current().expandable or not self.overhead:
+            return 0
+        room = self._room
+        headroom = room.first_budget - self.budget_bytes if room and room.rules else 0
+        return headroom + self._allowance_bytes
 
     def _describe_reruns(self) -> str:
         reruns = self._reruns()

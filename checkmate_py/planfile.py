@@ -13,17 +13,21 @@ from .errors import InputError
 from .files import read_bounded
 from .solvers import Result
 
-FORMAT, VERSION = "checkmate_py plan", 1
+FORMAT, VERSION = "checkmate_py plan", 2
 MAX_FILE_BYTES = 64 * 2**20
 
-_TEXTS = ("fingerprint", "environment", "costs", "solver")
+_TEXTS = ("fingerprint", "kernels", "environment", "costs", "solver")
 _NUMBERS = ("budget_bytes", "baseline_peak_bytes", "peak_bytes", "total_cost_ns", "lower_bound_ns")
 _LISTS = ("schedule", "cost_ns", "workspace_bytes", "buffer_bytes", "restrided")
 
 
 @dataclass(frozen=True)
 class StoredPlan:
-    """A plan apart from its step. `origin` is how an error names it."""
+    """A plan apart from its step. `origin` is how an error names it.
+
+    Its schedule is valid for any step with the same `fingerprint`. Its workspace holds only where
+    `kernels` and `environment` are the same too. Format version 1 has no `kernels`.
+    """
 
     fingerprint: str
     environment: str
@@ -33,12 +37,14 @@ class StoredPlan:
     budget_bytes: int
     baseline_peak_bytes: int
     origin: str = "the given plan"
+    kernels: str = ""
 
 
 def write(stored: StoredPlan, path: str | os.PathLike[str]) -> None:
     prices, result = stored.prices, stored.result
     body = {
         "fingerprint": stored.fingerprint,
+        "kernels": stored.kernels,
         "environment": stored.environment,
         "costs": stored.costs,
         "solver": result.solver,
@@ -84,8 +90,10 @@ def read(path: str | os.PathLike[str]) -> StoredPlan:
             f"{origin} has the newer format version {version}, and this release reads up to"
             f" {VERSION}: upgrade checkmate_py, or plan again"
         )
-    body = {key: document.get(key) for key in (*_TEXTS, *_NUMBERS, *_LISTS)}
-    if version != VERSION or not _well_formed(body) or _checksum(body) != document.get("checksum"):
+    texts = [key for key in _TEXTS if key != "kernels" or version != 1]
+    body = {key: document.get(key) for key in (*texts, *_NUMBERS, *_LISTS)}
+    is_whole = _well_formed(body) and _checksum(body) == document.get("checksum")
+    if version not in (1, VERSION) or not is_whole:
         raise InputError(f"{origin} is damaged: its contents do not match its checksum")
     return _from_body(body, origin)
 
@@ -96,7 +104,7 @@ def _is_count(value: object) -> bool:
 
 def _well_formed(body: dict[str, Any]) -> bool:
     return (
-        all(isinstance(body[key], str) for key in _TEXTS)
+        all(isinstance(body.get(key, ""), str) for key in _TEXTS)
         and body["costs"] in ("profile", "estimate")
         and all(_is_count(body[key]) for key in _NUMBERS)
         and all(isinstance(body[key], list) and all(map(_is_count, body[key])) for key in _LISTS)
@@ -119,4 +127,5 @@ def _from_body(body: dict[str, Any], origin: str) -> StoredPlan:
         budget,
         baseline,
         origin,
+        body.get("kernels", ""),
     )

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from . import operators
 from .capture.shapes import Sizes
-from .costs import measure
+from .costs import allocator, measure, threads
+from .costs.kernel import Weights
 from .costs.table import Table
 from .ir import Step, written_sources
 from .lowering.codegen import Program, compile_program
@@ -26,12 +28,15 @@ class Prepared:
 
     If backward may bring gradients for other outputs than planned, forward has to be run again
     from the old values of the `replayed` sources, so a copy of each is held for the whole step.
+    `weights` are the module's real tensors, which measuring may read.
     """
 
-    def __init__(self, captured: Step, volatile: frozenset[int], abstract: bool) -> None:
+    def __init__(
+        self, captured: Step, volatile: frozenset[int], abstract: bool, weights: Weights
+    ) -> None:
         self.eager = settle_gradients(captured)
         self.step = rewrite(self.eager, volatile)
-        self.volatile, self.abstract = volatile, abstract
+        self.volatile, self.abstract, self.weights = volatile, abstract, weights
         calls = self.eager.forward
         statistics = written_sources(call for call in calls if operators.statistics_of(call))
         read = {
@@ -44,10 +49,14 @@ class Prepared:
         several = captured.differentiable > 1
         self.replayed = tuple(sorted(volatile - (statistics - read) - counters)) if several else ()
         reserve = [captured.sources[source].layout for source in self.replayed]
-        self.table = Table(self.step, abstract, reserve)
+        if several:
+            held = (each for each in self.step.forward if operators.is_opaque(each))
+            self.step = replace(self.step, held=tuple(each for each in held if not each.writes))
+        self.table = Table(self.step, abstract, reserve, weights)
+        if self.table.cards and not abstract:
+            allocator.refresh()
+            threads.warm_up(self.table.cards)
         self.environment = "no device" if abstract else measure.environment(self.table.device)
-        if not abstract:
-            measure.warm_up(self.table.device)
         self.program = lru_cache(_PROGRAMS)(self._compile)
 
     def _compile(
@@ -74,7 +83,7 @@ class Prepared:
 
     @cached_property
     def eager_table(self) -> Table:
-        return Table(self.eager, self.abstract)
+        return Table(self.eager, self.abstract, weights=self.weights)
 
     def baseline_memory(self, sizes: Sizes) -> tuple[int, ...]:
         """What eager holds during each of its operators."""

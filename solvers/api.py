@@ -114,4 +114,6 @@ def _refuse(search: Search, solver: str) -> NoReturn:
         when = "" if search.seconds_left else f" within {search.time_limit:g} s"
         verdict = f"was not reached by {solver}{when}, though it may be possible"
     message = f"the budget {search.budget:,} {verdict}; the smallest peak found is {peak:,}"
-    raise BudgetError(message, peak, search.budget < floor or search.impossible)
+    error = BudgetError(message, peak, search.budget < floor or search.impossible)
+    error.schedule = search.best.schedule
+    raise error

@@ -2,13 +2,47 @@ import os
 
 import pytest
 
+from tests.cuda_stub import counters
+
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch.profiler is otherwise noisy
 pytest.register_assert_rewrite("tests.support")
 
 
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("each_device"):
+        devices = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+        metafunc.parametrize("default_device", devices, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def default_device(request):
+    if getattr(request, "param", "cpu") == "cpu":
+        yield
+        return
+    import torch
+
+    with torch.device(request.param):
+        yield
+
+
+@pytest.fixture
+def stub_settings():
+    """The stub's settings, cleared afterwards. On a card they do nothing."""
+    yield counters.settings
+    for name, _ in counters.Settings._fields_:
+        setattr(counters.settings, name, 0)
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("stub") and not counters.LOADED:
+        pytest.skip("needs the CUDA stub")
     if item.get_closest_marker("cuda"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+            pytest.skip("needs a card or the CUDA stub")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if counters.LOADED:
+        terminalreporter.write_sep("!", "on the CUDA stub, not a card: no value was judged")

@@ -9,11 +9,13 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import checkmate_py
+from tests.cuda_stub.counters import LOADED as ON_STUB
 
 
-def peak_bytes(step, device="cpu"):
+def peak_bytes(step, device=None):
     """The most that `step` holds at once. It must not free tensors older than itself."""
     gc.collect(1)
+    device = device or torch.get_default_device()
     if torch.device(device).type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         start = torch.cuda.memory_allocated(device)
@@ -29,6 +31,8 @@ def peak_bytes(step, device="cpu"):
 def snapshot(module, returned, inputs=()):
     """All that a user can see after a step, by name."""
     seen = {"random state": torch.get_rng_state()}
+    if any(each.is_cuda for each in module.parameters()):
+        seen["CUDA random state"] = torch.cuda.get_rng_state()
     seen.update((f"result {i}", leaf) for i, leaf in enumerate(tree_leaves(returned)))
     seen.update((f"{name}.grad", each.grad) for name, each in module.named_parameters())
     seen.update(module.state_dict())
@@ -42,7 +46,7 @@ def snapshot(module, returned, inputs=()):
 def differences(want, got, tolerance=1e-5):
     """The names whose values differ, relative to each tensor's largest magnitude.
 
-    At tolerance 0 the bits must be equal.
+    At tolerance 0 the bits must be equal. The stub's tensors have no values to compare.
     """
 
     def same(a, b):
@@ -50,11 +54,17 @@ def differences(want, got, tolerance=1e-5):
             return type(a) is type(b) and a == b
         if a.shape != b.shape or a.dtype != b.dtype:
             return False
+        if ON_STUB and a.is_cuda:
+            return b.is_cuda
         if not tolerance or not a.is_floating_point() or not a.numel():
             return torch.equal(_bits(a), _bits(b))
         return bool((a - b).abs().max() <= tolerance * a.abs().max() + 1e-8)
 
     return [name for name in want | got if not same(want.get(name, ...), got.get(name, ...))]
+
+
+def same_bits(a, b):
+    return not differences({"": a}, {"": b}, tolerance=0)
 
 
 def _bits(tensor):
@@ -119,4 +129,5 @@ def mlp(depth=6, width=32, extra=lambda: ()):
 
 def rows(count=512, width=32, requires_grad=False):
     generator = torch.Generator().manual_seed(count)
-    return torch.randn(count, width, generator=generator).requires_grad_(requires_grad)
+    values = torch.randn(count, width, generator=generator, device="cpu")
+    return values.to(torch.get_default_device()).requires_grad_(requires_grad)

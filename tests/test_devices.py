@@ -1,4 +1,4 @@
-"""The same promises on each device. The CUDA forms are skipped without a GPU."""
+"""The same promises on each device. The CUDA forms need a card or the stub."""
 
 import contextlib
 import copy
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tests.cuda_stub import counters
 from tests.support import differences, mlp, recomputed, snapshot, solve, step_peak, train_step
 
 on_each = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -82,13 +83,13 @@ def test_autocast_with_a_grad_scaler(device, dtype):
 class Attention(nn.Module):
     def forward(self, x):
         return x + F.scaled_dot_product_attention(
-            x, x.sin(), x.cos(), dropout_p=0.2, is_causal=True
+            x, x.sin(), x.cos(), dropout_p=0.25, is_causal=True
         )
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
-def test_fused_attention_replays_its_dropout(backend):
+def test_fused_attention_draws_its_dropout_once(backend):
     x = torch.randn(32, 8, 512, 64, device="cuda", dtype=torch.float16)
     with sdpa_kernel(getattr(SDPBackend, backend)):
         try:
@@ -99,7 +100,8 @@ def test_fused_attention_replays_its_dropout(backend):
         planned = assert_same_steps(
             module, x, lambda m, x: m(x).float().sum().backward(), "min", 2e-2
         )
-    assert any("attention" in node.name for node in recomputed(planned.plan))
+    # It takes no generator, so a rerun would have to rewind the one that threads share.
+    assert not any("attention" in node.name for node in recomputed(planned.plan))
 
 
 @pytest.mark.cuda
@@ -111,7 +113,11 @@ def test_a_step_never_waits_for_the_device():
         train_step(planned, x)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert all(weight.grad.isfinite().all() for weight in planned.parameters())
+    assert all(weight.grad is not None for weight in planned.parameters())
+    if counters.LOADED:  # torch's debug mode misses some waits, which the stub counts
+        before = counters.read()
+        train_step(planned, x)
+        assert (counters.read() - before).synchronizations == 0
 
 
 @pytest.mark.cuda

@@ -60,7 +60,7 @@ def edited(**changes):
         (lambda text: text[:-40], "damaged"),
         (lambda text: "[]", "not a plan"),
         (lambda text: "[" * 100_000, "damaged"),
-        (edited(version=2), "newer format"),
+        (edited(version=planfile.VERSION + 1), "newer format"),
         (edited(peak_bytes=1), "damaged"),
         (edited(schedule="import os"), "damaged"),
     ],

@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _torch, switches
+from ..costs import threads
 from .shapes import Geometry
 from .state import Watcher
 from .tree import Spec, flatten
 
-_SETTINGS = ("autocast", "the default dtype", "the thread count", "a kernel switch", "global hooks")
+_SETTINGS = (
+    "a kernel switch", "autocast", "the default dtype", "the thread count", "an attention switch",
+    "global hooks", "a setting of the CUDA allocator", "the calling thread, under cudnn.benchmark,",
+)  # fmt: skip
 
 
 class Invocation(NamedTuple):
@@ -30,6 +34,10 @@ class Invocation(NamedTuple):
         tensors, spec = flatten((args, kwargs))
         traits = list(map(_traits, tensors))
         return cls(tensors, spec, traits, tuple(map(_geometry, tensors)), _settings())
+
+    @property
+    def switches(self) -> switches.Switches:
+        return self.settings[0]
 
 
 def _traits(tensor: Tensor) -> tuple[Any, ...]:
@@ -48,11 +56,14 @@ def _settings() -> tuple[Any, ...]:
         for device in ("cpu", "cuda")
     ]
     return (
+        switches.read(),
         autocast,
         torch.get_default_dtype(),
         torch.get_num_threads(),
-        _torch.kernel_switches(),
+        _torch.attention_switches(),
         _torch.global_module_hooks(),
+        _torch.allocator_settings_text(),
+        torch.backends.cudnn.benchmark and torch.cuda.is_initialized() and threads.token(),
     )
 
 

@@ -1,22 +1,22 @@
 """Notice a forward that seeds or rewinds one of torch's generators.
 
 Fake operators draw nothing, so each generator is given a seed of ours, and a new one after each
-draw. Any other seed that turns up was set by forward, which a plan would not repeat.
+draw. Any other seed that turns up was set by forward, which a plan would not repeat. The
+seeds differ for each capture, so that another thread that draws meanwhile gets no numbers twice.
 """
 
 import itertools
+import secrets
 
 import torch
 
 from .. import _torch
 
-_FIRST_SEED = 0x5EED_C4EC_0000_0001
-
 
 class Randomness:
     def __init__(self) -> None:
         self._watched: dict[int, tuple[torch.Generator, torch.Generator]] = {}
-        self._seeds = itertools.count(_FIRST_SEED)
+        self._seeds = itertools.count(secrets.randbits(62))
         self._seed = next(self._seeds)
 
     def watch(self, generator: torch.Generator) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _torch, operators
+from .. import _torch, operators, switches
 from ..errors import UnsupportedError
 from ..ir import Buffer, Call, Dim, Output, Ref, View, Write, map_leaves, tensors_in
 from .known import KnownValues
@@ -43,9 +43,7 @@ class Recorder(_torch.TorchDispatchMode):
     def __init__(self, shapes: Shapes) -> None:
         super().__init__()
         self.shapes, self._known = shapes, KnownValues(shapes.example)
-        self.fake_mode = _torch.FakeTensorMode(
-            allow_non_fake_inputs=True, shape_env=shapes.shape_env
-        )
+        self.fake_mode = _torch.fake_mode_without_addresses(shapes.shape_env)
         _OUR_MODES.add(self.fake_mode)
         self.calls: list[Call] = []
         self.sources: list[Buffer] = []
@@ -56,6 +54,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.scopes = [""]
         self.region: int | None = None
         self.randomness = Randomness()
+        self.switches = switches.read()  # as forward found them
         self.latest: dict[Buffer, Buffer] = {}  # the present version of each written storage
         self.refused: UnsupportedError | None = None
         self.reads_offsets = False
@@ -122,6 +121,7 @@ class Recorder(_torch.TorchDispatchMode):
             if offset and all(isinstance(dim, int) for dim in (*shape, *stride)):
                 length = offset + fake.untyped_storage().nbytes() // fake.element_size()
                 fake = fake.new_empty(length).as_strided(shape, stride, offset).detach()
+            _torch.copy_lazy_signs(real, fake)
             if real.requires_grad and not real.is_leaf:
                 return _Computed.apply(fake.new_empty(0).requires_grad_(), [fake])
             return fake.requires_grad_(real.requires_grad)
@@ -253,7 +253,8 @@ class Recorder(_torch.TorchDispatchMode):
         if not (args and isinstance(args[0], Tensor)):
             return False
         found = {_torch.storage_id(t) for _, t in tensors_in(result) if t.layout == torch.strided}
-        return op.is_view or found == {_torch.storage_id(args[0])}
+        # Some that declare it, like `reshape`, may copy.
+        return found == {_torch.storage_id(args[0])} or (op.is_view and not found)
 
     def _record_views(
         self, op: Any, base: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
@@ -296,6 +297,10 @@ class Recorder(_torch.TorchDispatchMode):
             before = self.latest.get(storage, storage)
             if Ref(before, view).layout.shape != layout_of(tensor).shape:
                 raise self.refuse(f"{op} resizes its `out` tensor", "Use the operator's result.")
+            if storage.source is not None and _is_lazy(self.fakes[storage.source]):
+                raise self.refuse(
+                    "it edits a conjugated input in place", "Call resolve_conj() first."
+                )
             writes[storage] = Write(before, replace(before))
         self.latest.update({storage: write.after for storage, write in writes.items()})
         outputs, accounted = [], list(written)
@@ -308,12 +313,24 @@ class Recorder(_torch.TorchDispatchMode):
         if op is aten.rand.default:
             self._uniform.add(outputs[0].buffer)
         made = tuple(outputs), tuple(writes.values())
-        self.calls.append(Call(op, args, kwargs, *made, self._scope(), self.region))
+        now = switches.read()
+        changed = None if now == self.switches else now
+        self.calls.append(
+            Call(op, args, kwargs, *made, self._scope(), self.region, switches=changed)
+        )
         self._known.note(self.calls[-1])
         if operators.is_random(op, args, kwargs):
             given = operators.argument(op, args, kwargs, "generator")
             if fault := self.randomness.on_draw(given):
                 raise self.refuse(fault, "Make and seed generators outside forward.")
+
+    @contextlib.contextmanager
+    def keeping_switches(self) -> Iterator[None]:
+        """Switches that the traced code leaves changed are put back, and changed by the step."""
+        with switches.set_to(self.switches):
+            yield
+            if (now := switches.read()) != self.switches:
+                self.calls.append(Call(switches.write, now))
 
     def _scope(self) -> str:
         """The submodule now running or, in backward, the one that made the running node."""
@@ -339,6 +356,10 @@ class _Computed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, leaf: Tensor, boxed: list[Tensor]) -> Tensor:
         return boxed[0]
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg()
 
 
 def _view_key(storage: Buffer | None, tensor: Tensor) -> tuple[Any, ...]:

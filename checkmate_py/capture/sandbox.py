@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from .. import _torch
 from ..ir import leaves, map_leaves
 from ..manual import labels
-from . import resizing
+from . import recurrent, resizing
 from .known import shown_as_real
 from .recorder import Recorder
 from .state import Watcher
@@ -47,13 +47,16 @@ _PRODUCTS = {
 }
 
 _READS_VALUES = "Python reads a tensor's values"
+_TAKES_ADDRESS = "it takes a tensor's address, as a kernel that is not a torch operator does"
 _REFUSED = {
     Tensor.__array__: _READS_VALUES,
-    Tensor.__dlpack__: _READS_VALUES,
     Tensor.numpy: _READS_VALUES,
     Tensor.tolist: _READS_VALUES,
     Tensor.__repr__: "it prints a tensor",
-    Tensor.data_ptr: "it takes a tensor's address, as a kernel that is not a torch operator does",
+    Tensor.data_ptr: _TAKES_ADDRESS,
+    getattr(Tensor, "const_data_ptr", Tensor.data_ptr): _TAKES_ADDRESS,  # torch 2.11 lacks it
+    Tensor.__dlpack__: _TAKES_ADDRESS,
+    Tensor.__cuda_array_interface__.__get__: _TAKES_ADDRESS,  # type: ignore[attr-defined]
     Tensor.register_hook: "it puts a hook on a tensor",
     Tensor.register_post_accumulate_grad_hook: "it puts a hook on a tensor",
     Tensor.retain_grad: "it calls retain_grad()",
@@ -94,6 +97,8 @@ def sandbox(recorder: Recorder, watcher: Watcher, fake_parameters: bool = False)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_LOCK)
         stack.enter_context(_torch.undisturbed())
+        stack.enter_context(_torch.autograd_on())
+        stack.enter_context(recorder.keeping_switches())
         stack.callback(recorder.randomness.restore)
         for generator in (torch.default_generator, *torch.cuda.default_generators):
             recorder.randomness.watch(generator)
@@ -107,6 +112,8 @@ def sandbox(recorder: Recorder, watcher: Watcher, fake_parameters: bool = False)
         stack.enter_context(_torch.intercept_functions(_Functions(recorder, watcher)))
         for name, method in _module_patches(recorder, watcher, fake_parameters).items():
             stack.enter_context(mock.patch.object(nn.Module, name, method))
+        for owner, name, method in _other_patches(recorder):
+            stack.enter_context(mock.patch.object(owner, name, method))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         # Autocast's cache of cast weights would otherwise keep fakes for the user's next step.
@@ -130,6 +137,8 @@ class _Substitution(TorchFunctionMode):
         args, kwargs = _substituted(self.recorder, args, kwargs or {})
         if func is nn.functional.interpolate and self.recorder.shapes.symbols:
             func = resizing.interpolate
+        if func in recurrent.FUNCTIONS and not (kwargs or self.recorder.abstract):
+            return recurrent.on_fakes(func, *args)
         if self.recorder.python_products and func in _PRODUCTS:
             with _torch.enable_python_dispatcher():
                 return func(*args, **kwargs)
@@ -196,6 +205,22 @@ def _module_patches(recorder: Recorder, watcher: Watcher, fake_parameters: bool)
         _torch.MODULE_CALL: call,
     }
     return patches | {"__getattr__": look_up} if fake_parameters else patches
+
+
+def _other_patches(recorder: Recorder) -> Iterator[tuple[type, str, Any]]:
+    plain_address, plain_flatten = torch.UntypedStorage.data_ptr, nn.RNNBase.flatten_parameters
+
+    def address(storage: torch.UntypedStorage) -> int:
+        if capturing() and storage.device.type == "meta":  # as a fake tensor's is
+            raise recorder.refuse(_TAKES_ADDRESS)
+        return plain_address(storage)
+
+    def flatten(rnn: nn.RNNBase) -> None:
+        if not capturing():  # a planned step flattens its own copy of the weights
+            plain_flatten(rnn)
+
+    yield torch.UntypedStorage, "data_ptr", address
+    yield nn.RNNBase, "flatten_parameters", flatten
 
 
 def _has_regions(module: nn.Module) -> bool:

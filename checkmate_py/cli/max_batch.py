@@ -10,8 +10,10 @@ from ..errors import InputError
 from ..questions.batch import absolute_budget, check_overhead, max_batch_size
 from .models import add_model_arguments, load_model, make_input
 from .plan import (
+    add_budget_arguments,
     add_output_arguments,
     add_search_arguments,
+    budget_of,
     check_outputs,
     describe,
     search_options,
@@ -24,7 +26,7 @@ _BATCH = re.compile(r"(?:^|(?<=[x×]))n(?=[x×:]|$)")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "In each --input, N stands for the batch size, as in Nx3x224x224."
     add_model_arguments(parser)
-    parser.add_argument("--budget", required=True, help="bytes, or a size (6GiB)")
+    add_budget_arguments(parser, "bytes, a size (6GiB) or auto")
     parser.add_argument(
         "--max-overhead", metavar="SHARE", help="the most extra time to accept: 0.2 or 20%%"
     )
@@ -33,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    absolute_budget(args.budget)
+    budget = budget_of(args)
+    absolute_budget(budget if budget.auto else args.budget)
     options, max_overhead = search_options(args), _share(args.max_overhead)
     check_outputs(args)
     shapes = [text.strip().lower() for text in args.input]
@@ -47,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
         return [make_input(text, torch.device(args.device)) for text in at(batch)]
 
     model, _ = load_model(argparse.Namespace(**vars(args) | {"input": at(1)}))
-    found = max_batch_size(model, make_inputs, args.budget, max_overhead, **options)
+    found = max_batch_size(model, make_inputs, budget, max_overhead, **options)
     print(json.dumps(vars(found) | {"plan": describe(found.plan)}) if args.json else found)
     write_outputs(found.plan, args)
 

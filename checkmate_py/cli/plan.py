@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..api import solve
-from ..budget import parse_budget
+from ..budget import Budget, parse_budget
 from ..errors import InputError
 from ..plan import Plan
 from ..planner import SOLVERS, Options
@@ -28,26 +28,49 @@ _FIGURES = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument(
-        "--budget", required=True, help="bytes, a size (6GiB), a share (50%%) or min"
-    )
+    add_budget_arguments(parser, "bytes, a size (6GiB), a share (50%%), min or auto")
     add_search_arguments(parser)
     parser.add_argument("--explain", action="store_true", help="add a table by submodule")
     add_output_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    parse_budget(args.budget)
+    budget = budget_of(args)
     options = search_options(args)
     check_outputs(args)
     model, inputs = load_model(args)
-    plan: Any = solve(model, args.budget, example_inputs=inputs, **options).plan
+    plan: Any = solve(model, budget, example_inputs=inputs, **options).plan
     if args.json:
         more = {"explanation": dataclasses.asdict(plan.explain())} if args.explain else {}
         print(json.dumps(describe(plan) | more))
     else:
         print(f"{plan}\n\n{plan.explain()}" if args.explain else plan)
     write_outputs(plan, args)
+
+
+def add_budget_arguments(parser: argparse.ArgumentParser, forms: str) -> None:
+    parser.add_argument("--budget", help=forms)
+    parser.add_argument(
+        "--card",
+        metavar="SIZE",
+        help="plan with the budget that auto would pick on a card of this size, such as 24GiB",
+    )
+
+
+def budget_of(args: argparse.Namespace) -> Budget:
+    if args.card is None:
+        if args.budget is None:
+            raise InputError("give --budget, such as 6GiB or auto, or --card, such as 24GiB")
+        return parse_budget(args.budget)
+    if args.budget is not None and not parse_budget(args.budget).auto:
+        raise InputError(f"--card chooses the budget: leave out --budget {args.budget}")
+    try:
+        card = parse_budget(args.card)
+    except InputError:
+        card = Budget()
+    if not card.unit:
+        raise InputError(f"cannot read --card {args.card!r}: give its memory, such as 24GiB")
+    return Budget(auto=True, card=card.size)
 
 
 def add_search_arguments(

@@ -2,34 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from ..capture.shapes import Sizes, layout_of
 from ..ir import Layout, Ref, leaves, map_leaves
+from ..switches import Switches
+
+Weights = Mapping[int, weakref.ref[torch.Tensor]]
+"""The module's own tensors, by their places among a step's sources."""
 
 
 @dataclass(frozen=True)
 class Operand:
+    """A tensor argument, and the weight that it is a part of, if there is one."""
+
     layout: Layout
+    weight: weakref.ref[torch.Tensor] | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """Calls that differ only in their data have equal kernels."""
+    """Calls that differ only in their data have equal kernels.
+
+    `switches` is None where they are those in force. `in_backward` is for CUDA's kernels, whose
+    libraries choose their algorithms anew on autograd's thread.
+    """
 
     op: Any
     key: tuple[Any, ...]
     args: tuple[Any, ...] = field(compare=False)
     kwargs: dict[str, Any] = field(compare=False)
+    switches: Switches | None = None
+    in_backward: bool = False
 
     @classmethod
-    def of(cls, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
+    def of(
+        cls, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], weights: Weights | None = None
+    ) -> Kernel:
         """Describe a call whose arguments hold tensors, real or fake, or `Ref`s."""
-        args, kwargs = map_leaves(_describe, (args, kwargs))
+        args, kwargs = map_leaves(lambda leaf: _describe(leaf, weights or {}), (args, kwargs))
         values = ((type(leaf), leaf) for leaf in leaves((args, kwargs)))
         return cls(op, (*kwargs, *values), args, kwargs)
 
@@ -39,9 +55,12 @@ class Kernel:
             return self
 
         def evaluate(leaf: Any) -> Any:
-            return Operand(sizes.layout(leaf.layout)) if isinstance(leaf, Operand) else sizes(leaf)
+            if isinstance(leaf, Operand):
+                return Operand(sizes.layout(leaf.layout), leaf.weight)
+            return sizes(leaf)
 
-        return Kernel.of(self.op, *map_leaves(evaluate, (self.args, self.kwargs)))
+        sized = Kernel.of(self.op, *map_leaves(evaluate, (self.args, self.kwargs)))
+        return replace(sized, switches=self.switches, in_backward=self.in_backward)
 
     @property
     def layouts(self) -> list[Layout]:
@@ -53,17 +72,27 @@ class Kernel:
         """Where the work is done. A CPU scalar may take part in a CUDA operator."""
         devices = [self.kwargs.get("device"), *(layout.device for layout in self.layouts)]
         others = (device for device in devices if device is not None and device.type != "cpu")
-        return next(others, torch.device("cpu"))
+        return indexed(next(others, torch.device("cpu")))
 
-    def arguments(self, make: Callable[[Layout], torch.Tensor]) -> tuple[Any, Any]:
+    def arguments(self, make: Callable[[Operand], torch.Tensor]) -> tuple[Any, Any]:
         def fill(leaf: Any) -> Any:
-            return make(leaf.layout) if isinstance(leaf, Operand) else leaf
+            return make(leaf) if isinstance(leaf, Operand) else leaf
 
         return map_leaves(fill, (self.args, self.kwargs))
 
 
-def _describe(leaf: Any) -> Any:
-    if isinstance(leaf, (Ref, torch.Tensor)):
-        layout = leaf.layout if isinstance(leaf, Ref) else layout_of(leaf)
-        return Operand(layout._replace(offset=0))
+def indexed(device: torch.device) -> torch.device:
+    """The card that a bare "cuda" stands for."""
+    if device.type == "cuda" and device.index is None and torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def _describe(leaf: Any, weights: Weights) -> Any:
+    if isinstance(leaf, Ref):
+        source = leaf.buffer.source
+        weight = None if source is None else weights.get(source)
+        return Operand(leaf.layout._replace(offset=0), weight)
+    if isinstance(leaf, torch.Tensor):
+        return Operand(layout_of(leaf)._replace(offset=0))
     return None if isinstance(leaf, torch.Generator) else leaf

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from .. import _torch, operators
+from .. import _torch, operators, switches
 from ..capture.shapes import layout_of
 from ..errors import BudgetError, UnsupportedError
 from ..ir import Layout, tensors_in
-from . import memory
+from ..lowering import draws
+from . import allocator, data, memory, threads
 from .kernel import Kernel
 
 _CACHE_SIZE = 4096
@@ -31,14 +32,26 @@ class Measurement:
 
 
 def measure(kernel: Kernel) -> Measurement:
-    return _measure(kernel, _settings())
+    return _measure(
+        kernel, _settings(kernel.device), threads.token() if chooses_by_trial(kernel) else 0
+    )
+
+
+def chooses_by_trial(kernel: Kernel) -> bool:
+    """Under `cudnn.benchmark`, each thread times the algorithms when it first meets a shape."""
+    if kernel.device.type != "cuda" or "convolution" not in kernel.op.__name__:
+        return False
+    with switches.set_to(kernel.switches):
+        return torch.backends.cudnn.benchmark
 
 
 def times_ns(kernels: Sequence[Kernel]) -> list[int]:
     """Each kernel's best time: noise only ever adds. The kernels take turns, so that one busy
     moment of the machine cannot spoil every timing of one of them."""
-    settings = _settings()
-    rounds = [[_time_ns(each, settings, turn) for each in kernels] for turn in range(_ROUNDS)]
+    rounds = [
+        [_time_ns(each, _settings(each.device), turn) for each in kernels]
+        for turn in range(_ROUNDS)
+    ]
     return list(map(min, *rounds))
 
 
@@ -46,33 +59,23 @@ def environment(device: torch.device) -> str:
     """All else that a measurement depends on."""
     cuda = device.type == "cuda"
     name = torch.cuda.get_device_name(device) if cuda else torch.backends.cpu.get_cpu_capability()
-    name += ", expandable segments" if cuda and memory.expandable_segments() else ""
-    return f"torch {torch.__version__} on {name} with {_settings()}"
+    return f"torch {torch.__version__} on {name} with {_settings(device)}"
 
 
-def warm_up(device: torch.device) -> None:
-    """cuBLAS takes a lasting workspace for each thread and stream. Have it take those of forward
-    and of autograd's thread now, so that they are not new memory in the first step."""
-    if device.type == "cuda":
-        with _apart(device), torch.enable_grad():
-            x = torch.ones(16, 16, device=device, requires_grad=True)
-            product = torch.addmm(x[0], x, x)
-            product.register_hook(lambda gradient: torch.addmm(gradient[0], gradient, gradient))
-            torch.autograd.grad(product.sum(), x)
-
-
-def _settings() -> tuple[Any, ...]:
-    return torch.get_num_threads(), torch.get_default_dtype(), _torch.kernel_switches()
+def _settings(device: torch.device) -> tuple[Any, ...]:
+    sizing = allocator.current() if device.type == "cuda" else None
+    return torch.get_num_threads(), torch.get_default_dtype(), switches.read(), sizing
 
 
 @lru_cache(maxsize=_CACHE_SIZE)
-def _measure(kernel: Kernel, settings: tuple[Any, ...]) -> Measurement:
+def _measure(kernel: Kernel, settings: tuple[Any, ...], thread: int) -> Measurement:
     device = kernel.device
 
     def observe(run: Callable[[], Any]) -> Measurement:
         if device.type == "cuda":
-            run()  # cuBLAS takes its lasting workspace, and cudnn.benchmark tries its algorithms
+            run()  # cudnn.benchmark tries its algorithms
             usage = memory.cuda_scratch_bound(run, device)
+            torch.cuda.synchronize(device)  # so that an error on the device names this kernel
         else:
             usage = memory.watch(run, device)
         outputs = {
@@ -114,35 +117,33 @@ def _cuda_ns(run: Callable[[], Any]) -> int:
 
 
 def _on_made_up_data(kernel: Kernel, observe: Callable[[Callable[[], Any]], Any]) -> Any:
-    """Zero is a valid index, and one is a valid length or divisor: one of them serves."""
+    if kernel.in_backward:
+        return threads.on_autograds_thread(partial(_attempts, kernel, observe), kernel.device)
+    return _attempts(kernel, observe)
+
+
+def _attempts(kernel: Kernel, observe: Callable[[Callable[[], Any]], Any]) -> Any:
+    """Zero is a valid index, and one is a valid length. The CPU's kernels can be asked which they
+    want. A card cannot: after an error there, nothing else runs."""
     failure: Exception | None = None
-    # The workspace of a bag's backward grows with the number of bags that are not empty.
-    bags = kernel.op is torch.ops.aten._embedding_bag_backward.default
-    for integer in (1, 0) if bags and kernel.layouts[0].shape[0] > 1 else (0, 1):
+    for integer in (0,) if kernel.device.type == "cuda" else (0, 1):
         try:
-            with _apart(kernel.device):
-                args, kwargs = kernel.arguments(partial(_filled, integer=integer))
-                if kernel.op is torch.ops.aten._grouped_mm.default:
-                    _share_out_groups(kernel.op, args, kwargs)
-                return observe(partial(_run, operators.executable(kernel.op), args, kwargs))
+            with _apart(kernel) as op:
+                return observe(partial(_run, op, *data.arguments(kernel, integer)))
         except torch.OutOfMemoryError as error:
-            needed = sum(_extent(layout) * layout.dtype.itemsize for layout in kernel.layouts)
+            needed = sum(data.extent(layout) * layout.dtype.itemsize for layout in kernel.layouts)
             message = f"{kernel.op.__name__} does not fit on {kernel.device} even alone"
-            raise BudgetError(f"{message}: use a smaller batch", needed) from error
+            raise BudgetError(
+                f"{message}: use a smaller batch, or free memory on it", needed
+            ) from error
         except (RuntimeError, IndexError, ValueError) as error:
             failure = error
+    lost = isinstance(failure, torch.AcceleratorError)
     raise UnsupportedError(
         f"cannot plan this step: {kernel.op} fails on made-up data, so its memory cannot be"
-        f" measured ({str(failure).splitlines()[0]}). Plan a submodule that does not use it."
+        f" measured ({(str(failure).splitlines() or [repr(failure)])[0]}). Plan a submodule that"
+        f" does not use it.{' The error was on the device: restart the process.' * lost}"
     ) from failure
-
-
-def _share_out_groups(op: Any, args: Any, kwargs: Any) -> None:
-    """Empty groups would take no time, so give each expert an equal part of the rows."""
-    (a, b), ends = args[:2], operators.argument(op, args, kwargs, "offs")
-    if ends is not None:
-        rows = b.shape[1] if a.dim() == 3 else a.shape[0] if b.dim() == 3 else a.shape[1]
-        ends.copy_(torch.arange(1, len(ends) + 1) * (rows // len(ends) // 8 * 8))
 
 
 def _run(op: Any, args: Any, kwargs: Any) -> Any:
@@ -151,37 +152,18 @@ def _run(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _apart(device: torch.device) -> Iterator[None]:
-    """Leave the user's modes and random state out of it."""
-    generator = operators.default_generator(device)
-    with (
-        _torch.undisturbed(),
-        _torch.autocast_off(),
-        torch.no_grad(),
-        torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
-    ):
-        state = generator.get_state()
-        try:
-            yield
-        finally:
-            generator.set_state(state)
-
-
-def _extent(layout: Layout) -> int:
-    steps = zip(layout.shape, layout.stride, strict=True)
-    return 0 if 0 in layout.shape else 1 + sum((size - 1) * stride for size, stride in steps)
-
-
-def _filled(layout: Layout, integer: int) -> torch.Tensor:
-    dtype = layout.dtype
-    value = 0.5 if dtype.is_floating_point or dtype.is_complex else dtype is torch.bool or integer
-    storage = torch.full((_extent(layout),), value, dtype=dtype, device=layout.device)
-    tensor = storage.as_strided(layout.shape, layout.stride)
-    if (
-        dtype.is_floating_point
-        and tensor.dim() > 1
-        and layout.shape[-1] == layout.shape[-2]
-        and tensor.is_contiguous()
-    ):
-        tensor.diagonal(dim1=-2, dim2=-1).fill_(1.0)  # so that it can be inverted or factored
-    return tensor
+def _apart(kernel: Kernel) -> Iterator[Callable[..., Any]]:
+    """The kernel's operator, to be called away from the user's modes and random state."""
+    op, device = operators.executable(kernel.op), kernel.device
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_torch.undisturbed())
+        stack.enter_context(_torch.autocast_off())
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(switches.set_to(kernel.switches))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        if steered := operators.steered(op):
+            op = partial(steered, torch.Generator(device))
+        elif operators.may_draw(op, kernel.args, kernel.kwargs):
+            stack.enter_context(draws.set_aside(operators.default_generator(device)))
+        yield op

@@ -1,18 +1,13 @@
 """The allocator's own account of what a piece of work holds."""
 
-import os
-import sys
 from collections.abc import Callable
-from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import _torch
-
-_CUDA_BLOCK = 512
-_CUDA_SMALL = 2**20
+from . import allocator
 
 
 class Usage(NamedTuple):
@@ -36,22 +31,8 @@ def watch(work: Callable[[], Any], device: torch.device) -> Usage:
 
 
 def block_bytes(nbytes: int, device: torch.device) -> int:
-    """The most that the allocator may count for a request of `nbytes`.
-
-    CUDA's rounds up to 512 bytes. For a request above 1 MiB it hands out a cached block whole
-    unless more than 1 MiB would be left over, and which block that is depends on its history.
-    With expandable segments it always splits the block.
-    """
-    if device.type != "cuda":
-        return nbytes
-    rounded = -(-nbytes // _CUDA_BLOCK) * _CUDA_BLOCK
-    return rounded + (_CUDA_SMALL if rounded > _CUDA_SMALL and not expandable_segments() else 0)
-
-
-@cache
-def expandable_segments() -> bool:
-    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
-    return "expandable_segments:True" in settings.replace(" ", "") and sys.platform == "linux"
+    """The most that the allocator of `device` may count for a request of `nbytes`."""
+    return allocator.current().most(nbytes) if device.type == "cuda" else nbytes
 
 
 def cuda_scratch_bound(work: Callable[[], Any], device: torch.device) -> Usage:
@@ -64,12 +45,14 @@ def cuda_scratch_bound(work: Callable[[], Any], device: torch.device) -> Usage:
     def transient(statistic: str) -> int:
         return after[f"{statistic}.peak"] - after[f"{statistic}.current"]
 
-    kept = after["requested_bytes.all.current"] - before["requested_bytes.all.current"]
+    def gained(statistic: str, field: str) -> int:
+        return after[f"{statistic}.{field}"] - before[f"{statistic}.{field}"]
+
+    kept = gained("requested_bytes.all", "current")
     scratch = transient("requested_bytes.all")
-    if scratch:
-        large, small = (
-            after[f"allocation.{pool}_pool.freed"] - before[f"allocation.{pool}_pool.freed"]
-            for pool in ("large", "small")
-        )
-        scratch += (large + small) * _CUDA_BLOCK + large * _CUDA_SMALL
+    # The results have their own allowance, so only the blocks held beyond them need one here.
+    small, large = transient("allocation.small_pool"), transient("allocation.large_pool")
+    temporaries = min(gained("requested_bytes.all", "freed"), kept + scratch)
+    if temporaries:
+        scratch += allocator.current().most_in_all(temporaries, small, large)
     return Usage(result, kept + scratch, kept)

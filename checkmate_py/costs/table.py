@@ -1,9 +1,10 @@
 """Price a step's calls at given input sizes, and pose them as a `Problem`."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -11,11 +12,11 @@ from .. import operators
 from ..capture.shapes import Sizes
 from ..errors import UnsupportedError
 from ..ir import Buffer, Call, Layout, Ref, Step, announce, boundary, map_leaves
-from ..lowering import kernels
+from ..lowering import draws
 from ..solvers import Operator, Problem
 from . import measure
 from .estimate import estimate_ns
-from .kernel import Kernel
+from .kernel import Kernel, Operand, Weights, indexed
 from .memory import block_bytes
 
 Costs = Literal["profile", "estimate"]
@@ -48,16 +49,24 @@ _FREE = _Quote(0, 0, (), (), {})
 class Table:
     """With `abstract` no kernel is run, so workspace is unknown. `reserve` is held throughout."""
 
-    def __init__(self, step: Step, abstract: bool, reserve: Sequence[Layout] = ()) -> None:
+    def __init__(
+        self,
+        step: Step,
+        abstract: bool,
+        reserve: Sequence[Layout] = (),
+        weights: Weights | None = None,
+    ) -> None:
         self.step, self.abstract, self.reserve = step, abstract, reserve
+        self._weights, self._backward = weights, frozenset(step.backward)
         self.buffers = [b for call in step.calls for b in call.made if b.source is None]
         self.index = {buffer: index for index, buffer in enumerate(self.buffers)}
-        devices = (buffer.layout.device for buffer in self.buffers)
-        self.device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+        devices = dict.fromkeys(indexed(buffer.layout.device) for buffer in self.buffers)
+        self.cards = [each for each in devices if each.type == "cuda"]
+        self.device = self.cards[0] if self.cards else torch.device("cpu")
         distinct: dict[Kernel, Call] = {}
         # Each call is priced as the first one that has its kernel.
         self._peers = {
-            form: distinct.setdefault(Kernel.of(form.op, form.args, form.kwargs), form)
+            form: distinct.setdefault(self._kernel(form, {}), form)
             for call in step.calls
             for form in (call, call.first)
             if form is not None and form.op not in (announce, boundary)
@@ -65,6 +74,38 @@ class Table:
         self._kernels = {call: kernel for kernel, call in distinct.items()}
         self._estimates: dict[Call, tuple[Kernel, int]] = {}  # at the sizes last priced
         self._calibration: dict[Call, float] = {}  # measured time over estimate
+
+    def _kernel(self, call: Call, corrected: dict[Buffer, Layout]) -> Kernel:
+        args, kwargs = (
+            _corrected_arguments(call, corrected) if corrected else (call.args, call.kwargs)
+        )
+        kernel = Kernel.of(call.op, args, kwargs, self._weights)
+        in_backward = kernel.device.type == "cuda" and call in self._backward
+        return replace(kernel, switches=call.switches, in_backward=in_backward)
+
+    def kernels_hash(self, sizes: Sizes) -> str:
+        """Of every call's overload, strides, plain arguments and switches, on whichever card."""
+
+        def describe(leaf: Any) -> Any:
+            if isinstance(leaf, Operand):
+                return map_leaves(describe, tuple(leaf.layout))
+            return leaf.type if isinstance(leaf, torch.device) else leaf
+
+        places = {call: place for place, call in enumerate(self._kernels)}
+        rows = [
+            (
+                kernel.op.__name__,
+                map_leaves(describe, (kernel.args, kernel.kwargs)),
+                kernel.switches,
+            )
+            for kernel in (each.at(sizes) for each in self._kernels.values())
+        ]
+        order = [places[peer] for peer in self._peers.values()]
+        return hashlib.sha256(repr((rows, order)).encode()).hexdigest()
+
+    def chooses_by_trial(self) -> bool:
+        """Whether its workspace can differ in another process with all the same settings."""
+        return any(map(measure.chooses_by_trial, self._kernels.values()))
 
     @cached_property
     def outline(self) -> tuple[Operator, ...]:
@@ -110,7 +151,7 @@ class Table:
         def quote(call: Call) -> _Quote:
             peer = self._peers[call]
             if corrected and any(ref.buffer in corrected for ref in call.refs):
-                found = self._quote(call, _corrected_kernel(call, corrected), sizes, costs)
+                found = self._quote(call, self._kernel(call, corrected), sizes, costs)
             elif (found := quotes.get(peer, _FREE)) is _FREE:
                 found = quotes[peer] = self._quote(peer, self._kernels[peer], sizes, costs)
             for (buffer, _), size in zip(call.outputs, found.output_bytes, strict=True):
@@ -163,8 +204,11 @@ class Table:
     ) -> _Quote:
         measured = measure.measure(kernel)
         workspace = measured.workspace_bytes if kernel.device.type == self.device.type else 0
+        if measure.chooses_by_trial(kernel):  # a rerun is on autograd's thread, which chooses anew
+            again = measure.measure(replace(kernel, in_backward=True))
+            workspace = max(workspace, again.workspace_bytes)
         if self.device.type == "cpu" and operators.is_random(call.op, call.args, call.kwargs):
-            workspace = max(workspace, kernels.CPU_RANDOM_STATE_BYTES)
+            workspace = max(workspace, draws.CPU_STATE_BYTES)
         if not call.writes or call.outputs:
             unasked = (value for path, value in measured.outputs.items() if path not in layouts)
             workspace += sum(self._held(size, layout.device) for layout, size in unasked)
@@ -185,8 +229,8 @@ class Table:
         return _Quote(0, workspace, tuple(output_bytes), tuple(restrided), corrected)
 
 
-def _corrected_kernel(call: Call, corrected: dict[Buffer, Layout]) -> Kernel:
-    """The kernel of a call that reads a buffer whose fake had the wrong shape, dtype or device."""
+def _corrected_arguments(call: Call, corrected: dict[Buffer, Layout]) -> tuple[Any, Any]:
+    """For a call that reads a buffer whose fake had the wrong shape, dtype or device."""
 
     def correct(leaf: object) -> object:
         if not isinstance(leaf, Ref) or leaf.buffer not in corrected:
@@ -202,4 +246,4 @@ def _corrected_kernel(call: Call, corrected: dict[Buffer, Layout]) -> Kernel:
             )
         return Ref(replace(leaf.buffer, layout=corrected[leaf.buffer]))
 
-    return Kernel.of(call.op, *map_leaves(correct, (call.args, call.kwargs)))
+    return map_leaves(correct, (call.args, call.kwargs))

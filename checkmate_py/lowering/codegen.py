@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from .. import _torch
 from ..ir import Step, boundary
-from . import kernels
+from . import draws, kernels
 from .graph import Lowered
 
 aten = torch.ops.aten
@@ -58,16 +58,18 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class Program:
-    """`forward(sources, sizes)` gives the outputs, the saved tensors and the saved random states.
+    """`forward(sources, sizes, earlier)` gives the outputs, the saved tensors, the saved random
+    states, and a record. To run it a second time, give an iterator over that record as `earlier`.
 
-    `backward(sources, sizes, saved, states, tangents, handed)` empties `saved` and `tangents`. It
-    yields once for each of `pieces`, having appended that piece's gradients to `handed`.
+    `backward(sources, sizes, saved, states, tangents, handed, as_in_forward)` empties `saved` and
+    `tangents`. It yields once for each of `pieces`, having appended that piece's gradients to
+    `handed`. Each rerun is inside the context that `as_in_forward()` gives.
     """
 
     forward: Callable[..., Any]
     backward: Callable[..., Iterator[None]]
     pieces: tuple[tuple[int, ...], ...]
-    generators: tuple[torch.Generator, ...]
+    replays: bool  # whether it copies the state of a generator
     overwritten: tuple[int, ...]  # the saved tensors that backward edits
     rereads: tuple[int, ...]  # the sources that backward reads
 
@@ -84,17 +86,21 @@ def compile_program(step: Step, lowered: Lowered) -> Program:
     forward, backward = body[:turn], body[turn + 1 :]
     read_later = {each for node in backward for each in node.all_input_nodes}
     crossing = [node for node in forward if node in read_later]
-    states = [node for node in crossing if node.target is kernels.random_state]
-    saved = [node for node in crossing if node.target is not kernels.random_state]
+    states = [node for node in crossing if node.target is draws.random_state]
+    saved = [node for node in crossing if node.target is not draws.random_state]
 
-    writer = _Writer(nodes)
+    writer = _Writer(
+        nodes, set(lowered.recorded), {n for n in backward if "recompute_of" in n.meta}
+    )
     writer.scope.update(zip(map(writer.text, generators), lowered.generators, strict=True))
     lasting = {*sources, *sizes, *generators}
     unpack = [f"{writer.text(sources)} = sources", f"{writer.text(sizes)} = sizes"]
     forward_lines = [
         *unpack,
-        *writer.lines(forward, lasting | {*crossing, *body[turn].all_input_nodes}),
-        f"return {writer.text((list(body[turn].args), saved, states))}",
+        *writer.lines(
+            forward, lasting | {*crossing, *lowered.recorded, *body[turn].all_input_nodes}
+        ),
+        f"return {writer.text((list(body[turn].args), saved, states, list(lowered.recorded)))}",
     ]
     backward_lines = [
         *unpack,
@@ -103,17 +109,21 @@ def compile_program(step: Step, lowered: Lowered) -> Program:
         *writer.lines(backward, lasting),
     ]
     return Program(
-        writer.define("forward(sources, sizes)", forward_lines),
-        writer.define("backward(sources, sizes, saved, states, tangents, handed)", backward_lines),
+        writer.define("forward(sources, sizes, earlier)", forward_lines),
+        writer.define(
+            "backward(sources, sizes, saved, states, tangents, handed, as_in_forward)",
+            backward_lines,
+        ),
         lowered.pieces,
-        lowered.generators,
+        any(node.target is draws.random_state for node in body),
         tuple(index for index, node in enumerate(saved) if node in lowered.overwritten),
         tuple(index for index, node in enumerate(sources) if node in read_later),
     )
 
 
 class _Writer:
-    def __init__(self, nodes: list[Node]) -> None:
+    def __init__(self, nodes: list[Node], recorded: set[Node], reruns: set[Node]) -> None:
+        self._recorded, self._reruns = recorded, reruns
         self.scope: dict[str, Any] = {}
         self._names = {node: f"v{index}" for index, node in enumerate(nodes)}
         self._constants: dict[int, str] = {}
@@ -153,10 +163,11 @@ class _Writer:
             done = [each for each in touched if last_use[each] is node and each not in lasting]
             if node.target is kernels.hand_over:
                 yield f"handed.append({self.text(node.args[1:])})"
-            elif node in done:
-                yield self._expression(node)
             else:
-                yield f"{self.text(node)} = {self._expression(node)}"
+                line = self._expression(node)
+                line = f"next(earlier) if earlier else {line}" if node in self._recorded else line
+                line = line if node in done else f"{self.text(node)} = {line}"
+                yield f"with as_in_forward(): {line}" if node in self._reruns else line
             if freed := [self.text(each) for each in done if each is not node]:
                 yield f"del {', '.join(freed)}"
             if node.target is kernels.hand_over:

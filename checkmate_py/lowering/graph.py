@@ -9,12 +9,12 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from .. import operators
+from .. import operators, switches
 from ..capture.shapes import compile_expression
 from ..costs.table import Table
 from ..ir import Buffer, Call, Ref, View, announce, boundary, map_leaves
 from ..solvers import Schedule
-from . import kernels
+from . import draws, kernels
 
 aten = torch.ops.aten
 
@@ -27,13 +27,15 @@ class Lowered:
     """The placeholders are the step's sources, symbols, `generators` and tangents, in that order.
 
     `pieces` lists the sources whose gradients each `hand_over` node gives up. Backward edits the
-    `overwritten` nodes in place.
+    `overwritten` nodes in place. A second forward takes the values of the `recorded` nodes from
+    the first, so that it gets the same random numbers.
     """
 
     graph: Graph
     generators: tuple[torch.Generator, ...]
     pieces: tuple[tuple[int, ...], ...]
     overwritten: frozenset[Node]
+    recorded: tuple[Node, ...]
 
 
 def lower(
@@ -51,9 +53,12 @@ def lower(
         if position in pieces:
             builder.hand_over(pieces[position])
     builder.graph.output((builder.outputs, tuple(builder.gradients)))
-    generators = tuple(builder.generators)
     return Lowered(
-        builder.graph, generators, tuple(pieces.values()), frozenset(builder.overwritten)
+        builder.graph,
+        tuple(builder.generators),
+        tuple(pieces.values()),
+        frozenset(builder.overwritten),
+        tuple(builder.recorded),
     )
 
 
@@ -101,15 +106,20 @@ class _Builder:
         self.outputs: tuple[Node, ...] = ()
         self.gradients: list[Node] = []
         self.overwritten: set[Node] = set()
+        self.recorded: list[Node] = []
+        self._held, self._may_run_twice = frozenset(self.step.held), self.step.differentiable > 1
+        forward = frozenset(self.step.forward)
         runs = Counter(call.repeats or call for call in calls)
         self._replayed = {
-            call: generator
+            call: operators.generator_for(call)
             for call, count in runs.items()
-            if count > 1 and (generator := operators.generator_of(call))
+            if (count > 1 or (self._may_run_twice and call in forward and call not in self._held))
+            and operators.may_draw(call.op, call.args, call.kwargs)
         }
         self._sources = self._placeholders("source", len(self.step.sources))
         self._sizes = self._placeholders("size", len(self.step.symbols))
         drawn_from = dict.fromkeys(filter(None, map(operators.generator_of, self.step.calls)))
+        drawn_from |= dict.fromkeys(self._replayed.values())
         nodes = self._placeholders("generator", len(drawn_from))
         self.generators = dict(zip(drawn_from, nodes, strict=True))
         self._tangents = self._placeholders("tangent", len(self.step.tangents))
@@ -214,7 +224,7 @@ class _Builder:
                     self._nodes[before] = self._call(aten.clone.default, bases[before])
                 elif self._in_backward:
                     self.overwritten.add(bases[before])
-        node = self._draw(original, operators.executable(op), *self._values((args, kwargs)))
+        node = self._invoke(original, operators.executable(op), *self._values((args, kwargs)))
         for before, after in call.writes:
             if before.source is None:
                 self._nodes[after] = node if returns_new else self._nodes[before]
@@ -229,15 +239,20 @@ class _Builder:
                 self._nodes[buffer] = self._conform(self._nodes[buffer], buffer)
         return node
 
-    def _draw(self, original: Call, op: Any, args: Any, kwargs: Any) -> Node:
-        """Call `op`, with the random numbers of the first run if this is a later one."""
+    def _invoke(self, original: Call, op: Any, args: Any, kwargs: Any) -> Node:
+        """Call `op` under its switches, and with the random numbers of its first run."""
+        name = op.__name__.partition(".")[0].strip("_")
         if original in self._replayed:
-            generator = self.generators[self._replayed[original]]
-            if original in self._states:
-                state = self._states[original]
-                return self._call(kernels.replaying(op), state, generator, *args, **kwargs)
-            self._states[original] = self._call(kernels.random_state, generator)
-        return self._call(op, *args, **kwargs)
+            if original not in self._states:
+                generator = self.generators[self._replayed[original]]
+                self._states[original] = self._call(draws.random_state, generator)
+                self.recorded += [self._states[original]] * self._may_run_twice
+            op, args = draws.drawing(op), (self._states[original], *args)
+        if original.switches is not None:
+            op = switches.bound(op, original.switches)
+        node = self.graph.create_node("call_function", op, tuple(args), kwargs, name)
+        self.recorded += [node] * (original in self._held)
+        return node
 
     def hand_over(self, sources: tuple[int, ...]) -> None:
         nodes = [self._tensor(self.step.gradients[source], shortcut=True) for source in sources]

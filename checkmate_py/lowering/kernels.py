@@ -1,8 +1,5 @@
 """The functions, other than torch's own operators, that a lowered graph calls."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,39 +7,7 @@ from torch import Tensor
 
 from .. import _torch
 
-CPU_RANDOM_STATE_BYTES = torch.default_generator.get_state().nbytes
 _WORTH_TWO_CALLS = 2**22
-
-
-def random_state(generator: torch.Generator) -> torch.Generator:
-    return generator.clone_state()
-
-
-@functools.cache
-def replaying(op: Any) -> Callable[..., Any]:
-    """`op` with the random numbers of its first run. The generator is left where it is."""
-
-    def replay(
-        state: torch.Generator, generator: torch.Generator, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        with rewound([(generator, state)]):
-            return op(*args, **kwargs)
-
-    replay.__name__ = replay.__qualname__ = f"replay_{op.__name__.partition('.')[0]}"
-    return replay
-
-
-@contextlib.contextmanager
-def rewound(states: Sequence[tuple[torch.Generator, torch.Generator]]) -> Iterator[None]:
-    """Give each generator the state paired with it, for the time being."""
-    present = [(generator, generator.clone_state()) for generator, _ in states]
-    try:
-        for generator, state in states:
-            generator.set_state(state.get_state())
-        yield
-    finally:
-        for generator, state in present:
-            generator.set_state(state.get_state())
 
 
 def hand_over(sources: tuple[int, ...], *gradients: Tensor) -> None:
@@ -55,15 +20,33 @@ def restride(tensor: Tensor, stride: list[int]) -> Tensor:
 
 
 def conform(tensor: Tensor, stride: list[int]) -> Tensor:
-    """`tensor` at the start of a storage with the given strides, copied only if need be."""
-    if tensor.stride() == tuple(stride) and not tensor.storage_offset():
+    """`tensor`'s values at the start of a storage with the given strides, copied if need be."""
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    if tensor.stride() == tuple(stride) and not tensor.storage_offset() and not is_lazy:
         return tensor
     return restride(tensor, stride)
 
 
-def draw_mask(shape: list[int], stride: list[int], keep: float) -> Tensor:
+def draw_mask(
+    shape: list[int], stride: list[int], keep: float, generator: torch.Generator | None = None
+) -> Tensor:
     """The mask that the CPU's dropout draws, in a byte an element."""
-    return torch.empty_strided(shape, stride, dtype=torch.bool, device="cpu").bernoulli_(keep)
+    mask = torch.empty_strided(shape, stride, dtype=torch.bool, device="cpu")
+    return mask.bernoulli_(keep, generator=generator)
+
+
+def dropout(
+    generator: torch.Generator, x: Tensor, rate: float, train: bool | None
+) -> tuple[Tensor, Tensor]:
+    """`native_dropout`, drawing from `generator`. Each branch is what torch does on that device."""
+    if train is False or not x.numel() or (x.is_cuda and rate == 1):
+        return torch.native_dropout(x, rate, train)  # these draw nothing
+    if x.is_cuda:
+        result, mask = torch.ops.aten._fused_dropout.default(x, 1 - rate, generator)
+        return result, mask.view(torch.bool)
+    mask = torch.empty_like(x, dtype=torch.bool, memory_format=torch.contiguous_format)
+    mask.bernoulli_(1 - rate, generator=generator)
+    return x.mul(mask).mul_(1 / (1 - rate) if rate != 1 else 0), mask
 
 
 def widen_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:

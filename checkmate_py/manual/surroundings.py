@@ -1,4 +1,4 @@
-"""All that a region reads besides its inputs: random state, autocast, buffers and modes.
+"""All that a region reads besides its inputs: random state, autocast, switches, buffers and modes.
 
 A rerun finds these as the first run found them, and leaves them as it found them itself. So
 BatchNorm's statistics move once, and dropout draws the same mask.
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _torch, operators
+from .. import _torch, operators, switches
 from ..ir import leaves
 from .edits import EditWatcher, before_edit, check_unedited, has_storage, protect, whole_storage
 
@@ -28,6 +28,7 @@ class Surroundings(EditWatcher):
         self._bindings = list(_bindings(modules))
         self._replay_random = replay_random
         self._random: dict[torch.Generator, Tensor] = {}
+        self._switches = switches.read()
         self._autocast = {
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in _device_types()
@@ -70,6 +71,7 @@ class Surroundings(EditWatcher):
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(switches.set_to(self._switches))
             for read in list(self._read.values()):
                 read.rewind(stack)
             for generator, state in list(self._random.items()):

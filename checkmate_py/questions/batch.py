@@ -1,29 +1,32 @@
 """`max_batch_size`: the largest batch that fits a budget."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from .. import progress
-from ..api import example_call, plain_module
-from ..budget import format_bytes, parse_budget
+from .. import automatic, progress
+from ..api import example_call, optimizer_needs, plain_module
+from ..budget import Budget, format_bytes, parse_budget
 from ..capture.refusal import RejectedCallError
 from ..capture.shapes import Sizes
+from ..costs.optimizer import Needs
+from ..costs.rehearsal import Rehearsal
 from ..costs.table import Costs, Table
 from ..errors import BudgetError, InputError
 from ..ir import Step
 from ..plan import Plan
-from ..planner import Options, Priced
 from ..prepared import Prepared
+from ..searching import Options, Priced, search
 from ..solvers import Problem, Result, simulate
 from ..solvers.bounds import least_peak
-from .steps import prepare, search_from
+from .steps import prepare
 
 _FIRST_BATCH = 2  # batch normalization may refuse a batch of one
 _GUESSES = 4  # by proportion, before falling back on bisection
@@ -49,15 +52,16 @@ class MaxBatch:
 def max_batch_size(
     module: nn.Module,
     make_inputs: Callable[[int], Any],
-    budget: int | float | str,
+    budget: int | float | str | Budget,
     max_overhead: float | None = None,
     *,
     solver: str = "cpsat",
     costs: Costs = "profile",
     time_limit: float = 30,
     seed: int = 0,
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> MaxBatch:
-    """Find the largest batch whose planned step fits `budget`, in bytes or as a size.
+    """Find the largest batch whose planned step fits `budget`: bytes, a size or "auto".
 
     No step is run. Operators are run one at a time, for their workspace, and only at batch sizes
     where the tensors that they read and write fit the budget. The search takes it that a larger
@@ -74,23 +78,25 @@ def max_batch_size(
     module = plain_module(module)
     options = Options(solver, costs, time_limit, seed)
     limit = absolute_budget(budget)
+    needs = optimizer_needs(optimizer, limit)
     check_overhead(max_overhead)
     if not callable(make_inputs):
         raise InputError("make_inputs must be a function that gives the inputs for a batch of n")
     with progress.shown():
-        trials = _Trials(module, make_inputs, limit, max_overhead, options)
+        trials = _Trials(module, make_inputs, limit, max_overhead, options, needs)
         baseline = _largest(trials.eager, _FIRST_BATCH)
         batch = _largest(trials.planned, max(baseline, _FIRST_BATCH))
         return MaxBatch(batch, baseline, trials.best_plan())
 
 
-def absolute_budget(budget: object) -> int:
-    size = parse_budget(budget).size
-    if size is None:
+def absolute_budget(budget: object) -> Budget:
+    parsed = parse_budget(budget)
+    if parsed.size is None and not parsed.auto:
         raise InputError(
-            f'the largest batch needs a budget in bytes or a size, such as "6GiB", not {budget!r}'
+            f'the largest batch needs a budget in bytes or a size, such as "6GiB", or "auto", not'
+            f" {budget!r}"
         )
-    return size
+    return parsed
 
 
 def check_overhead(value: object) -> None:
@@ -122,6 +128,15 @@ def _largest(trial: Callable[[int], _Verdict], batch: int) -> int:
     return low
 
 
+class _Captured(NamedTuple):
+    """One batch's step and its budget. Under "auto", larger inputs leave less `room`."""
+
+    prepared: Prepared
+    sizes: Sizes
+    budget: int
+    room: automatic.Room | None
+
+
 class _Trials:
     """Says whether a batch fits, and remembers the largest that did."""
 
@@ -129,73 +144,88 @@ class _Trials:
         self,
         module: nn.Module,
         make_inputs: Callable[[int], Any],
-        budget: int,
+        budget: Budget,
         max_overhead: float | None,
         options: Options,
+        optimizer: Needs | None,
     ) -> None:
         self._module, self._make_inputs, self._budget = module, make_inputs, budget
-        self._max_overhead, self._options = max_overhead, options
+        self._max_overhead, self._options, self._optimizer = max_overhead, options, optimizer
         self._prepare = lru_cache(_CAPTURES_KEPT)(self._capture)
         self._batches: dict[int, int] = {}  # by the bytes of all the step's buffers
         self._in_hand: dict[str, list[Result]] = {}  # by the structure that they are for
-        self._best: tuple[Priced, Result] | None = None
-        self._refusal = BudgetError("no batch was tried", 0)
+        self._best: tuple[Priced, Plan, automatic.Room | None] | None = None
+        self._refusal = BudgetError("no batch fits: its inputs alone run out of memory", 0)
 
     def eager(self, batch: int) -> _Verdict:
         if (captured := self._prepare(batch)) is None:
             return _Verdict(False)
-        prepared, sizes = captured
+        prepared, sizes, budget, room = captured
         problem = _without_workspace(prepared.eager, sizes)
         peak = simulate(problem, problem.plain_schedule).peak
-        if peak <= self._budget:
+        if peak <= budget:
             try:
                 peak = max(prepared.baseline_memory(sizes))
             except BudgetError:  # one operator's workspace is too much for the device
                 return _Verdict(False)
-        return _Verdict(peak <= self._budget, peak / self._budget)
+        if peak <= budget and room is not None:
+            table = prepared.eager_table
+            prices = table.price(sizes, "estimate")
+            return _Verdict(
+                not room.overflow(Rehearsal(table, sizes, prices, problem.plain_schedule))
+            )
+        return _Verdict(peak <= budget, peak / budget)
 
     def planned(self, batch: int) -> _Verdict:
         if (captured := self._prepare(batch)) is None:
             return _Verdict(False)
-        prepared, sizes = captured
+        prepared, sizes, budget, room = captured
         floor = least_peak(_without_workspace(prepared.step, sizes))
-        if floor > self._budget:
-            return self._refuse(batch, f"needs at least {format_bytes(floor)}", floor)
+        if floor > budget:
+            return self._refuse(batch, budget, f"needs at least {format_bytes(floor)}", floor)
         # Times matter only to a limit on the overhead, and measuring them is slow.
         costs = "estimate" if self._max_overhead is None else self._options.costs
         try:
             priced = Priced.of(prepared, sizes, costs)
-            result = self._schedule(priced)
+            within = partial(self._plan, priced)
+            plan = within(budget) if room is None else automatic.fit(room, budget, within)
         except BudgetError as error:
             peak = error.smallest_found
-            return self._refuse(batch, f"was not brought below {format_bytes(peak)}", peak)
-        if not self._is_quick_enough(priced, result):
-            overhead = priced.plan(result, self._budget).overhead
-            self._refuse(batch, f"takes {overhead:+.1%} time, over max_overhead", result.peak)
+            return self._refuse(batch, budget, f"was not brought below {format_bytes(peak)}", peak)
+        if not self._is_quick_enough(plan):
+            verdict = f"takes {plan.overhead:+.1%} time, over max_overhead"
+            self._refuse(batch, budget, verdict, plan.peak_bytes)
             return _Verdict(False)
-        self._best = priced, result
+        self._best = priced, plan, room
         return _Verdict(True)
 
     def best_plan(self) -> Plan:
         """The cheapest plan for the largest batch, by the solver that was asked for."""
         if self._best is None:
             raise self._refusal
-        priced, result = self._best
+        priced, plan, room = self._best
+        budget, result = plan.budget_bytes, plan._result
         if priced.costs != self._options.costs:
             priced = Priced.of(priced.prepared, priced.sizes, self._options.costs)
             result = priced.run(result.schedule, result.solver)
+        plan = priced.plan(result, budget)
         if result.solver != "none":
-            try:
-                again = search_from(priced, self._budget, self._options, result)
-            except BudgetError:  # a method that ignores hints can miss what it met at other sizes
-                again = result
-            result = min(again, result, key=lambda each: each.cost)
-        return priced.plan(result, self._budget)
+            # A method that ignores hints can miss what it met at other sizes.
+            with contextlib.suppress(BudgetError):
+                again = search(priced, budget, self._options, result)
+                overflows = room is not None and room.overflow(automatic.rehearsal_of(again))
+                plan = plan if overflows or again._result.cost > result.cost else again
+        plan._room = room
+        return plan
 
-    def _capture(self, batch: int) -> tuple[Prepared, Sizes] | None:
-        """None if the module takes larger batches, but not a batch of one."""
-        with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
-            made = self._make_inputs(batch)
+    def _capture(self, batch: int) -> _Captured | None:
+        """None if the inputs do not fit, or the module takes larger batches but not one of one."""
+        cards = range(torch.cuda.device_count() * torch.cuda.is_initialized())
+        try:
+            with torch.random.fork_rng(cards):
+                made = self._make_inputs(batch)
+        except torch.OutOfMemoryError:
+            return None
         if not isinstance(made, torch.Tensor | tuple | list | Mapping):
             raise InputError(
                 f"make_inputs({batch}) gave a {type(made).__name__}: return a tensor, a tuple of"
@@ -214,36 +244,39 @@ class _Trials:
                 f"the step is the same size for make_inputs({other}) and make_inputs({batch}):"
                 " make_inputs(n) must give a batch of n"
             )
-        return prepared, sizes
+        if self._budget.size is not None:
+            return _Captured(prepared, sizes, self._budget.size, None)
+        room = automatic.Room.of(prepared, sizes, self._optimizer, self._budget.card)
+        return _Captured(prepared, sizes, max(room.first_budget, 1), room)
 
-    def _schedule(self, priced: Priced) -> Result:
+    def _plan(self, priced: Priced, budget: int) -> Plan:
         """One that fits: from those in hand if any will do, or else from a search."""
         options = self._options
         if options.solver == "marks":
-            return search_from(priced, self._budget, options, None)
+            return search(priced, budget, options)
         in_hand = self._in_hand.setdefault(priced.prepared.structure, [])
         known = [priced.run(priced.problem.plain_schedule, "none")]
         known += [priced.run(each.schedule, each.solver) for each in in_hand]
-        start = min(known, key=lambda each: (max(each.peak, self._budget), each.cost))
-        if start.peak <= self._budget and self._is_quick_enough(priced, start):
-            return start
+        start = min(known, key=lambda each: (max(each.peak, budget), each.cost))
+        if start.peak <= budget and self._is_quick_enough(plan := priced.plan(start, budget)):
+            return plan
         if options.solver in ("cpsat", "cbc"):  # only the last plan is worth a proof
             options = replace(options, solver="anneal", time_limit=options.time_limit / 3)
-        result = search_from(priced, self._budget, options, None if start is known[0] else start)
-        in_hand.append(result)
-        return result
+        plan = search(priced, budget, options, None if start is known[0] else start)
+        in_hand.append(plan._result)
+        return plan
 
-    def _is_quick_enough(self, priced: Priced, result: Result) -> bool:
-        limit = self._max_overhead
-        return limit is None or priced.plan(result, self._budget).overhead <= limit
+    def _is_quick_enough(self, plan: Plan) -> bool:
+        return self._max_overhead is None or plan.overhead <= self._max_overhead
 
-    def _refuse(self, batch: int, verdict: str, peak: int) -> _Verdict:
+    def _refuse(self, batch: int, budget: int, verdict: str, peak: int) -> _Verdict:
+        way_round = "Free some memory" if self._budget.auto else "Raise the budget"
         self._refusal = BudgetError(
-            f"no batch fits in {format_bytes(self._budget)}: a batch of {batch} {verdict}."
-            " Raise the budget",
+            f"no batch fits in {format_bytes(budget)}: a batch of {batch} {verdict}."
+            f" {way_round}, use shorter inputs, or train fewer weights",
             peak,
         )
-        return _Verdict(False, peak / self._budget)
+        return _Verdict(False, peak / budget)
 
 
 def _without_workspace(step: Step, sizes: Sizes) -> Problem:

@@ -17,11 +17,11 @@ from ..capture import examples
 from ..costs.table import Costs
 from ..errors import BudgetError, InputError
 from ..plan import Plan
-from ..planner import Options, Priced, search
 from ..report import figures
 from ..report.text import table
+from ..searching import Options, Priced, search
 from ..solvers import Result
-from .steps import prepare, search_from
+from .steps import prepare
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -123,7 +123,7 @@ def sweep(priced: Priced, points: int, options: Options) -> list[Result]:
         # One share is held back, for a point that turns out no different from its neighbour.
         timed = replace(options, time_limit=left / (points - len(found) + 1))
         try:
-            found = _undominated([*found, search_from(priced, budget, timed, below)])
+            found = _undominated([*found, search(priced, budget, timed, below)._result])
         except BudgetError:
             continue  # a method that ignores hints can miss a budget that the plan below meets
     return found

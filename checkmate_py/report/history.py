@@ -24,6 +24,7 @@ class Run(NamedTuple):
 class Life(NamedTuple):
     """A buffer from one run that makes it to its last reader, as positions in the schedule."""
 
+    buffer: int
     first: int
     last: int
     nbytes: int
@@ -74,8 +75,10 @@ class History:
             born.update(dict.fromkeys(operator.outputs, position))
             for buffer in self._simulation.frees[position]:
                 is_overwritten = buffer in operator.overwrites
-                lives.append(Life(born.pop(buffer), position, sizes[buffer], is_overwritten))
+                lives.append(
+                    Life(buffer, born.pop(buffer), position, sizes[buffer], is_overwritten)
+                )
         end = len(self._schedule) - 1
         return lives + [
-            Life(first, end, sizes[b], False, b in gradients) for b, first in born.items()
+            Life(b, first, end, sizes[b], False, b in gradients) for b, first in born.items()
         ]

@@ -5,16 +5,19 @@ overlap its transfers and too many at once for gradient accumulation. Each piece
 over the gradients that are ready. An empty token links it to the next.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _torch, switches
 from ..capture.refusal import refusal
 from ..capture.shapes import Sizes
 from ..capture.trace import Capture
+from ..ir import leaves, map_leaves
 from ..lowering import kernels
 from ..lowering.codegen import Program
 from ..prepared import Prepared
@@ -45,8 +48,9 @@ class Execution:
         self._handed: list[Sequence[Tensor | None]] = []
         self._strides: list[Any] | None = None
 
-    def start(self, capture: Capture) -> tuple[Tensor, ...]:
+    def start(self, capture: Capture, switched: switches.Switches) -> tuple[Tensor, ...]:
         """Run forward, and return outputs that lead back to the sources."""
+        self._switches = switched
         self._unversioned, self._backward_state = capture.unversioned, capture.backward_state
         self._awaited, self._spent = capture.heads, False  # each may have a backward of its own
         pieces, gradients, receivers = self._pieces, self._step.gradients, capture.receivers
@@ -62,9 +66,9 @@ class Execution:
         self._watched: Sequence[int] = program.rereads
         with _torch.below_autograd(), _torch.autocast_off():
             if step.differentiable > 1:
-                self._random = [(each, each.clone_state()) for each in program.generators]
                 self._before = {index: sources[index].clone() for index in self._prepared.replayed}
-            outputs, saved, self._states = program.forward(sources, self._sizes)
+            outputs, saved, self._states, self._record = program.forward(sources, self._sizes, None)
+        self._record_versions = _torch.versions(self._recorded_tensors()) if step.held else []
         if step.differentiable > 1:
             self._watched = range(len(sources))
         self._versions = _torch.versions(list(map(sources.__getitem__, self._watched)))
@@ -95,19 +99,44 @@ class Execution:
         if not _torch.keeps_graph():
             self._spent = True
             self._awaited = [head for head in self._awaited if head.isdisjoint(tangents)]
+        recorded, is_last = self._recorded_tensors(), self._spent and not self._awaited
+        as_in_forward: Any = contextlib.nullcontext
+        if switches.read() != self._switches:
+            as_in_forward = partial(switches.set_to, self._switches)
         if another_head or tangents.keys() != self._step.tangents.keys():
-            self._running = self._backward_otherwise(tangents)
-            return
-        self._check_versions(self._program.rereads)
+            if recorded and _torch.versions(recorded) != self._record_versions:
+                raise _edited_error("an output")
+            record = self._record if is_last else map_leaves(_copied, self._record)
+            program = self._program_for(tuple(tangents)) if tangents else None
+            self._running = self._backward_otherwise(program, tangents, record, as_in_forward)
+        else:
+            self._check_versions(self._program.rereads)
+            self._running = self._program.backward(
+                self._sources,
+                self._sizes,
+                self._fit_for_backward(saved, [] if is_last else recorded),
+                self._states,
+                list(tangents.values()),
+                self._handed,
+                as_in_forward,
+            )
+        if is_last:
+            self._record = []
+
+    def _recorded_tensors(self) -> list[Tensor]:
+        return list(filter(torch.is_tensor, leaves(self._record))) if self._step.held else []
+
+    def _fit_for_backward(self, saved: list[Any], needed_later: list[Tensor]) -> list[Any]:
+        """`saved`, with copies of whatever backward edits and someone else may still read."""
         if self._strides is not None:  # hooks may give back other strides, or their own tensors
             pairs = zip(saved, self._strides, strict=True)
             saved = [each if each is None else kernels.conform(each, old) for each, old in pairs]
-        if self._strides is not None or _torch.keeps_graph():
-            for index in self._program.overwritten:
+        is_shared = self._strides is not None or _torch.keeps_graph()
+        storages = set(map(_torch.storage_id, needed_later))
+        for index in self._program.overwritten if is_shared or storages else ():
+            if is_shared or _torch.storage_id(saved[index]) in storages:
                 saved[index] = saved[index].clone()
-        self._running = self._program.backward(
-            self._sources, self._sizes, saved, self._states, list(tangents.values()), self._handed
-        )
+        return saved
 
     def _check_versions(self, indices: Sequence[int]) -> None:
         now = _torch.versions(list(map(self._sources.__getitem__, self._watched)))
@@ -115,28 +144,33 @@ class Execution:
             return
         for index, old, new in zip(self._watched, self._versions, now, strict=True):
             if old != new and index in indices and index not in self._unversioned:
-                source = self._sources[index]
-                raise RuntimeError(
-                    "one of the variables needed for gradient computation has been modified by an"
-                    f" inplace operation: a weight, buffer or input of shape {list(source.shape)}"
-                    " changed between the planned module's forward and its backward"
-                )
+                shape = list(self._sources[index].shape)
+                raise _edited_error(f"a weight, buffer or input of shape {shape}")
 
-    def _backward_otherwise(self, tangents: dict[int, Tensor]) -> Iterator[None]:
+    def _backward_otherwise(
+        self,
+        program: Program | None,
+        tangents: dict[int, Tensor],
+        record: list[Any],
+        as_in_forward: Callable[[], Any],
+    ) -> Iterator[None]:
         """What forward saved does not serve these outputs, so run it again, with no effects."""
         found: dict[int, Tensor] = {}
-        if tangents:
-            program, volatile = self._program_for(tuple(tangents)), self._prepared.volatile
+        if program is not None:
+            volatile = self._prepared.volatile
             self._check_versions([index for index in self._watched if index not in volatile])
             sources = [
                 self._before.get(index, source).clone() if index in volatile else source
                 for index, source in enumerate(self._sources)
             ]
-            with kernels.rewound(self._random):
-                saved, states = program.forward(sources, self._sizes)[1:]
+            with switches.set_to(self._switches):
+                saved, states = program.forward(sources, self._sizes, iter(record))[1:3]
             given, handed = list(tangents.values()), []  # type: ignore[var-annotated]
             tangents.clear()
-            running = program.backward(sources, self._sizes, saved, states, given, handed)
+            record.clear()
+            running = program.backward(
+                sources, self._sizes, saved, states, given, handed, as_in_forward
+            )
             for piece, _ in zip(program.pieces, running, strict=True):
                 found.update(zip(piece, handed.pop(), strict=True))
         for piece in self._pieces:
@@ -157,6 +191,17 @@ class Execution:
         self._running = None
         if self._spent and not self._awaited:
             self._sources, self._before = [], {}
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _edited_error(what: str) -> RuntimeError:
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace"
+        f" operation: {what} changed between the planned module's forward and its backward"
+    )
 
 
 class _Outputs(torch.autograd.Function):

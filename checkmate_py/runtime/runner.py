@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+import weakref
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,11 +17,15 @@ from ..capture.refusal import refusal
 from ..capture.sandbox import capturing
 from ..capture.shapes import Geometry, Shapes
 from ..capture.trace import Capture, capture
+from ..costs import threads
+from ..costs.kernel import Weights
 from ..errors import BudgetError, InputError
 from ..lowering.codegen import Program
 from ..plan import Plan
 from ..planner import Planner
 from ..prepared import Prepared
+from ..report.history import History
+from . import cards
 from .chain import Execution, Pattern
 
 _MOST_CAPTURES = 8
@@ -45,12 +50,15 @@ class _Entry:
 
     capture: Capture
     pattern: Pattern
+    weights: Weights
     steps: dict[_Variant, Prepared] = field(default_factory=dict)
     plans: dict[Geometry, dict[_Variant, Plan]] = field(default_factory=dict)
 
     def prepared(self, pattern: Pattern, volatile: frozenset[int]) -> Prepared:
         if (pattern, volatile) not in self.steps:
-            step = Prepared(self.capture.step(pattern), volatile, self.capture.abstract)
+            step = Prepared(
+                self.capture.step(pattern), volatile, self.capture.abstract, self.weights
+            )
             _put(self.steps, (pattern, volatile), step, _MOST_STEPS)
         return self.steps[pattern, volatile]
 
@@ -87,6 +95,12 @@ def capture_call(
     return captured, sources
 
 
+def weights_among(sources: list[Tensor], invocation: Invocation) -> Weights:
+    """Inputs are left out: an example's values need not be valid."""
+    inputs = set(map(id, invocation.tensors))
+    return {i: weakref.ref(each) for i, each in enumerate(sources) if id(each) not in inputs}
+
+
 class Runner:
     def __init__(self, module: nn.Module, planner: Planner) -> None:
         self.module, self.planner = module, planner
@@ -98,14 +112,19 @@ class Runner:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled() or capturing() or _being_traced(args):
             return self.module.forward(*args, **kwargs)
+        taken = threads.taken_bytes()
+        if self.plan is None:  # the module may have been moved to a card since `solve`
+            cards.warm_up_for(self.module)
         invocation = Invocation.of(args, kwargs)
         (entry, sources), plan = self._prepare(invocation)
         if plan is None or entry.capture.abstract:
             return self.module.forward(*args, **kwargs)
         prepared, outcome = plan._prepared, entry.capture.outcome
+        if prepared.table.cards:
+            plan = cards.plan_for_this_step(plan, self.planner, taken)
         program_for = partial(self._program_for, entry, invocation.geometry, prepared.volatile)
         execution = Execution(prepared, plan._program, sources, plan._sizes, program_for)
-        outputs = execution.start(entry.capture)
+        outputs = execution.start(entry.capture, invocation.switches)
         return outcome.deliver(outputs, sources, plan._sizes)
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -153,9 +172,10 @@ class Runner:
 
     def _capture(self, invocation: Invocation, miss: _Miss) -> _Match:
         change, earlier = miss
+        cards.check_may_plan()
         with progress.shown():
             captured, sources = capture_call(self.module, invocation, earlier, self.plan is None)
-            entry = _Entry(captured, captured.outcome.expected)
+            entry = _Entry(captured, captured.outcome.expected, weights_among(sources, invocation))
             if captured.receivers:
                 volatile = volatile_sources(sources, captured.written)
                 plan = self._plan(
@@ -180,6 +200,7 @@ class Runner:
     ) -> Plan:
         plans = entry.plans.get(geometry, {})
         if variant not in plans:
+            cards.check_may_plan()
             searches = self.planner.searches
             with progress.shown():
                 plans[variant] = self.planner.plan(*self._step(entry, geometry, variant))
@@ -213,6 +234,8 @@ class Runner:
                     f" that step needs {format_bytes(plan.peak_bytes)}, which is over the budget",
                     stacklevel=2,
                 )
+            else:
+                _warn_of_second_forward(plan)
             entry.pattern, self.plan = pattern, plan
             return plan._program
 
@@ -224,6 +247,22 @@ class Runner:
                 f" {change} changed. Keep that fixed, or make a changing number a tensor.",
                 stacklevel=2,
             )
+
+
+def _warn_of_second_forward(plan: Plan) -> None:
+    """It runs beside the outputs of the first, and the gradients that have come for them."""
+    step, table = plan._prepared.step, plan._prepared.table
+    beside = {*(ref.buffer for ref in step.outputs), *step.tangents.values()} & table.index.keys()
+    history, sizes = History(plan), plan._prices.buffer_bytes
+    peak = max(history.memory[: history.turn], default=0)
+    peak += sum(sizes[table.index[each]] for each in beside)
+    if peak > plan.budget_bytes:
+        warnings.warn(
+            "checkmate_py: backward brought gradients for other outputs than planned, so forward"
+            f" runs again. This step may take {format_bytes(peak)}, which is over the budget."
+            " Later steps with the same outputs will not.",
+            stacklevel=2,
+        )
 
 
 def _being_traced(args: tuple[Any, ...]) -> bool:

@@ -10,7 +10,18 @@ from torch import nn
 from checkmate_py import BudgetError
 from checkmate_py.runtime import runner as runner_module
 from checkmate_py.runtime.module import runner_of
-from tests.support import assert_like_eager, mlp, recomputed, rows, solve, step_peak, train_step
+from tests.support import (
+    assert_like_eager,
+    mlp,
+    recomputed,
+    rows,
+    same_bits,
+    solve,
+    step_peak,
+    train_step,
+)
+
+pytestmark = pytest.mark.each_device
 
 
 class Configurable(nn.Module):
@@ -80,7 +91,7 @@ CALLS = {
     "number": lambda net, x: net(x, 2) + net(x, 2.5) + net(x, True),
     "aliased inputs": lambda net, x: net(x, x) + net(x, x + 1),
     "a weight as input": lambda net, x: net(x, net.body[0][0].bias) + net(x, x[0].requires_grad_()),
-    "autocast": lambda net, x: torch.autocast("cpu", torch.bfloat16)(net)(x),
+    "autocast": lambda net, x: torch.autocast(x.device.type, torch.bfloat16)(net)(x),
 }
 
 
@@ -116,7 +127,7 @@ def test_the_original_runs_without_grad(mode):
     module = mlp()
     planned = solve(module, "1 KiB")
     with mode():
-        assert torch.equal(planned(rows()), module(rows()))
+        assert same_bits(planned(rows()), module(rows()))
     assert planned.plan is None
 
 
@@ -147,7 +158,9 @@ class Sequence(nn.Module):
 
 
 def tokens(batch, length):
-    return torch.randint(50, (batch, length), generator=torch.Generator().manual_seed(length))
+    generator = torch.Generator().manual_seed(length)
+    drawn = torch.randint(50, (batch, length), generator=generator, device="cpu")
+    return drawn.to(torch.get_default_device())
 
 
 def test_new_sizes_give_eagers_results():

@@ -7,7 +7,7 @@ from torch import nn
 from checkmate_py import apply_regions
 from checkmate_py.manual import host
 from tests.manual.helpers import assert_applies_like_eager, labelled
-from tests.support import mlp, rows, step_peak
+from tests.support import mlp, rows, same_bits, step_peak
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 VIEWS = {
@@ -29,7 +29,7 @@ def test_unpack_returns_what_was_packed(view, device):
     want, saved = tensor.clone(), host.Host().pack(tensor)
     base.zero_()
     got = saved()
-    assert torch.equal(got, want)
+    assert same_bits(got, want)
     assert (got.stride(), got.device) == (tensor.stride(), tensor.device)
 
 

@@ -14,6 +14,8 @@ from checkmate_py import UnsupportedError
 from checkmate_py.costs import memory
 from tests.support import assert_like_eager, mlp, peak_bytes, rows, solve, step_peak, train_step
 
+pytestmark = pytest.mark.each_device
+
 
 def noisy():
     return mlp(5, extra=lambda: [nn.BatchNorm1d(32), nn.Dropout(0.2)])
@@ -190,7 +192,7 @@ def test_the_module_is_usable_after_a_fault_in_a_step(op):
 
 
 def test_nothing_is_held_after_a_step_or_a_lone_forward():
-    planned, cpu = solve(mlp(), "80%", rows()), torch.device("cpu")
+    planned, device = solve(mlp(), "80%", rows()), torch.get_default_device()
 
     def step():
         x = rows()
@@ -201,11 +203,12 @@ def test_nothing_is_held_after_a_step_or_a_lone_forward():
 
     gc.disable()
     try:
-        assert memory.watch(lambda: planned(rows()).shape, cpu).kept == 0
-        usage = memory.watch(step, cpu)
+        assert memory.watch(lambda: planned(rows()).shape, device).kept == 0
+        usage = memory.watch(step, device)
     finally:
         gc.enable()
-    assert usage.kept == usage.result[0].nbytes and usage.result[1]() is None
+    assert usage.kept == memory.block_bytes(usage.result[0].nbytes, device)
+    assert usage.result[1]() is None
 
 
 def test_accumulation_stays_within_the_budget_and_reuses_the_gradients():

@@ -1,0 +1,72 @@
+"""Play a few steps of training on a model of the allocator, running nothing."""
+
+import math
+from typing import Any
+
+from ..capture.shapes import Sizes
+from ..solvers import Schedule, simulate
+from . import allocator
+from .optimizer import Needs
+from .pools import Pool
+from .table import Prices, Table
+
+_STEPS = 3
+_LOSS_TEMPORARIES = 2  # cross-entropy holds the log-probabilities and their gradient, in float32
+
+
+class Rehearsal:
+    """The loop is the usual one: the last step's outputs live until the next forward returns, and
+    gradients are dropped after the optimizer's step."""
+
+    def __init__(self, table: Table, sizes: Sizes, prices: Prices, schedule: Schedule) -> None:
+        step, problem = table.step, table.problem(prices)
+        requested = allocator.current().request_behind if table.cards else int
+        self._sizes = list(map(requested, problem.sizes))
+        self._runs = [
+            (problem.operators[index], requested(problem.operators[index].workspace), dying)
+            for index, dying in zip(schedule, simulate(problem, schedule).frees, strict=True)
+        ]
+        self._turn = schedule.index(len(step.forward))
+        trained = (ref.buffer for source, ref in step.gradients.items() if source >= step.inputs)
+        self._gradients = {table.index[each] for each in trained}
+        last = {b: at for at, (op, _, _) in enumerate(self._runs) for b in op.inputs + op.outputs}
+        self._finished: dict[int, list[int]] = {}
+        for gradient in self._gradients:
+            self._finished.setdefault(last[gradient], []).append(gradient)
+        outside = (each for each in step.tangents.values() if each not in step.results)
+        self._loss = [
+            4 * sizes(math.prod(each.layout.shape)) for each in outside
+        ] * _LOSS_TEMPORARIES
+
+    def play(self, pool: Pool, optimizer: Needs, micro_batches: int) -> int:
+        """By how many bytes training overflows `pool`."""
+        outputs: list[Any] = []
+        for step in range(_STEPS):
+            gradients = []
+            for batch in range(micro_batches):
+                live = self._step(pool, outputs, accumulates=batch > 0)
+                gradients += [live.pop(each) for each in self._gradients & live.keys()]
+                outputs = list(live.values())
+            for size in optimizer.state if step == 0 else ():
+                pool.allocate(size)
+            for block in (*map(pool.allocate, optimizer.temporaries), *gradients):
+                pool.free(block)
+        return pool.overflow_bytes
+
+    def _step(self, pool: Pool, earlier_outputs: list[Any], accumulates: bool) -> dict[int, Any]:
+        live: dict[int, Any] = {}
+        for position, (operator, workspace, dying) in enumerate(self._runs):
+            for block in earlier_outputs if position == self._turn else ():
+                pool.free(block)
+            scratch = list(map(pool.allocate, self._loss)) if position == self._turn else []
+            reused = [live.pop(each) for each in operator.overwrites if each in dying]
+            for buffer in reversed(operator.outputs[len(operator.outputs) - len(reused) :]):
+                live[buffer] = reused.pop()
+            for buffer in operator.outputs:
+                if buffer not in live:
+                    live[buffer] = pool.allocate(self._sizes[buffer])
+            scratch += [pool.allocate(workspace)] if workspace else []
+            added = self._finished.get(position, ()) if accumulates else ()
+            for block in scratch + [live.pop(each) for each in (*dying, *added) if each in live]:
+                pool.free(block)
+        return live
