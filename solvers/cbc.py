@@ -9,11 +9,10 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from .processes import run_process
+from .processes import run_process, working_folder
 from .rows import Answer, Backend, Request, Rows, SolverError
 from .search import Search
 
@@ -25,8 +24,7 @@ _executables: list[str] = []
 
 def _solve(rows: Rows, request: Request) -> Answer:
     search = request.search
-    with TemporaryDirectory(prefix="checkmate-") as name:
-        folder = Path(name)
+    with working_folder("CBC") as folder:
         executable = _locate(folder, search)
         if executable is None:
             return Answer(None, 0)
@@ -43,6 +41,8 @@ def _locate(folder: Path, search: Search) -> str | None:
         output = run_process("PuLP", [sys.executable, "-Wignore", "-c", _LOCATE], folder, search)
         if output is None:
             return None
+        if not output.strip():  # so that a later search asks again
+            raise OSError("PuLP's answer was not written")
         _executables.append(output.strip().rpartition("\n")[2])
     return _executables[0]
 
@@ -102,6 +102,8 @@ def _read(answer: Path, log: str, rows: Rows, request: Request) -> Answer:
         # Two counts and the objective, then values and prices: of the rows, then of the columns.
         offset = 16 + 16 * len(rows.limits)
         values = np.fromfile(answer, count=len(rows.costs), offset=offset).round().astype(np.int64)
+        if len(values) < len(rows.costs):  # CBC does not check its own writes
+            raise OSError("its answer is cut short")
     if status.startswith("Optimal") and values is not None:
         return Answer(values, int(rows.costs @ values), spent)
     found = re.search(r"^Lower bound: +([\d.]+)$", log, re.MULTILINE)

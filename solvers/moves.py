@@ -5,10 +5,10 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-import numba
 import numpy as np
 
 from . import timeline
+from .compiling import CachedIfPossible
 from .timeline import (
     MAX_EDITS,
     NONE,
@@ -323,10 +323,9 @@ def _sweep(
     return store(line, schedule), best_length, best_peak, best_cost, fitting / max(moves, 1)
 
 
-def _cached(sources: int) -> Callable[..., tuple[int, int, int, float, float]]:
+def _entry(sources: int) -> Callable[..., tuple[int, int, int, float, float]]:
     """Numba's cache watches only this file and the closure, so the closure covers the other."""
 
-    @numba.njit(cache=True, nogil=True)
     def sweep(*arguments: object) -> tuple[int, int, int, float, float]:
         assert sources >= 0
         return _sweep(*arguments)
@@ -334,4 +333,4 @@ def _cached(sources: int) -> Callable[..., tuple[int, int, int, float, float]]:
     return sweep
 
 
-sweep = _cached(zlib.crc32(Path(timeline.__file__).read_bytes()))
+sweep = CachedIfPossible(_entry(zlib.crc32(Path(timeline.__file__).read_bytes())))

@@ -1,14 +1,27 @@
 """Run a solver as a child process, which the clock or Ctrl-C can stop at any moment."""
 
 import subprocess
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from .rows import SolverError
 from .search import Search
 
 _POLL_SECONDS = 0.05
+
+
+@contextmanager
+def working_folder(name: str) -> Iterator[Path]:
+    """A folder for the files of the solver `name`, which fails as a solver if they do not fit."""
+    try:
+        with TemporaryDirectory(prefix="checkmate-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise SolverError(
+            f"{name} cannot use the temporary folder ({error}): make room there, or set TMPDIR"
+        ) from error
 
 
 def run_process(name: str, command: Sequence[str], folder: Path, search: Search) -> str | None:

@@ -2,14 +2,12 @@
 
 import math
 import sys
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from . import highs
-from .processes import run_process
+from .processes import run_process, working_folder
 from .rows import Answer, Rows, SolverError
 from .search import Search
 
@@ -35,8 +33,7 @@ def relax(rows: Rows, search: Search) -> Answer:
 
 
 def _solve_in_child(model: dict[str, Any], search: Search) -> dict[str, Any]:
-    with TemporaryDirectory(prefix="checkmate-") as name:
-        folder = Path(name)
+    with working_folder("HiGHS") as folder:
         np.savez(folder / "model.npz", **{k: v for k, v in model.items() if k != "cost_unit"})
         if run_process("HiGHS", [sys.executable, "-P", highs.__file__], folder, search) is None:
             return {"status": _OUT_OF_TIME}

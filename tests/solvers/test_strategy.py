@@ -43,6 +43,24 @@ def test_cbc_crashes(monkeypatch):
     check_fallback("cbc", "CBC failed with exit status")
 
 
+def test_a_full_temporary_folder_under_cbc(monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(cbc.Path, "write_text", full)
+    check_fallback("cbc", "CBC cannot use the temporary folder.*No space.*TMPDIR")
+
+
+def test_an_answer_of_cbc_that_is_cut_short(monkeypatch):
+    def run(name, command, folder, search):
+        (folder / "answer").write_bytes(bytes(16))
+        return "Result - Optimal solution found\nObjective value: 1"
+
+    monkeypatch.setattr(cbc, "_executables", ["cbc"])
+    monkeypatch.setattr(cbc, "run_process", run)
+    check_fallback("cbc", "CBC cannot use the temporary folder.*cut short")
+
+
 def test_a_time_out_returns_the_best_heuristic_plan(monkeypatch):
     def time_out(rows, request):
         request.search.deadline = 0
