@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from ..ir import Ref
+from .existing import Existing
 from .recorder import Recorder
 from .shapes import Sizes, expression
 from .state import MISSING, Effect
-from .tree import flatten, unflatten
+from .tree import SYMBOLIC, flatten, objects_in, unflatten
+
+_EMPTY = ()  # there is only one, so it says nothing of where it came from
 
 
 def loss_of(result: Any) -> Any:
@@ -22,15 +25,30 @@ class Outcome:
 
     `tensors` are the step's outputs, those that require grad first. `expected` lists the ones
     that should get a gradient: the result's `loss` if it has one, else all of the result.
+
+    An object that forward made is made anew for each call. One that is `existing` is handed on
+    itself, and is listed in `kept`. Forward ran on copies of its `arguments`, and each of those
+    stands for the object at the same place in a later call.
     """
 
     def __init__(
-        self, recorder: Recorder, result: Any, effects: list[Effect], edited: dict[int, Tensor]
+        self,
+        recorder: Recorder,
+        result: Any,
+        effects: list[Effect],
+        edited: dict[int, Tensor],
+        arguments: list[Any],
+        existing: Existing,
     ) -> None:
+        places = {id(each): place for place, each in enumerate(arguments) if each is not _EMPTY}
+
+        def is_whole(value: Any) -> bool:
+            return id(value) in places or value in existing
+
         self._places = [(effect.container, effect.key) for effect in effects]
         self._edited = list(edited)
         values = [effect.value for effect in effects]
-        found, self._spec = flatten((result, values, list(edited.values())))
+        found, self._spec = flatten((result, values, list(edited.values())), is_whole)
         found = [recorder.stand_in(leaf) for leaf in found]
         sources = {id(fake): index for index, fake in enumerate(recorder.fakes)}
         made = {
@@ -43,12 +61,17 @@ class Outcome:
         self._leaves = [
             ("output", outputs[id(leaf)]) if id(leaf) in outputs
             else ("source", sources[id(leaf)]) if id(leaf) in sources
-            else ("number", expression(leaf))
+            else ("number", expression(leaf)) if isinstance(leaf, SYMBOLIC)
+            else ("argument", places[id(leaf)]) if id(leaf) in places
+            else ("kept", leaf)
             for leaf in found
         ]  # fmt: skip
+        self.kept = [which for kind, which in self._leaves if kind == "kept"]
+        self._holds_arguments = any(kind == "argument" for kind, _ in self._leaves)
 
         def differentiable_in(value: Any) -> tuple[int, ...]:
-            indices = {outputs.get(id(leaf), len(outputs)) for leaf in flatten(value)[0]}
+            inside = flatten(value, is_whole)[0]
+            indices = {outputs.get(id(leaf), len(outputs)) for leaf in inside}
             return tuple(sorted(index for index in indices if index < self.differentiable))
 
         self.expected = (
@@ -57,11 +80,15 @@ class Outcome:
             or tuple(range(self.differentiable))
         )
 
-    def deliver(self, outputs: Sequence[Tensor], sources: Sequence[Tensor], sizes: Sizes) -> Any:
-        """Repeat forward's effects, and return its result."""
+    def deliver(
+        self, outputs: Sequence[Tensor], sources: Sequence[Tensor], sizes: Sizes, call: Any = None
+    ) -> Any:
+        """Repeat forward's effects, and return its result. `call` is `(args, kwargs)`."""
+        arguments = objects_in(call) if self._holds_arguments else []
         found = [
             outputs[which] if kind == "output" else sources[which] if kind == "source"
-            else sizes(which)
+            else sizes(which) if kind == "number" else arguments[which] if kind == "argument"
+            else which
             for kind, which in self._leaves
         ]  # fmt: skip
         result, values, edited = unflatten(self._spec, found)

@@ -1,7 +1,8 @@
 """Check, before each call, that the Python state which forward read is as it was."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
+from itertools import repeat
 from operator import call, is_
 from typing import Any
 
@@ -25,9 +26,9 @@ class Probes:
         self.expected.append(read())
         self.labels.append(label)
 
-    def first_change(self) -> str | None:
+    def first_change(self, pinned: Container[int] = ()) -> str | None:
         rows = zip(self.reads, self.expected, self.labels, strict=True)
-        return next((label for read, expected, label in rows if not same(read(), expected)), None)
+        return next((label for read, then, label in rows if not same(read(), then, pinned)), None)
 
 
 @dataclass
@@ -37,37 +38,41 @@ class Watched:
     summaries: Probes = field(default_factory=Probes)
     entries: Probes = field(default_factory=Probes)
 
-    def change(self) -> str | None:
+    def change(self, pinned: Container[int]) -> str | None:
         summaries, entries = self.summaries, self.entries
         if list(map(call, summaries.reads)) != summaries.expected:
             return summaries.first_change()
         if all(map(is_, map(call, entries.reads), entries.expected)):
             return None
-        return entries.first_change()
+        return entries.first_change(pinned)
 
 
 @dataclass
 class StateGuard:
-    """Nearly all state is in `dicts`, whose entries need no look while their versions stand."""
+    """Nearly all state is in `dicts`, whose entries need no look while their versions stand.
+
+    `pinned` has the ids of the lists that the step hands on, for which an equal one will not do.
+    """
 
     dicts: list[dict[Any, Any]] = field(default_factory=list)
     in_dicts: Watched = field(default_factory=Watched)
     elsewhere: Watched = field(default_factory=Watched)
+    pinned: set[int] = field(default_factory=set)
     _versions: list[int] | None = None
 
     def change(self) -> str | None:
         """The name of something that forward read and that has since changed."""
         versions = list(map(_torch.dict_version, self.dicts))
         if versions != self._versions:
-            if change := self.in_dicts.change():
+            if change := self.in_dicts.change(self.pinned):
                 return change
             self._versions = versions
-        return self.elsewhere.change()
+        return self.elsewhere.change(self.pinned)
 
 
-def same(a: Any, b: Any) -> bool:
-    if a is b or type(a) is not type(b):
+def same(a: Any, b: Any, pinned: Container[int] = ()) -> bool:
+    if a is b or type(a) is not type(b) or id(b) in pinned:
         return a is b
     if isinstance(a, (tuple, list)):
-        return len(a) == len(b) and all(map(same, a, b))
+        return len(a) == len(b) and all(map(same, a, b, repeat(pinned)))
     return isinstance(a, (*PLAIN, frozenset)) and a == b

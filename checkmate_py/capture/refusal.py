@@ -12,7 +12,8 @@ _CAPTURE = os.path.join(os.path.dirname(__file__), "trace.py")
 _NOT_THE_USERS = tuple(
     folder + os.sep for folder in (_OURS, os.path.dirname(torch.__file__))
 ) + tuple(
-    os.path.join(os.path.dirname(os.__file__), name) for name in ("contextlib.py", "unittest")
+    os.path.join(os.path.dirname(os.__file__), name)
+    for name in ("contextlib.py", "copy.py", "unittest")
 )
 
 MOVE_IT_OUT = "Do that outside the planned module, or plan a submodule that does not do it."

@@ -83,6 +83,14 @@ class Watcher:
         self._watch_entry(read, f"{owner}.{name}", _MAX_DEPTH, self.guard.in_dicts)
         if value is MISSING:
             self._watch_class_attribute(type(module), name)
+            if isinstance(vars(type(module)).get(name), types.MemberDescriptorType):
+                # A slot, such as the one that holds the forward assigned to a planned module.
+                self._watch_slot(module, name, f"{owner}.{name}", 0)
+
+    def watched(self) -> list[Any]:
+        """The objects that forward could reach, apart from its arguments."""
+        variables = (probe.expected for probe, _ in self._variables)
+        return [*variables, *(container for container, _, _ in self._copies.values())]
 
     def on_write(self, module: nn.Module, name: str) -> None:
         self._assigned.append((vars(module), name))
@@ -207,11 +215,11 @@ class Watcher:
         ):
             for name, member in vars(base).items():
                 if isinstance(member, types.MemberDescriptorType):  # one of its __slots__
-                    read, write = (
-                        partial(getattr, value, name, MISSING),
-                        partial(_assign, value, name),
-                    )
-                    self._watch_variable(read, write, f"{label}.{name}", depth)
+                    self._watch_slot(value, name, f"{label}.{name}", depth)
+
+    def _watch_slot(self, holder: Any, name: str, label: str, depth: int) -> None:
+        read = partial(getattr, holder, name, MISSING)
+        self._watch_variable(read, partial(_assign, holder, name), label, depth)
 
     def _watch_function(self, function: Any, depth: int) -> None:
         """Watch the closure, the globals and the named attributes of the user's own functions."""
@@ -250,9 +258,7 @@ class Watcher:
         change that it cannot."""
         assigned = ((each, name, each.get(name, MISSING)) for each, name in self._assigned)
         # Setting what is already there changes nothing now, but may at a later call.
-        effects = [
-            Effect(*each) for each in assigned if each[2] is None or isinstance(each[2], PLAIN)
-        ]
+        effects = [Effect(*each) for each in assigned if each[2] is not MISSING]
         self._assigned = []
         faults = list(self._undo_variables())
         for container, before, label in self._copies.values():

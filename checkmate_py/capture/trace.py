@@ -14,10 +14,13 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from .. import _torch, marks
 from ..errors import CheckmateError, UnsupportedError
 from ..ir import Buffer, Step, written_sources
+from . import interrupts
+from .blame import Witness
+from .existing import Existing, reachable
 from .guard import Guard, Invocation
 from .outcome import Outcome
 from .recorder import Recorder
-from .refusal import MOVE_IT_OUT, RejectedCallError, raised_by_us, refusal, users_line
+from .refusal import MOVE_IT_OUT, refusal
 from .sandbox import call_forward, clear_tainted_caches, sandbox
 from .shapes import Shapes
 from .state import Watcher, check_hooks
@@ -42,6 +45,10 @@ class _Retrace(Exception):
 def capture(module: nn.Module, invocation: Invocation, earlier: Shapes | None = None) -> "Capture":
     """Dimensions that have varied since the `earlier` capture stay free, if torch can trace so."""
     check_module(module)
+    return interrupts.deferred(partial(_freest_capture, module, invocation, earlier))
+
+
+def _freest_capture(module: nn.Module, invocation: Invocation, earlier: Shapes | None) -> "Capture":
     shapes = partial(Shapes, invocation.geometry, earlier)
     if not shapes().symbols:
         return _capture(module, invocation, shapes)
@@ -132,8 +139,8 @@ class Capture:
     def step(self, pattern: tuple[int, ...]) -> Step:
         """The step in which the outputs in `pattern` get gradients."""
         if pattern not in self._steps:
-            watcher = Watcher(self._module() or nn.Module(), self._recorder.randomness.watch)
-            self._backward(pattern, watcher)
+            module, on_generator = self._module() or nn.Module(), self._recorder.randomness.watch
+            interrupts.deferred(lambda: self._backward(pattern, Watcher(module, on_generator)))
         if len(self._steps[pattern].sources) != self._source_count:
             raise refusal(
                 "the backward of an output that was not planned for reads a tensor of its own",
@@ -144,9 +151,9 @@ class Capture:
     @contextlib.contextmanager
     def _tracing(self, watcher: Watcher) -> Iterator[None]:
         """On an error the module is put back as it was; otherwise that is left to the caller."""
-        recorder = self._recorder
+        recorder, witness = self._recorder, Witness()
         try:
-            with sandbox(recorder, watcher, self._fake_parameters):
+            with sandbox(recorder, watcher, self._fake_parameters), witness:
                 yield
             if recorder.refused:
                 raise recorder.refused
@@ -155,7 +162,7 @@ class Capture:
             refused, recorder.refused = recorder.refused, None
             if not isinstance(error, Exception) or isinstance(error, CheckmateError):
                 raise
-            raise refused or _explained(error) from error
+            raise refused or witness.explain(error) from error
         self.shapes.collect_conditions()
 
     def _forward(
@@ -164,6 +171,7 @@ class Capture:
         recorder = self._recorder
         fakes = list(map(recorder.stand_in, invocation.tensors, self.shapes.arguments))
         self._inputs = inputs = len(recorder.fakes)
+        arguments: list[Any] = []
         token = marks.listener.set(
             lambda x: self._marked.add(recorder.ref(recorder.stand_in(x)).buffer)
         )
@@ -174,9 +182,9 @@ class Capture:
                 edited = {source: recorder.fakes[source].clone() for source in sorted(copied)}
                 copies = {id(recorder.fakes[source]): copy for source, copy in edited.items()}
                 fakes = [copies.get(id(fake), fake) for fake in fakes]
-                args, kwargs = unflatten(invocation.spec, fakes)
+                args, kwargs = unflatten(invocation.spec, fakes, arguments)
                 before = flatten((args, kwargs))[1]
-                result = call_forward(recorder, module, args, kwargs)
+                result = interrupts.stoppable(partial(call_forward, recorder, module, args, kwargs))
         finally:
             marks.listener.reset(token)
         effects, fault = watcher.undo()
@@ -189,7 +197,11 @@ class Capture:
                 "Return the new values instead. For a Hugging Face cache, pass use_cache=False.",
             )
         self._check_histories(inputs, copied)
-        return Outcome(recorder, result, effects, edited)
+        existing = Existing((module, invocation.spec, *watcher.watched()), recorder.fake_mode)
+        outcome = Outcome(recorder, result, effects, edited, arguments, existing)
+        handed_on = reachable(outcome.kept).items()
+        watcher.guard.pinned.update(key for key, each in handed_on if type(each) is list)
+        return outcome
 
     def _check_histories(self, inputs: int, copied: frozenset[int]) -> None:
         """An input that forward gives a new autograd history is edited as a copy, and written
@@ -233,6 +245,8 @@ class Capture:
             following = {each for each, _ in node.next_functions if each is not None} - seen
             seen |= following
             pending += following
+        for node in seen - sources.keys():  # backward calls no torch function to stop at
+            node.register_prehook(interrupts.safe_point)
         return tuple(sorted(sources[node] for node in seen if node in sources))
 
     def _find_heads(self) -> list[frozenset[int]]:
@@ -266,14 +280,16 @@ class Capture:
         with _torch.undisturbed():
             tangents = [recorder.new_tangent(outcome.tensors[index]) for index in pattern]
         edges = self._edges(pattern)
+        differentiate = partial(
+            torch.autograd.grad,
+            edges,
+            [recorder.edges[source] for source in self.receivers],
+            [fake for fake, _ in tangents],
+            retain_graph=True,
+            allow_unused=True,
+        )
         with self._tracing(watcher), _torch.autocast_off():
-            gradients = torch.autograd.grad(
-                edges,
-                [recorder.edges[source] for source in self.receivers],
-                [fake for fake, _ in tangents],
-                retain_graph=True,
-                allow_unused=True,
-            )
+            gradients = interrupts.stoppable(differentiate)
         _check_no_effects(watcher)
         received = zip(self.receivers, gradients, strict=True)
         self._steps[pattern] = Step(
@@ -294,16 +310,3 @@ def _check_no_effects(watcher: Watcher) -> None:
     effects, fault = watcher.undo()
     if fault or effects:
         raise refusal("a custom backward changes Python state", MOVE_IT_OUT)
-
-
-def _explained(error: Exception) -> CheckmateError:
-    """Tell the module's own complaint about its inputs from one that only fakes provoke."""
-    text = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-    if any(sign in text.lower() for sign in _torch.SIGNS_OF_FAKES):
-        return refusal(f"it needs real tensors ({text})", MOVE_IT_OUT, error)
-    if raised_by_us(error):
-        return refusal(f"checkmate_py failed to record it ({text})", MOVE_IT_OUT, error)
-    return RejectedCallError(
-        f"the module rejects these inputs with {text}{users_line(error)}."
-        " Give inputs on which it runs, in the order and form that its forward takes."
-    )

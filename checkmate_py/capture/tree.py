@@ -7,12 +7,14 @@ covers dataclasses, named tuples and Hugging Face's outputs and caches without k
 import copy
 import enum
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ..ir import leaves
+from .code import is_users
 from .refusal import refusal
 
 Spec = tuple[Any, ...]
@@ -42,63 +44,103 @@ def generators_in(spec: Any) -> list[torch.Generator]:
     return [each for each in objects if isinstance(each, torch.Generator)]
 
 
-def flatten(value: object) -> tuple[list[Any], Spec]:
-    """The tensors and symbolic numbers in `value`, and all the rest of it."""
-    found: list[Any] = []
-    return found, _describe(value, found, _MAX_DEPTH)
+@dataclass
+class _Walk:
+    """`opened` holds each object that was taken apart, in the order that `unflatten` builds."""
+
+    is_whole: Callable[[Any], bool] | None = None
+    found: list[Any] = field(default_factory=list)
+    opened: list[Any] = field(default_factory=list)
+    places: dict[int, int] = field(default_factory=dict)
 
 
-def _describe(value: Any, found: list[Any], depth: int) -> Spec:
+def flatten(value: object, is_whole: Callable[[Any], bool] | None = None) -> tuple[list[Any], Spec]:
+    """The tensors and symbolic numbers in `value`, and all the rest of it.
+
+    With `is_whole`, identities count. The objects that it picks are leaves too, and any other
+    that occurs twice is built once.
+    """
+    walk = _Walk(is_whole)
+    return walk.found, _describe(value, walk, _MAX_DEPTH)
+
+
+def objects_in(value: object) -> list[Any]:
+    """The objects that `flatten` takes apart. Values with equal specs have them in one order."""
+    walk = _Walk()
+    _describe(value, walk, _MAX_DEPTH)
+    return walk.opened
+
+
+def _describe(value: Any, walk: _Walk, depth: int) -> Spec:
     kind = type(value)
-    if isinstance(value, (torch.Tensor, *SYMBOLIC)):
-        found.append(value)
-        return ("leaf", len(found) - 1)
+    if kind is float:
+        return ("float", value.hex())  # tells 0.0 from -0.0, and makes nan equal itself
+    if isinstance(value, _BY_VALUE):
+        return ("value", kind, value)
+    if isinstance(value, _BY_IDENTITY):
+        return ("object", _Same(value))
+    if isinstance(value, (torch.Tensor, *SYMBOLIC)) or (walk.is_whole and walk.is_whole(value)):
+        walk.found.append(value)
+        return ("leaf", len(walk.found) - 1)
+    if id(value) in walk.places:
+        return ("again", walk.places[id(value)])
     if not depth:
         raise refusal(
             f"a {kind.__name__} among the arguments or results contains itself, or is nested"
             f" more than {_MAX_DEPTH} deep",
             "Pass and return the tensors and plain values that it holds.",
         )
+    spec: Spec
     if kind is tuple or kind is list:
-        return ("sequence", kind, [_describe(item, found, depth - 1) for item in value])
-    if kind is dict:
-        return ("dict", list(value), [_describe(item, found, depth - 1) for item in value.values()])
-    if kind is float:
-        return ("float", value.hex())  # tells 0.0 from -0.0, and makes nan equal itself
-    if isinstance(value, _BY_VALUE):
-        return ("value", kind, value)
-    parts = None if isinstance(value, _BY_IDENTITY) else _reduce(value)
-    if parts is None:
+        spec = ("sequence", kind, [_describe(item, walk, depth - 1) for item in value])
+    elif kind is dict:
+        spec = ("dict", list(value), [_describe(item, walk, depth - 1) for item in value.values()])
+    elif parts := _reduce(value, may_be_bare=walk.is_whole is not None and is_users(kind)):
+        spec = ("reduced", _describe(parts, walk, depth - 1))
+    else:
         return ("object", _Same(value))
-    return ("reduced", _describe(parts, found, depth - 1))
+    if walk.is_whole:
+        walk.places[id(value)] = len(walk.opened)
+    walk.opened.append(value)
+    return spec
 
 
-def _reduce(value: Any) -> tuple[Any, ...] | None:
-    """How to rebuild `value`, or None if it is opaque or a bare sentinel."""
+def _reduce(value: Any, may_be_bare: bool) -> tuple[Any, ...] | None:
+    """How to rebuild `value`, or None if it is opaque or is taken for a bare sentinel."""
     try:
         parts = value.__reduce_ex__(4)
     except (TypeError, RuntimeError):  # what pickling raises for locks, files and native handles
         return None
     if isinstance(parts, str):
         return None
-    build, args, state, items, pairs = (*parts, None, None, None)[:5]
-    if args == (type(value),) and state is None and items is None and pairs is None:
+    build, args = parts[:2]
+    state, items, pairs = (*parts[2:], None, None, None)[:3]
+    is_empty = state is None and items is None and pairs is None
+    if is_empty and len(args) == 1 and args[0] is type(value) and not may_be_bare:
         return None
     return build, args, state, items and list(items), pairs and list(pairs)
 
 
-def unflatten(spec: Spec, found: Sequence[Any]) -> Any:
+def unflatten(spec: Spec, found: Sequence[Any], built: list[Any] | None = None) -> Any:
+    """`built` collects the objects that are made, in the order of `objects_in`."""
+    built = [] if built is None else built
     match spec:
         case ("leaf", index):
             return found[index]
-        case ("sequence", kind, items):
-            return kind([unflatten(item, found) for item in items])
-        case ("dict", keys, items):
-            return {key: unflatten(item, found) for key, item in zip(keys, items, strict=True)}
         case ("value", _, value):
             return value
         case ("float", digits):
             return float.fromhex(digits)
         case ("object", same):
             return same.value
-    return copy._reconstruct(None, None, *unflatten(spec[1], found))  # type: ignore[attr-defined]
+        case ("again", place):
+            return built[place]
+        case ("sequence", kind, items):
+            made = kind([unflatten(item, found, built) for item in items])
+        case ("dict", keys, items):
+            made = dict(zip(keys, [unflatten(item, found, built) for item in items], strict=True))
+        case _:
+            parts = unflatten(spec[1], found, built)
+            made = copy._reconstruct(None, None, *parts)  # type: ignore[attr-defined]
+    built.append(made)
+    return made
