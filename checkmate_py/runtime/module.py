@@ -6,19 +6,30 @@ hooks and `training` read and write through. Only `forward` and `plan` are its o
 
 import copy
 import functools
+import inspect
 import types
+import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import nn
 
+from .. import _torch
+from ..capture.sandbox import capturing
 from ..errors import UnsupportedError
 from ..planner import Planner
+from .assigned import Route, note_call
 from .runner import Runner
 
 M = TypeVar("M", bound=nn.Module)
 
-_RUNNER, _OVERRIDE = "_checkmate_runner", "_checkmate_forward"
+_RUNNER, _OVERRIDE, _ROUTES = "_checkmate_runner", "_checkmate_forward", "_checkmate_routes"
+_DESCRIPTIVE = ("__name__", "__qualname__", "__code__", "__annotations__", "__defaults__")
+# Not an attribute of each function, which `functools.wraps` would copy to its wrappers.
+_ASSIGNMENTS: "weakref.WeakKeyDictionary[Any, weakref.ref[_Assignment]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def wrap(module: M, planner: Planner) -> M:
@@ -26,6 +37,7 @@ def wrap(module: M, planner: Planner) -> M:
     object.__setattr__(planned, "__dict__", vars(module))
     object.__setattr__(planned, _RUNNER, Runner(module, planner))
     object.__setattr__(planned, _OVERRIDE, None)
+    object.__setattr__(planned, _ROUTES, weakref.WeakKeyDictionary())
     return cast(M, planned)
 
 
@@ -34,26 +46,121 @@ def runner_of(module: object) -> Runner | None:
     return getattr(module, _RUNNER) if hasattr(type(module), _RUNNER) else None
 
 
+def runner_for(module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Runner | None:
+    """Like `runner_of`, but the runner of an assigned forward if that is what this call plans."""
+    if (runner := runner_of(module)) is None:
+        return None
+    forward = _assignment(getattr(module, _OVERRIDE))
+    while forward is not None:
+        if (route := forward.route(module)).plans_itself(args, kwargs):
+            return route.runner
+        forward = None if forward.earlier is None else forward.earlier()
+    return runner
+
+
+class _Assignment:
+    """What `planned.forward` gives for an assigned function: that function, behind its `Route`.
+
+    With no `owner` it is a method's function and takes the module first, since Accelerate takes
+    methods apart and a copy of the module binds them anew.
+    """
+
+    __slots__ = ("__weakref__", "_holder", "earlier", "owner")
+
+    def __init__(self, function: Callable[..., Any], owner: nn.Module | None, earlier: Any) -> None:
+        # Capture hears each read of a module, so an outer plan comes to watch the function too.
+        self._holder, self.owner = nn.Module(), owner
+        vars(self._holder)["forward"] = function
+        # A wrapper holds what it wraps, and a forward that was replaced may go with its plans.
+        earlier = _assignment(earlier)
+        self.earlier = None if earlier is None else weakref.ref(earlier)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._holder.forward
+
+    def route(self, planned: Any) -> Route:
+        routes, function = getattr(planned, _ROUTES), self.__wrapped__
+        if self not in routes:
+            bound = types.MethodType(function, planned) if self.owner is None else function
+            routes[self] = Route(getattr(planned, _RUNNER), bound)
+        return routes[self]
+
+    @torch.compiler.disable
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        planned, rest = (args[0], args[1:]) if self.owner is None else (self.owner, args)
+        if runner := runner_of(planned):
+            note_call(runner)
+            if torch.is_grad_enabled() and not capturing():
+                return self.route(planned)(rest, kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        # With `__func__` and its kind, Accelerate and torch.compile would go round the route.
+        if name.startswith(("__", "_torch")) and name not in _DESCRIPTIVE:
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Assignment, (self.__wrapped__, self.owner, None)
+
+
+def _as_function(assignment: _Assignment) -> Callable[..., Any]:
+    """torch.compile takes a method only if a true function is behind it."""
+
+    @torch.compiler.disable
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return assignment(*args, **kwargs)
+
+    _ASSIGNMENTS[forward] = weakref.ref(assignment)
+    return functools.update_wrapper(forward, assignment.__wrapped__, updated=())
+
+
+def _assignment(forward: Any) -> _Assignment | None:
+    if isinstance(forward, types.MethodType) and inspect.isfunction(forward.__func__):
+        known = _ASSIGNMENTS.get(forward.__func__)
+        return None if known is None else known()
+    return forward if isinstance(forward, _Assignment) else None
+
+
 class _Forward:
-    """A `forward` set on the planned module, as Accelerate does, must not reach the original."""
+    """A `forward` set on the planned module is planned, and must not reach the original."""
 
     def __init__(self, base: type[nn.Module]) -> None:
         @torch.compiler.disable
         def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return getattr(self, _RUNNER)(args, kwargs)
+            runner = getattr(self, _RUNNER)
+            note_call(runner)
+            return runner(args, kwargs)
 
         self._function = functools.update_wrapper(forward, base.forward, updated=())
 
     def __get__(self, planned: nn.Module | None, owner: type | None = None) -> Any:
         if planned is None:
             return self._function
-        return getattr(planned, _OVERRIDE) or types.MethodType(self._function, planned)
+        assigned = getattr(planned, _OVERRIDE)
+        return types.MethodType(self._function, planned) if assigned is None else assigned
 
     def __set__(self, planned: nn.Module, value: Any) -> None:
+        earlier = getattr(planned, _OVERRIDE)
+        if not isinstance(value, types.MethodType) or value.__self__ is not planned:
+            if not (isinstance(value, _Assignment) and value.owner is planned):
+                value = _Assignment(value, planned, earlier)
+        elif value.__func__ is self._function:
+            value = None
+        elif _assignment(value) is None:
+            function = _as_function(_Assignment(value.__func__, None, earlier))
+            value = types.MethodType(function, planned)
         object.__setattr__(planned, _OVERRIDE, value)
 
     def __delete__(self, planned: nn.Module) -> None:
-        self.__set__(planned, None)
+        object.__setattr__(planned, _OVERRIDE, None)
+
+
+def _compiled_call(planned: nn.Module) -> Any:
+    """`module.compile()` stores a call of the original, which may serve only where that runs."""
+    runs_original = not torch.is_grad_enabled() and getattr(planned, _OVERRIDE) is None
+    return vars(planned).get(_torch.COMPILED_CALL) if runs_original else None
 
 
 def _subclass(base: type[nn.Module]) -> type:
@@ -62,7 +169,15 @@ def _subclass(base: type[nn.Module]) -> type:
         return wrap, (runner.module, runner.planner)
 
     def deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
-        return wrap(*copy.deepcopy(reduce(self)[1], memo))
+        parts = copy.deepcopy(reduce(self)[1], memo)
+        # An attribute may lead back here, and then the copy is already made.
+        twin = memo[id(self)] if id(self) in memo else memo.setdefault(id(self), wrap(*parts))
+        assigned = getattr(self, _OVERRIDE)
+        # A bare function cannot be copied, and would go on calling this module, not its twin.
+        is_bare = isinstance(assigned, _Assignment) and inspect.isfunction(assigned.__wrapped__)
+        if not is_bare:
+            object.__setattr__(twin, _OVERRIDE, copy.deepcopy(assigned, memo))
+        return twin
 
     def replicate(self: nn.Module) -> NoReturn:
         raise UnsupportedError(
@@ -70,7 +185,7 @@ def _subclass(base: type[nn.Module]) -> type:
         )
 
     members = {
-        "__slots__": (_RUNNER, _OVERRIDE),
+        "__slots__": (_RUNNER, _OVERRIDE, _ROUTES),
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
@@ -80,6 +195,8 @@ def _subclass(base: type[nn.Module]) -> type:
         "__deepcopy__": deepcopy,
         "_replicate_for_data_parallel": replicate,
         "forward": _Forward(base),
+        # A plan is not compiled, so `planned.compile()` has nothing to store.
+        _torch.COMPILED_CALL: property(_compiled_call, lambda self, value: None),
         "plan": property(lambda self: getattr(self, _RUNNER).plan, doc="The plan last used."),
     }
     if issubclass(base, torch.fx.GraphModule):

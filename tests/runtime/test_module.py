@@ -1,16 +1,18 @@
 """The planned module stands in for the original."""
 
 import copy
+import functools
 import inspect
 import io
 import pickle
+import types
 
 import pytest
 import torch
 from torch import nn
 
-from checkmate_py import UnsupportedError
-from tests.support import assert_like_eager, mlp, recomputed, rows, solve, train_step
+from checkmate_py import UnsupportedError, verify
+from tests.support import assert_like_eager, mlp, recomputed, rows, solve, step_peak, train_step
 
 
 class Scaled(nn.Module):
@@ -98,3 +100,150 @@ def test_torch_compile_inside_it_is_planned_as_eager():
 def test_data_parallel_is_refused_by_name():
     with pytest.raises(UnsupportedError, match="DataParallel"):
         solve(nn.DataParallel(mlp()), "80%")
+
+
+@pytest.mark.parametrize("when", ["before", "after", "the original, after", "around"])
+def test_a_compiled_module_runs_its_plan(when):
+    module, x = Scaled(), rows()
+    budget = int(0.8 * step_peak(module, x))
+    if when == "before":
+        module.compile(backend="eager")
+    planned = solve(torch.compile(module, backend="eager") if when == "around" else module, budget)
+    if when.endswith("after"):
+        (planned if when == "after" else module).compile(backend="eager")
+    assert step_peak(planned, x) <= budget < step_peak(module, x)
+    with torch.no_grad():
+        assert torch.equal(planned(x), module.body(x))
+
+
+def halved(self, x):
+    return self.body(x) / 2
+
+
+REPLACEMENTS = {
+    "method": lambda module: types.MethodType(halved, module),
+    "closure": lambda module: lambda x: halved(module, x),
+    "partial": lambda module: functools.partial(halved, module),
+}
+
+
+@pytest.mark.parametrize("form", REPLACEMENTS)
+def test_an_assigned_forward_is_planned(form):
+    def use(module, x):
+        train_step(module, x)
+        module.forward = REPLACEMENTS[form](module)
+        return train_step(module, x), train_step(module.forward, x)
+
+    planned = assert_like_eager(Scaled(), (rows(),), use, tolerance=0)
+    assert step_peak(planned, rows()) <= planned.plan.budget_bytes
+    compiled = torch.compile(planned, backend="eager")
+    assert step_peak(compiled, rows()) <= planned.plan.budget_bytes
+    assert list(inspect.signature(planned.forward).parameters) == ["x"]
+    for count in 512, 64:
+        report = verify(planned, rows(count))
+        assert report.output_difference == report.gradient_difference == 0
+        assert report.peak_bytes < report.baseline_peak_bytes
+    del planned.forward
+    assert torch.equal(planned(rows()), planned.body(rows()))
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_a_wrapper_runs_outside_the_plan_at_every_call(reads_first):
+    planned, x, log = solve(Scaled(), "80%"), rows(), []
+    inner, planned.calls = planned.forward, 0
+
+    def logged(x, note):
+        planned.calls += 1
+        log.append(x.sum().item() if reads_first else note)
+        result = inner(x.to("cpu") + torch.rand(()))
+        log.append(result.sum().item())
+        return result
+
+    planned.forward = logged
+    torch.manual_seed(0)
+    got = [train_step(planned, x, f"step {step}") for step in range(3)]
+    torch.manual_seed(0)
+    assert all(torch.equal(each, planned.body(x + torch.rand(()))) for each in got)
+    assert planned.calls == 3 and len(log) == 6 and recomputed(planned.plan)
+
+
+def test_a_forward_that_wraps_or_replaces_by_a_switch_is_planned_under_a_wrapper():
+    planned, x, losses = solve(Scaled(), "80%", rows()), rows(), []
+    first = planned.forward
+
+    def either(self, x, fused=False):
+        return halved(self, x) if fused else first(x)
+
+    def logged(*args, **kwargs):
+        result = second(*args, **kwargs)
+        losses.append(result[0, 0].item())
+        return result
+
+    planned.forward = types.MethodType(either, planned)
+    second, planned.forward = planned.forward, logged
+    for fused in False, True, False, True:
+        assert step_peak(planned, x, fused=fused) <= planned.plan.budget_bytes
+        assert losses[-1] == planned.body(x)[0, 0].item() / (1 + fused)
+    assert len(losses) == 8 and verify(planned, x, fused=True).gradient_difference == 0
+
+
+def test_a_wrapper_that_stops_delegating_warns_and_is_then_planned():
+    planned, x = solve(Scaled(), "80%", rows()), rows()
+    inner, planned.direct = planned.forward, False
+    planned.forward = lambda x: halved(planned, x) if planned.direct else inner(x)
+    train_step(planned, x)
+    planned.direct = True
+    with pytest.warns(UserWarning, match="may be over the budget"):
+        train_step(planned, x)
+    for planned.direct in True, False, True:
+        assert step_peak(planned, x) <= planned.plan.budget_bytes
+
+
+def test_an_assigned_forward_that_cannot_be_planned_is_refused():
+    planned = solve(Scaled(), "80%")
+    planned.forward = lambda x: planned.body(x) * x.max().item()
+    for _ in range(2):
+        with pytest.raises(UnsupportedError, match="reads a tensor's value"):
+            planned(rows())
+
+
+@pytest.mark.parametrize("form", ["method", "partial"])
+def test_a_deep_copy_keeps_an_assigned_forward(form):
+    planned, x = solve(Scaled(), "80%", rows()), rows()
+    planned.forward = REPLACEMENTS[form](planned)
+    planned.remembered = planned.forward
+    twin = copy.deepcopy(planned)
+    assert torch.equal(train_step(twin, x), planned(x))
+    assert all(weight.grad is None for weight in planned.parameters())
+    assert step_peak(twin, x) <= planned.plan.budget_bytes
+    assert twin.remembered == twin.forward
+
+
+def test_a_forward_assigned_to_a_planned_submodule_is_honoured():
+    inner, x = solve(Scaled(), "80%"), rows()
+    outer = solve(nn.Sequential(inner), "80%", x)
+    inner.forward = types.MethodType(halved, inner)
+    assert torch.equal(outer(x), inner.body(x) / 2)
+
+
+@pytest.mark.parametrize("form", [None, *REPLACEMENTS])
+def test_accelerate_wraps_and_unwraps_it(form):
+    accelerate = pytest.importorskip("accelerate")
+    peaks = []
+
+    def use(module, x):
+        if form:
+            module.forward = REPLACEMENTS[form](module)
+        accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+        results = [train_step(accelerator.prepare(module), x)]
+        peaks.append(step_peak(module, x))
+        results.append(train_step(accelerator.unwrap_model(module, keep_fp32_wrapper=False), x))
+        peaks.append(step_peak(module, x))
+        return results
+
+    accelerate.state.AcceleratorState._reset_state(True)
+    try:
+        assert_like_eager(Scaled(), (rows(),), use, "min", tolerance=0)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+    assert peaks[2] < peaks[0] and peaks[3] < peaks[1]
