@@ -116,7 +116,7 @@ class Room:
             f"{format_bytes(self.free.total_bytes)} free on {self.place},\nless"
             f" {format_bytes(state)} of optimizer state ({self.optimizer.name}),"
             f" {format_bytes(self.gradient_bytes)} of accumulated gradients\n{rest}, is"
-            f" {format_bytes(budget)}; the optimizer's step reuses {format_bytes(temporaries)} of it"
+            f" {format_bytes(budget)}; the optimizer's step reuses {format_bytes(temporaries)}"
         )
 
     @property

@@ -3,14 +3,12 @@
 import hashlib
 import json
 import os
-import uuid
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from .costs.table import Costs, Prices
 from .errors import InputError
-from .files import read_bounded
+from .files import read_bounded, write_atomically
 from .solvers import Result
 
 FORMAT, VERSION = "checkmate_py plan", 2
@@ -60,19 +58,7 @@ def write(stored: StoredPlan, path: str | os.PathLike[str]) -> None:
         "restrided": sorted(prices.restrided),
     }
     document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(body), **body}
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        try:
-            with draft.open("x", encoding="ascii") as file:
-                file.write(json.dumps(document) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write the plan file {path}: {error.strerror}") from error
+    write_atomically(path, f"{json.dumps(document)}\n".encode(), f"the plan file {path}")
 
 
 def read(path: str | os.PathLike[str]) -> StoredPlan:

@@ -133,10 +133,11 @@ def cudnn_rnn_backward(
     """The gradients of the input, of the first states and, if asked for, of the weights."""
     output, flat, dropout_state = kept
     hx, cx = (*(each.contiguous() for each in states), None)[:2]
+    each_cell, wanted = len(weights) // len(states[0]), [True, True, cx is not None, of_weights]
     *others, found = aten._cudnn_rnn_backward.default(
-        x, weights, len(weights) // len(states[0]), flat, hx, cx, output, *(*gradients, None)[:3], mode,
-        *_sizes(states), layers, False, dropout_p, train, bidirectional, [],
-        dropout_state if dropout_p else None, reserve, [True, True, cx is not None, of_weights],
+        x, weights, each_cell, flat, hx, cx, output, *(*gradients, None)[:3], mode, *_sizes(states),
+        layers, False, dropout_p, train, bidirectional, [], dropout_state if dropout_p else None,
+        reserve, wanted,
     )  # fmt: skip
     # cuDNN's are views of one storage.
     return [*others[: 1 + len(states)], *(each.clone() for each in found if of_weights)]

@@ -125,7 +125,7 @@ class Runner:
         program_for = partial(self._program_for, entry, invocation.geometry, prepared.volatile)
         execution = Execution(prepared, plan._program, sources, plan._sizes, program_for)
         outputs = execution.start(entry.capture, invocation.switches)
-        return outcome.deliver(outputs, sources, plan._sizes)
+        return outcome.deliver(outputs, sources, plan._sizes, (args, kwargs))
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Plan for this call without making it."""
