@@ -96,16 +96,25 @@ def results(module: nn.Module, inputs: Sequence[Tensor], seed: int = 1) -> Resul
 
 
 def differences(want: Results, got: Results, tolerance: float = 1e-4) -> list[str]:
-    """The names whose values differ by more than `tolerance` of the largest magnitude."""
+    """The names whose values differ by more than `tolerance` of the largest magnitude.
+
+    At tolerance 0 the bits must be equal.
+    """
 
     def agree(a: Tensor | None, b: Tensor | None) -> bool:
         if a is None or b is None:
             return a is b
         if a.shape != b.shape or a.dtype != b.dtype:
             return False
-        if not a.is_floating_point() or not a.numel():
-            return torch.equal(a, b)
+        if torch.equal(_bits(a), _bits(b)):
+            return True
+        if not tolerance or not a.is_floating_point():
+            return False
         return bool((a - b).abs().max() <= tolerance * a.abs().max() + 1e-7)
 
     shared = want.keys() & got.keys()
     return [name for name in want | got if name not in shared or not agree(want[name], got[name])]
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.numel()).copy_(tensor.flatten()).view(torch.uint8)

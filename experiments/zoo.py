@@ -152,12 +152,14 @@ def _run(name: str, device: str, time_limit: float) -> Row:
     planned = solve(module, budget, "anneal")
     want, got = measuring.results(module, inputs), measuring.results(planned, inputs)
     peak = measuring.step_peak_bytes(planned, inputs, warm_up=False)
-    faults = measuring.differences(want, got)[:3] + ["over budget"] * (peak > budget)
+    # Atomic additions make two eager runs on a GPU differ, so only the CPU is held to the bit.
+    inexact, wrong = measuring.differences(want, got, 0), measuring.differences(want, got)
+    faults = (inexact if device == "cpu" else wrong)[:3] + ["over budget"] * (peak > budget)
     return {
         "eager_peak_bytes": eager,
         "budget_bytes": budget,
         "peak_bytes": peak,
-        "difference": "within 1e-4" if measuring.differences(want, got, 0) else "none",
+        "difference": "above 1e-4" if wrong else "within 1e-4" if inexact else "none",
         "overhead": planned.plan.overhead,
     } | ({"status": "failed", "error": ", ".join(faults)} if faults else {})
 

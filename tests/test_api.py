@@ -208,9 +208,14 @@ def test_the_graph_module_runs_the_whole_step():
     want.backward(torch.ones_like(want))
     torch.manual_seed(1)
     with torch.no_grad():
-        sources = (x, *module.parameters(), torch.default_generator, torch.ones_like(want))
+        weights = list(module.parameters())
+        sources = (x, *weights, torch.default_generator, torch.ones_like(want))
         (got,), gradients = plan.graph_module(*sources)
-    assert torch.equal(got, want)
-    assert sorted(g.sum() for g in gradients) == sorted(p.grad.sum() for p in module.parameters())
+    # The gradients come in the order in which they are handed over, each with its source's number.
+    handed = (node for node in plan.graph_module.graph.nodes if node.name.startswith("hand_over"))
+    order = [source for node in handed for source in node.args[0]]
+    expected = {i: each.grad for i, each in enumerate(weights, start=1)}
+    found = dict(zip(order, gradients, strict=True))
+    assert differences(expected | {"result": want}, found | {"result": got}, 0) == []
     names = {node.name for node in plan.graph_module.graph.nodes}
     assert {node.meta["recompute_of"] for node in recomputed(plan)} <= names

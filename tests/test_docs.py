@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from checkmate_py.solvers import Result
+
 ROOT = Path(__file__).parent.parent
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,10 +20,18 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    results, make = [], Result.__init__
+
+    def note(result, *args, **kwargs):
+        make(result, *args, **kwargs)
+        results.append(result)
+
+    monkeypatch.setattr(Result, "__init__", note)
     scope = {"__name__": "example"}
     for example in EXAMPLE.findall(page.read_text("utf-8")):
         exec(compile(example, str(page), "exec"), scope)
-    assert {"checkmate_py", "solve"} & scope.keys()
+    reruns = (len(each.schedule) > len(set(each.schedule)) for each in results if each.schedule)
+    assert any(reruns), "no example on this page recomputes anything"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

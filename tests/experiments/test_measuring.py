@@ -20,3 +20,11 @@ def test_block_checkpoints_lower_the_peak_and_update_statistics_twice():
     assert {name.split()[0] for name in wrong} == {"buffer"}
     peaks = [measuring.step_peak_bytes(each.module, each.inputs) for each in (by_hand, plain)]
     assert peaks[0] < peaks[1]
+
+
+def test_tolerance_zero_compares_bits():
+    want = {"tiny": 1e-9, "zero": 0.0, "nan": torch.nan, "same": 1.0}
+    got = want | {"tiny": 2e-9, "zero": -0.0}
+    want, got = ({name: torch.tensor(v) for name, v in each.items()} for each in (want, got))
+    assert measuring.differences(want, got, 0) == ["tiny", "zero"]
+    assert measuring.differences(want, got) == []
