@@ -76,14 +76,40 @@ def verify(planned: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
 
 
 def _fresh_call(args: Any, kwargs: Any) -> Any:
-    """The call on copies, which forward may edit and backward may give gradients."""
+    """The call on copies, which forward may edit and backward may give gradients.
+
+    They keep all that forward could tell them apart by: strides, shared storage and attributes.
+    """
+    copies: dict[int, Tensor] = {}
+    storages: dict[Any, Any] = {}
+
+    def fresh(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in copies:
+            twin = copy.deepcopy(value.detach(), storages)
+            if value.is_leaf:
+                twin.requires_grad_(value.requires_grad)
+            else:
+                twin = _Computed.apply(twin.new_empty(0).requires_grad_(), [twin])
+            copies[id(value)] = twin
+            vars(twin).update({name: fresh(each) for name, each in vars(value).items()})
+        return copies[id(value)]
+
     tensors, spec = flatten((args, kwargs))
-    copies = {id(each): copy.deepcopy(each.detach()) for each in tensors}
-    for each in tensors:
-        if each.requires_grad and not copies[id(each)].requires_grad:
-            leaf = copies[id(each)].requires_grad_()
-            copies[id(each)] = leaf if each.is_leaf else leaf.clone()
-    return unflatten(spec, [copies[id(each)] for each in tensors])
+    return unflatten(spec, list(map(fresh, tensors)))
+
+
+class _Computed(torch.autograd.Function):
+    """Gives a tensor a history without moving it, so that forward may edit it in place."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor, boxed: list[Tensor]) -> Tensor:
+        return boxed[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        return None, None
 
 
 def _observe(run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> _Observed:

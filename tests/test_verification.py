@@ -52,6 +52,27 @@ def test_it_finds_what_no_guard_can_see(monkeypatch):
     assert found.output_difference > 0.1 and found.gradient_difference > 0.1
 
 
+def test_the_plain_step_gets_inputs_as_they_are():
+    seen = []
+
+    class Tagged(nn.Linear):
+        def forward(self, x, y):
+            return super().forward(x * getattr(x, "gain", 1.0)) * y
+
+    module, base = Tagged(32, 32), rows(width=64, requires_grad=True) * 1
+    x, y = base[:, ::2], base[:, :32]
+    x.gain = 3.0
+    planned = solve(module, "1GiB")
+    difference = float((planned(x, y) - module(x, y)).detach().abs().max())
+    assert checkmate_py.verify(planned, x, y).output_difference == difference
+
+    module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
+    checkmate_py.verify(planned, x, y)
+    a, b = seen[-1]
+    assert a is not x and a.gain == 3.0 and not a.is_leaf
+    assert a.stride() == x.stride() and a.data_ptr() == b.data_ptr() != x.data_ptr()
+
+
 def test_it_needs_a_planned_module():
     with pytest.raises(checkmate_py.CheckmateError, match="solve"):
         checkmate_py.verify(mlp(), rows())
