@@ -1,5 +1,7 @@
 """Mend fake kernels where they disagree with real ones about a result."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,17 +10,20 @@ from .. import _torch, operators
 from ..costs import measure
 from ..costs.kernel import Kernel
 from ..errors import UnsupportedError
-from ..ir import Call, Layout
+from ..ir import Call, Dim, Layout
 from .shapes import Sizes, layout_of
 
 
 def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
-    """`result` with the real kernel's order of dimensions, if `call` reads channels-last data.
+    """`result` with the real kernel's strides, if `call` reads a tensor that is not contiguous.
 
-    Any other disagreement shows when the step is priced, and is mended there by a copy.
+    Later kernels choose their order of arithmetic by strides, even by those of a dimension of
+    size 1. Any other disagreement shows when the step is priced, and is mended there by a copy.
     """
-    layouts = (sizes.layout(ref.layout) for ref in call.refs if len(ref.layout.shape) in (4, 5))
-    if torch.Tag.pointwise in call.op.tags or not any(map(_is_channels_last, layouts)):
+    layouts = [sizes.layout(ref.layout) for ref in call.refs]
+    if _torch.schema(call.op).is_mutable or all(map(_is_row_major, layouts)):
+        return result
+    if any(map(_may_be_a_placeholder, layouts)) and not any(map(_is_channels_last, layouts)):
         return result
     try:
         with _torch.function_modes_off():
@@ -27,22 +32,29 @@ def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
         return result  # pricing measures it again, with the true dtypes, and reports any failure
 
     def mended(fake: Any, path: tuple[int, ...]) -> Any:
-        if (
-            not isinstance(fake, torch.Tensor)
-            or path not in real
-            or _torch.schema(call.op).is_mutable
-        ):
+        if not isinstance(fake, torch.Tensor) or path not in real:
             return fake
         true, believed = real[path][0], sizes.layout(layout_of(fake))
-        if true.shape != believed.shape or true.same_order(believed) or not true.is_dense():
+        if true.shape != believed.shape or true.stride == believed.stride:
             return fake
-        order = sorted(range(fake.dim()), key=lambda axis: -true.stride[axis])
+        if 0 in true.shape or not true.is_dense():
+            return fake
         with fake.fake_mode:  # type: ignore[attr-defined]
-            return torch.empty_permuted(fake.shape, order, dtype=fake.dtype, device=fake.device)
+            stride = _strides_like(true, fake.shape)
+            return torch.empty_strided(fake.shape, stride, dtype=fake.dtype, device=fake.device)
 
     if isinstance(result, tuple):
         return tuple(mended(each, (index,)) for index, each in enumerate(result))
     return mended(result, ())
+
+
+def _strides_like(dense: Layout, shape: Sequence[Dim]) -> list[Dim]:
+    """The strides of `dense`, as products of the sizes in `shape`, which may be free."""
+    products, product = {1: 1}, 1
+    for axis in sorted(range(len(shape)), key=dense.stride.__getitem__):
+        if dense.shape[axis] != 1:
+            product = products[dense.stride[axis] * dense.shape[axis]] = product * shape[axis]
+    return [products.get(step, step) for step in dense.stride]
 
 
 def fake_result(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -58,5 +70,18 @@ def fake_result(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return a.new_empty(shape, dtype=operators.argument(op, args, kwargs, "out_dtype"))
 
 
+def _is_row_major(layout: Layout) -> bool:
+    return all(
+        step == math.prod(layout.shape[axis + 1 :]) for axis, step in enumerate(layout.stride)
+    )
+
+
+def _may_be_a_placeholder(layout: Layout) -> bool:
+    """The fake of a kernel's private result, such as an LSTM's workspace or a bag's offsets, may be
+    too small until pricing corrects it. Its backward would read beyond the end."""
+    return 0 in layout.shape or not (layout.dtype.is_floating_point or layout.dtype is torch.bool)
+
+
 def _is_channels_last(layout: Layout) -> bool:
-    return layout.stride[1] == 1 and layout.shape[1] > 1 and layout.stride[-1] > 1
+    shape, stride = layout[:2]
+    return len(shape) in (4, 5) and stride[1] == 1 and shape[1] > 1 and stride[-1] > 1

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import _torch, operators
 from ..ir import Buffer, Call, Ref, Step, Twin
@@ -17,13 +18,25 @@ _ELEMENTWISE = {
     "masked_fill", "mish", "mul", "neg", "pow", "reciprocal", "relu", "rsqrt", "sigmoid", "silu",
     "sin", "sqrt", "sub", "tanh",
 }  # fmt: skip
-_COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
 # These have a `grad_input` form that may be given the incoming gradient.
-_BACKWARDS = {
+POINTWISE_BACKWARDS = {
     "elu_backward", "gelu_backward", "hardsigmoid_backward", "hardtanh_backward",
     "leaky_relu_backward", "sigmoid_backward", "silu_backward", "softplus_backward",
     "tanh_backward", "threshold_backward",
 }  # fmt: skip
+
+
+def add_into_second(second: Tensor, first: Tensor) -> Tensor:
+    return torch.add(first, second, out=second)
+
+
+def mul_into_second(second: Tensor, first: Tensor) -> Tensor:
+    return torch.mul(first, second, out=second)
+
+
+# `second.mul_(first)` would not do, because torch's kernels do not commute. In half precision a
+# scalar tensor is rounded if it comes first, and keeps its precision if it comes second.
+_INTO_SECOND = {aten.add.Tensor: add_into_second, aten.mul.Tensor: mul_into_second}
 
 
 def add_twins(step: Step) -> Step:
@@ -65,12 +78,13 @@ def _returning_twin(call: Call) -> Twin | None:
 def _writing_twins(call: Call) -> list[Twin]:
     if call.op.namespace != "aten":
         return []
-    if call.name in _BACKWARDS:
+    if call.name in POINTWISE_BACKWARDS:
         return [Twin(call.op.overloadpacket.grad_input, 0, "grad_input")]
     op = operators.sibling(call.op, f"{call.name}_") if call.name in _ELEMENTWISE else None
     twins = [Twin(op)] if op else []
-    commutes = call.op in _COMMUTATIVE and not call.kwargs and isinstance(call.args[0], Ref)
-    return [*twins, Twin(op, 1)] if commutes else twins
+    if call.op in _INTO_SECOND and not call.kwargs and isinstance(call.args[0], Ref):
+        twins.append(Twin(_INTO_SECOND[call.op], 1))
+    return twins
 
 
 def _can_overwrite(call: Call, ref: Any) -> bool:

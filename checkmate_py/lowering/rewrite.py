@@ -9,7 +9,7 @@ from .. import operators
 from ..ir import Buffer, Call, Layout, Output, Ref, Step, Write
 from . import kernels
 from .inplace import add_twins
-from .shrink import normalize_from_statistics, shrink
+from .shrink import each_call, normalize_from_statistics, shrink
 
 _SNAPSHOT_RATIO = 4  # a source is copied for a reader whose result is this many times larger
 
@@ -48,8 +48,32 @@ def _gradient_layout(layout: Layout) -> Layout:
 
 def rewrite(step: Step, volatile: frozenset[int]) -> Step:
     """`volatile` are the sources whose contents change during forward."""
-    step = _limit_reruns(shrink(step), volatile)
+    step = _limit_reruns(_keep_mixed_precision(shrink(step)), volatile)
     return _repeat_regions(add_twins(normalize_from_statistics(step)))
+
+
+def _keep_mixed_precision(step: Step) -> Step:
+    """The CPU's BatchNorm works in the precision of its weights or, if it has none, in that of its
+    running statistics. A rerun goes without those, so give it a weight of ones to go by."""
+
+    def rewrite(call: Call) -> list[Call]:
+        statistics = operators.statistics_of(call)
+        if not statistics or call.device.type != "cpu" or call.args[1:3] != (None, None):
+            return [call]
+        layout = statistics[0].layout._replace(stride=(1,), offset=0)
+        if layout.dtype == call.args[0].layout.dtype:
+            return [call]
+        ones, options = (
+            Buffer(layout, layout.nbytes),
+            {"dtype": layout.dtype, "device": call.device},
+        )
+        fill = Call(torch.ops.aten.ones.default, (list(layout.shape),), options, (Output(ones),))
+        return [
+            replace(fill, scope=call.scope, region=call.region),
+            replace(call, args=(call.args[0], Ref(ones), *call.args[2:])),
+        ]
+
+    return each_call(step, rewrite)
 
 
 def _limit_reruns(step: Step, volatile: frozenset[int]) -> Step:
@@ -65,6 +89,7 @@ def _limit_reruns(step: Step, volatile: frozenset[int]) -> Step:
         rerunnable = (
             bool(call.made)
             and operators.repeats_exactly(call)
+            and all(ref.layout.is_dense() for ref in statistics)  # or it picks another kernel
             and kept.isdisjoint(call.made)
             and editable.isdisjoint(read)
             and not any(write.before in changing for write in call.writes)

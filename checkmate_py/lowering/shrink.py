@@ -1,14 +1,16 @@
 """Rewrites that make a step smaller or quicker and leave the values of its results alone."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from .. import operators
 from ..ir import Buffer, Call, Layout, Output, Ref, Step, View, Write, announce
-from . import kernels
+from . import kernels, slices
 
 aten = torch.ops.aten
 
@@ -140,8 +142,14 @@ def _unpool_without_input(step: Step) -> Step:
 
 
 def _add_into_slices(step: Step) -> Step:
-    """The gradient of a slice is padded with zeros and added to the whole. Add it to its slice."""
+    """The gradient of a slice is padded with zeros and added to the whole. Add it to its slice.
+
+    Adding those zeros turns -0.0 into 0.0. That is left out only where there can be no -0.0.
+    """
     padded = {call.made[0]: call for call in step.backward if call.op in _PADDINGS}
+    # A sum is -0.0 only where all of its terms are, so only inside every slice that went into it.
+    # Each buffer has the last of those slices, or None once two of them have nothing in common.
+    signed: dict[Buffer, Call | None] = dict(padded)
 
     def rewrite(call: Call) -> list[Call]:
         if call.op is not aten.add.Tensor or call.kwargs or len(call.refs) != 2:
@@ -152,16 +160,40 @@ def _add_into_slices(step: Step) -> Step:
                 part.buffer in padded
                 and part.view is whole.view is whole.buffer.source is None
                 and part.layout == whole.layout == total.layout
+                and not total.layout.dtype.is_complex  # a complex sum multiplies its second term
                 and whole.buffer.nbytes == total.nbytes
                 and padded[part.buffer].args[0].buffer is not whole.buffer
             ):
                 padding = padded[part.buffer]
-                args = Ref(whole.buffer, _unpadded(padding, total.layout)), padding.args[0]
+                earlier = signed.get(whole.buffer, padding)
+                signed[total] = None if earlier is None or _apart(earlier, padding) else padding
+                gradient, _, *place = padding.args
+                op: Any
+                args: tuple[Any, ...]
+                if earlier is None:
+                    op = aten.add_.Tensor
+                    args = Ref(whole.buffer, _unpadded(padding, total.layout)), gradient
+                else:
+                    op, args = slices.add_, (whole, gradient, *place)
                 writes = (Write(whole.buffer, total),)
-                return [replace(call, op=aten.add_.Tensor, args=args, outputs=(), writes=writes)]
+                return [replace(call, op=op, args=args, outputs=(), writes=writes)]
         return [call]
 
     return replace(step, backward=each_call(step, rewrite).backward)
+
+
+def _apart(first: Call, second: Call) -> bool:
+    """Whether two paddings of one shape are known to fill no element in common."""
+    (_, shape, axis, *here), (_, _, other_axis, *there) = first.args, second.args
+    numbers, size = (*here, *there), shape[axis]
+    if (axis - other_axis) % len(shape) or not all(isinstance(each, int) for each in numbers):
+        return False
+    if not isinstance(size, int):
+        if min(numbers) < 0:
+            return False
+        size = sys.maxsize
+    a, b = slices.positions(size, *here), slices.positions(size, *there)
+    return a.stop <= b.start or b.stop <= a.start
 
 
 def _unpadded(padding: Call, whole: Layout) -> View:
@@ -226,6 +258,8 @@ def normalize_from_statistics(step: Step) -> Step:
             or call.region is not None
             or (call.writes and not operators.statistics_of(call))
             or not x.same_order(result.buffer.layout)
+            # With a strided weight or statistic, the kernel does its arithmetic in another order.
+            or not all(ref.layout.is_dense() for ref in call.refs)
             or {ref.layout.dtype for ref in call.refs} not in ({torch.float32}, {torch.float64})
         ):
             return [call]
