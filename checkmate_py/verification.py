@@ -16,7 +16,7 @@ from .capture.outcome import loss_of
 from .capture.tree import flatten, generators_in, unflatten
 from .costs import memory
 from .errors import InputError
-from .runtime.module import runner_of, wrap
+from .runtime.module import runner_for, wrap
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def verify(planned: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     The plain step must fit in memory, so give a small batch. On a batch that it has no plan for,
     the module's schedule is tried even if no recomputation is needed, and no plan is kept.
     """
-    runner = runner_of(planned)
+    runner = runner_for(planned, args, kwargs)
     if runner is None:
         raise InputError("verify takes the module that checkmate_py.solve returned")
     module = runner.module

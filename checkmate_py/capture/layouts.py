@@ -13,6 +13,9 @@ from ..errors import UnsupportedError
 from ..ir import Call, Dim, Layout
 from .shapes import Sizes, layout_of
 
+# Their results are always contiguous, and asking would take a copy of the weight.
+_PRODUCTS = {"addmm", "baddbmm", "bmm", "mm"}
+
 
 def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
     """`result` with the real kernel's strides, if `call` reads a tensor that is not contiguous.
@@ -22,6 +25,8 @@ def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
     """
     layouts = [sizes.layout(ref.layout) for ref in call.refs]
     if _torch.schema(call.op).is_mutable or all(map(_is_row_major, layouts)):
+        return result
+    if call.name in _PRODUCTS:
         return result
     if any(map(_may_be_a_placeholder, layouts)) and not any(map(_is_channels_last, layouts)):
         return result

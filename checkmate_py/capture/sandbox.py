@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from .. import _torch
 from ..ir import leaves, map_leaves
 from ..manual import labels
-from . import recurrent, resizing
+from . import formulas, recurrent, resizing
 from .known import shown_as_real
 from .recorder import Recorder
 from .state import Watcher
@@ -142,7 +142,8 @@ class _Substitution(TorchFunctionMode):
         if self.recorder.python_products and func in _PRODUCTS:
             with _torch.enable_python_dispatcher():
                 return func(*args, **kwargs)
-        return func(*args, **kwargs)
+        with formulas.eager_forward(func, args, kwargs):
+            return func(*args, **kwargs)
 
 
 def _substituted(recorder: Recorder, args: Any, kwargs: Any) -> Any:

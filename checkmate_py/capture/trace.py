@@ -17,6 +17,7 @@ from ..ir import Buffer, Step, written_sources
 from . import interrupts
 from .blame import Witness
 from .existing import Existing, reachable
+from .formulas import eager_backward
 from .guard import Guard, Invocation
 from .outcome import Outcome
 from .recorder import Recorder
@@ -96,6 +97,7 @@ class Capture:
         heads: The expected outputs, grouped so that no two groups share a part of backward.
         written: The sources that the step edits. The `unversioned` ones are edited out of
             autograd's sight, as through `.data`.
+        copied_inputs: The `written` sources that are edited as copies, and written back.
         backward_state: The Python state that a custom backward read.
     """
 
@@ -125,6 +127,7 @@ class Capture:
                 _check_no_effects(watcher)
         finally:
             clear_tainted_caches(recorder)
+        self.copied_inputs = copied_inputs
         self.written = written_sources(recorder.calls) | copied_inputs
         self.unversioned = frozenset(
             source
@@ -288,7 +291,7 @@ class Capture:
             retain_graph=True,
             allow_unused=True,
         )
-        with self._tracing(watcher), _torch.autocast_off():
+        with self._tracing(watcher), _torch.autocast_off(), eager_backward(edges):
             gradients = interrupts.stoppable(differentiate)
         _check_no_effects(watcher)
         received = zip(self.receivers, gradients, strict=True)

@@ -15,6 +15,7 @@ from ..costs.table import Table
 from ..ir import Buffer, Call, Ref, View, announce, boundary, map_leaves
 from ..solvers import Schedule
 from . import draws, kernels
+from .arrival import arrival
 
 aten = torch.ops.aten
 
@@ -101,7 +102,8 @@ def _pieces(table: Table, calls: list[Call]) -> dict[int, tuple[int, ...]]:
 
 class _Builder:
     def __init__(self, table: Table, calls: list[Call], restrided: set[Buffer]) -> None:
-        self.step, self.restrided = table.step, restrided
+        self._as_they_arrive, conformed = arrival(table.step)
+        self.step, self.restrided = table.step, restrided | conformed
         self.graph = Graph()
         self.outputs: tuple[Node, ...] = ()
         self.gradients: list[Node] = []
@@ -199,7 +201,8 @@ class _Builder:
         self._derived.clear()
         self._in_backward = True
         for buffer, node in zip(self.step.tangents.values(), self._tangents, strict=True):
-            self._nodes[buffer] = self._conform(node, buffer)
+            kept = buffer in self._as_they_arrive
+            self._nodes[buffer] = node if kept else self._conform(node, buffer)
 
     def _conform(self, node: Node, buffer: Buffer) -> Node:
         return self._call(kernels.conform, node, self._values(list(buffer.layout.stride)))

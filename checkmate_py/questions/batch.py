@@ -238,6 +238,8 @@ class _Trials:
             if batch == 1:
                 return None
             raise
+        except BudgetError:  # capture asked a kernel for its strides, and it did not fit
+            return None
         total = sum(buffer.nbytes for buffer in prepared.table.buffers)
         if (other := self._batches.setdefault(total, batch)) != batch:
             raise InputError(

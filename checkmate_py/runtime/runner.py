@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .. import _torch, progress
 from ..budget import format_bytes
 from ..capture.guard import Invocation, volatile_sources
+from ..capture.overlap import check_copied_inputs
 from ..capture.refusal import refusal
 from ..capture.sandbox import capturing
 from ..capture.shapes import Geometry, Shapes
@@ -120,6 +121,7 @@ class Runner:
         if plan is None or entry.capture.abstract:
             return self.module.forward(*args, **kwargs)
         prepared, outcome = plan._prepared, entry.capture.outcome
+        check_copied_inputs(prepared.eager, sources, entry.capture.copied_inputs)
         if prepared.table.cards:
             plan = cards.plan_for_this_step(plan, self.planner, taken)
         program_for = partial(self._program_for, entry, invocation.geometry, prepared.volatile)

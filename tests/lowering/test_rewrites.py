@@ -239,11 +239,11 @@ def test_fused_cuda_dropout_is_replayed():
 
 @pytest.mark.parametrize("rate", [0.0, 0.1])
 @pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn"])
-def test_fused_cuda_attention_is_replayed_if_it_drops_out(kind, rate):
+def test_fused_cuda_attention_is_rerun_unless_it_drops_out(kind, rate):
     op = getattr(torch.ops.aten, f"_scaled_dot_product_{kind}_attention").default
     more = () if kind == "flash" else (None, True)
     (call,) = cuda_calls(lambda x: op(x, x, x, *more, rate), (2, 4, 128, 64))
-    assert draws(call) == bool(rate) and operators.repeats_exactly(call)
+    assert draws(call) == bool(rate) and operators.repeats_exactly(call) != bool(rate)
 
 
 def test_atomic_cuda_operators_are_never_rerun():
