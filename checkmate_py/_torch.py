@@ -14,7 +14,7 @@ import torch.utils.checkpoint
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -50,6 +50,7 @@ MODULE_CALL = "_call_impl"
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 COMPILED_CALL = "_compiled_call_impl"
+OPERATORS = (OpOverload, OpOverloadPacket)  # they cache things in their attributes as they are used
 
 autocast_off = torch._C._DisableAutocast
 below_autograd = torch._C._AutoDispatchBelowAutograd

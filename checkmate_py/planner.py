@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+import torch
+
 from . import automatic, planfile
 from .budget import Budget, format_bytes
 from .capture.shapes import Sizes
@@ -91,6 +93,8 @@ class Planner:
             return self._within(wanted, prepared, sizes, reuses=not is_open)
 
         plan, doubt = automatic.fit_or_lowest(room, budget, plan_within, tries_higher=is_open)
+        if is_first and prepared.table.cards:
+            torch.cuda.empty_cache()  # the rehearsal began with none of what measuring has cached
         if doubt:
             warnings.warn(f"checkmate_py: {doubt}.", stacklevel=2)
         plan._room, self._room = room, (device, room, plan.budget_bytes)

@@ -1,11 +1,13 @@
 """Prove the CUDA path on one card, with no network, and write what was found to one JSON file.
 
-It runs the CUDA tests, then the seven models against eager and per-block checkpointing, then a
-batch that runs out of memory in eager. With `--device cpu` the same code runs at small sizes.
+It runs the CUDA tests, then the seven models against eager and per-block checkpointing, then flash
+and cuDNN attention in bfloat16, then `"auto"` at a size that runs out of memory in eager. With
+`--device cpu` the same code runs at small sizes. On the CUDA stub it judges memory alone.
 """
 
 import argparse
 import contextlib
+import gc
 import json
 import subprocess
 import sys
@@ -17,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import checkmate_py
 from checkmate_py.budget import format_bytes
@@ -26,6 +29,20 @@ from . import measuring, models
 _TESTS = Path(__file__).parent.parent / "tests"
 _CPU_BATCH = 16  # enough that a tiny model's activations count beside its gradients
 _TOLERANCES = (1e-4, 1e-3, 1e-2, 1e-1)
+_STUB = "Stub H100"  # the name that the pretend card gives
+
+
+def _on_stub(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_name(device) == _STUB
+
+
+def check_cpsat(device: torch.device) -> dict[str, Any]:
+    """Without OR-Tools, `solve` warns and falls back, and every plan below would be another's."""
+    from ortools import __version__
+    from ortools.sat.python import cp_model
+
+    status = cp_model.CpSolver().solve(cp_model.CpModel())
+    return {"ortools": __version__, "faults": ["CP-SAT fails"] * (status != cp_model.OPTIMAL)}
 
 
 def run_tests(device: torch.device) -> dict[str, Any]:
@@ -48,10 +65,11 @@ def _workload(name: str, device: torch.device) -> models.Workload:
     return models.build(name, "tiny", batch=_CPU_BATCH)
 
 
-def compare(name: str, device: torch.device) -> dict[str, Any]:
+def compare(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
     """Plan for the peak of per-block checkpointing."""
     workload = _workload(name, device)
-    eager, inputs, _ = workload
+    eager = workload.module.to(dtype)
+    inputs = tuple(each.to(dtype) if each.is_floating_point() else each for each in workload.inputs)
     by_hand = models.with_block_checkpoints(workload).module
     budget, start = measuring.step_peak_bytes(by_hand, inputs), time.perf_counter()
     solve: Any = partial(
@@ -73,17 +91,51 @@ def compare(name: str, device: torch.device) -> dict[str, Any]:
     modules = {"eager": eager, "checkpoint": by_hand, "planned": planned}
     peaks = {key: measuring.step_peak_bytes(each, inputs) for key, each in modules.items()}
     steps = {key: partial(measuring.train_step, each, inputs) for key, each in modules.items()}
-    faults = [f"differs in {each}" for each in measuring.differences(want, got, tolerance)[:5]]
-    return {
+    nodes = planned.plan.graph_module.graph.nodes
+    report = {
+        "attention": sorted(
+            {node.name.rstrip("_0123456789") for node in nodes if "attention" in node.name}
+        ),
+        "solver": planned.plan.solver,
+        "gap": planned.plan.gap,
         "budget_bytes": budget,
         "predicted_peak_bytes": planned.plan.peak_bytes,
         "measured_peak_bytes": peaks,
+        "reserved_bytes": {key: _reserved_bytes(step, device) for key, step in steps.items()},
+        "faults": ["over budget"] * (peaks["planned"] > budget),
+    }
+    if _on_stub(device):
+        return report
+    faults = [f"differs in {each}" for each in measuring.differences(want, got, tolerance)[:5]]
+    return report | {
         "predicted_overhead": planned.plan.overhead,
         "step_seconds": measuring.best_seconds(steps, 5 if device.type == "cuda" else 1, device),
         "planning_seconds": planning_seconds,
         "tolerance": tolerance,
-        "faults": faults + ["over budget"] * (peaks["planned"] > budget),
+        "faults": faults + report["faults"],
     }
+
+
+def _reserved_bytes(work: Callable[[], Any], device: torch.device) -> int | None:
+    """The most that the allocator takes from the card for `work`, starting with nothing cached."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_reserved(device)
+    work()
+    return torch.cuda.max_memory_reserved(device) - before
+
+
+def in_bfloat16(name: str, backend: SDPBackend, device: torch.device) -> dict[str, Any]:
+    """The CPU has flash attention only."""
+    backend = backend if device.type == "cuda" else SDPBackend.FLASH_ATTENTION
+    with sdpa_kernel(backend):
+        report = compare(name, device, torch.bfloat16)
+    word = backend.name.partition("_")[0].lower()
+    reached = any(word in each for each in report["attention"])
+    report["faults"] += [f"it did not reach {word} attention"] * (not reached)
+    return report
 
 
 @contextlib.contextmanager
@@ -108,25 +160,38 @@ def _capped(device: torch.device, room: int) -> Iterator[Callable[[Callable[[], 
 
 
 def out_of_memory(device: torch.device) -> dict[str, Any]:
-    """The cap leaves room above the budget for the allocator's fragments."""
+    """The CPU's memory takes no cap, so there the budget is given as a size."""
     module, inputs, _ = _workload("gpt2", device)
     needed, faults = measuring.step_peak_bytes(module, inputs), ["eager fits under the cap"]
-    optimizer, losses = torch.optim.SGD(module.parameters(), lr=0.01), []
+    optimizer, losses = torch.optim.AdamW(module.parameters(), lr=1e-4), []
     with _capped(device, int(0.7 * needed)) as run:
         try:
             run(partial(measuring.train_step, module, inputs))
         except torch.OutOfMemoryError:
             faults.clear()
         module.zero_grad()
-        planned = checkmate_py.solve(
-            module, int(0.45 * needed), example_inputs=inputs, time_limit=5
+        gc.collect()
+        budget = "auto" if device.type == "cuda" else int(0.45 * needed)
+        planned: Any = checkmate_py.solve(
+            module, budget, example_inputs=inputs, time_limit=5, optimizer=optimizer
         )
         for _ in range(3):
-            run(lambda: losses.append(measuring.train_step(planned, inputs).item()))
+            for _ in range(2):
+                run(lambda: losses.append(_accumulate(planned, inputs)))
             optimizer.step()
             optimizer.zero_grad()
-    faults += ["the loss did not fall"] * (not losses[-1] < losses[0])
-    return {"eager_peak_bytes": needed, "losses": losses, "faults": faults}
+    faults += ["the loss did not fall"] * (not (losses[-1] < losses[0] or _on_stub(device)))
+    return {
+        "eager_peak_bytes": needed,
+        "plan": str(planned.plan).splitlines(),
+        "losses": None if _on_stub(device) else losses,
+        "faults": faults,
+    }
+
+
+def _accumulate(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> float:
+    (loss := module(*inputs)).backward()
+    return loss.item()
 
 
 def main() -> int:
@@ -141,11 +206,15 @@ def main() -> int:
         )
     if cuda:
         device = torch.device("cuda", device.index or 0)
-    checks: dict[str, Any] = {"tests": run_tests}
-    checks |= {name: partial(compare, name) for name in models.NAMES} | {
-        "out of memory": out_of_memory
-    }
+    checks: dict[str, Any] = {"CP-SAT": check_cpsat, "tests": run_tests}
+    checks |= {name: partial(compare, name) for name in models.NAMES}
+    checks["llama, flash attention"] = partial(in_bfloat16, "llama", SDPBackend.FLASH_ATTENTION)
+    checks["vit, cuDNN attention"] = partial(in_bfloat16, "vit", SDPBackend.CUDNN_ATTENTION)
+    checks["out of memory"] = out_of_memory
     card = torch.cuda.get_device_name(device) if cuda else None
+    if _on_stub(device):
+        card = "none: this is the CUDA stub, so no value or time was judged"
+    print(f"card: {card}")
     report: dict[str, Any] = {"card": card, "device": str(device), "torch": torch.__version__}
     args.out.parent.mkdir(parents=True, exist_ok=True)
     for name, check in checks.items():
@@ -157,6 +226,8 @@ def main() -> int:
         report[name]["seconds"] = time.perf_counter() - start
         args.out.write_text(json.dumps(report, indent=2) + "\n")
         print(f"{name}: {'; '.join(report[name]['faults']) or 'ok'}", flush=True)
+        if name == "CP-SAT" and report[name]["faults"]:
+            return 1
     print(f"written to {args.out}")
     return int(any(report[name]["faults"] for name in checks))
 

@@ -34,8 +34,6 @@ def stub_settings():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("stub") and not counters.LOADED:
-        pytest.skip("needs the CUDA stub")
     if item.get_closest_marker("cuda"):
         import torch
 

@@ -131,3 +131,14 @@ def rows(count=512, width=32, requires_grad=False):
     generator = torch.Generator().manual_seed(count)
     values = torch.randn(count, width, generator=generator, device="cpu")
     return values.to(torch.get_default_device()).requires_grad_(requires_grad)
+
+
+class Function(nn.Module):
+    """`function(*parts, *inputs)` as a module."""
+
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, *inputs):
+        return self.function(*self.parts, *inputs)

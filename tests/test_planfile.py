@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 from checkmate_py import BudgetError, CheckmateError, planfile, solvers
 from checkmate_py.costs import measure
@@ -47,6 +48,40 @@ def test_workspace_is_measured_again_on_another_set_up(path, monkeypatch):
     monkeypatch.setattr(measure, "measure", lambda kernel: measure.Measurement(2**30, {}))
     with pytest.raises(BudgetError, match=r"plan\.json"):
         solve(mlp(), "70%", rows(), plan=path)
+
+
+def convolutions(step=1):
+    return nn.Sequential(nn.Conv2d(4, 4, 3, padding=step, dilation=step), nn.Tanh()).double()
+
+
+@pytest.mark.parametrize("through", ["plan", "cache_dir"])
+def test_workspace_is_not_taken_from_a_step_with_other_arguments(tmp_path, through):
+    x = torch.randn(16, 4, 32, 32).double()
+    first = solve(convolutions(2), 3_000_000, x, cache_dir=tmp_path).plan
+    assert step_peak(solve(convolutions(), "min", x), x) > 3_000_000
+    with pytest.raises(BudgetError):
+        solve(convolutions(), 3_000_000, x, **{through: first if through == "plan" else tmp_path})
+
+
+def test_other_strides_have_a_cache_entry_of_their_own(tmp_path):
+    for x in rows(), rows().t().contiguous().t(), rows():
+        solve(mlp(), "1GiB", x, cache_dir=tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_version_1_file_has_its_workspace_measured_anew(monkeypatch):
+    stored = Path(__file__).parent / "data" / "plan-v1.json"
+    environment = json.loads(stored.read_text())["environment"]
+    monkeypatch.setattr(measure, "environment", lambda device: environment)
+    monkeypatch.setattr(measure, "measure", lambda kernel: measure.Measurement(2**20, {}))
+    assert solve(mlp(), "1GiB", rows(), plan=stored).plan.peak_bytes > 2**20
+
+
+def test_a_version_1_file_whose_graph_has_changed_is_planned_again_with_a_warning():
+    stored = Path(__file__).parent / "data" / "plan-v1.json"
+    with pytest.warns(UserWarning, match="plan from an earlier release"):
+        planned = assert_like_eager(mlp(7), (rows(),), budget="70%", plan=stored)
+    assert step_peak(planned, rows()) <= planned.plan.budget_bytes
 
 
 def edited(**changes):

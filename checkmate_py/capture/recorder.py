@@ -58,6 +58,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.latest: dict[Buffer, Buffer] = {}  # the present version of each written storage
         self.refused: UnsupportedError | None = None
         self.reads_offsets = False
+        self.constant_bytes = 0  # of the copies that we keep of what `torch.tensor` made
         self.abstract = False
         self.python_products = False  # whether to trace the Python forms of matrix products
         self._stand_ins: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
@@ -177,6 +178,7 @@ class Recorder(_torch.TorchDispatchMode):
         """`torch.tensor(...)` in forward: a constant, copied for each step since it may change."""
         with _torch.undisturbed():
             source = self.stand_in(constant.clone())
+        self.constant_bytes += constant.nbytes
         result = op(constant)
         outputs = (Output(self._allocate(result)),)
         self.calls.append(

@@ -23,7 +23,7 @@ from .probes import PLAIN, StateGuard, Watched, same
 from .refusal import MOVE_IT_OUT, refusal
 
 MISSING = object()
-_OPAQUE = (logging.Logger, torch.fx.Graph, torch.Generator, nn.Module, Tensor)
+_OPAQUE = (logging.Logger, torch.fx.Graph, torch.Generator, nn.Module, Tensor, *_torch.OPERATORS)
 _MAX_DEPTH = 6
 # These libraries use hooks to compute, and keep what their hooks store where we watch it.
 _TRUSTED_HOOKS = ("torch.nn.utils.", "torch.export.", "transformers.", "peft.")

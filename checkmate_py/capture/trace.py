@@ -5,6 +5,7 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from .. import _torch, marks
 from ..errors import CheckmateError, UnsupportedError
-from ..ir import Buffer, Step, written_sources
+from ..ir import Buffer, Step, leaves, written_sources
 from . import interrupts
 from .blame import Witness
 from .existing import Existing, reachable
@@ -98,6 +99,7 @@ class Capture:
         written: The sources that the step edits. The `unversioned` ones are edited out of
             autograd's sight, as through `.data`.
         copied_inputs: The `written` sources that are edited as copies, and written back.
+        held_bytes: The most host memory that the capture itself keeps in tensors.
         backward_state: The Python state that a custom backward read.
     """
 
@@ -127,7 +129,15 @@ class Capture:
                 _check_no_effects(watcher)
         finally:
             clear_tainted_caches(recorder)
-        self.copied_inputs = copied_inputs
+        self.copied_inputs, self.held_bytes = copied_inputs, recorder.constant_bytes
+        if self.outcome.differentiable > 1:  # autograd saves Python's numbers as real tensors
+            pointwise = (
+                c.args
+                for c in self._forward_calls
+                if torch.Tag.pointwise in getattr(c.op, "tags", ())
+            )
+            numbers = (each for each in leaves(list(pointwise)) if isinstance(each, Number))
+            self.held_bytes += sum(16 if isinstance(each, complex) else 8 for each in numbers)
         self.written = written_sources(recorder.calls) | copied_inputs
         self.unversioned = frozenset(
             source
@@ -288,7 +298,7 @@ class Capture:
             edges,
             [recorder.edges[source] for source in self.receivers],
             [fake for fake, _ in tangents],
-            retain_graph=True,
+            retain_graph=outcome.differentiable > 1,  # for another choice of outputs
             allow_unused=True,
         )
         with self._tracing(watcher), _torch.autocast_off(), eager_backward(edges):

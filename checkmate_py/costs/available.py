@@ -36,6 +36,7 @@ def on(device: torch.device) -> Available:
 
 
 def _on_card(device: torch.device) -> Available:
+    torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     whole, holes = min(free, allowed - torch.cuda.memory_reserved(device)), []
@@ -47,9 +48,7 @@ def _on_card(device: torch.device) -> Available:
         if segment["device"] != device.index or any(segment["segment_pool_id"]):
             continue  # a CUDA graph's pool is not ours to use
         unused = [block["size"] for block in segment["blocks"] if block["state"] == "inactive"]
-        if not segment["active_size"]:
-            whole += segment["total_size"]
-        elif expandable:
+        if expandable:
             page = allocator.current().large_segment_bytes
             whole += sum(max(size // page - 1, 0) * page for size in unused)
         elif segment["segment_type"] == "large" and segment["stream"] == stream:

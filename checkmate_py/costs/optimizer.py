@@ -39,7 +39,7 @@ def of(optimizer: object) -> Needs:
     kind, name = type(optimizer), type(optimizer).__name__
     if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
         raise InputError(f'"auto" cannot tell what {name} will take: give the budget as a size')
-    is_torchs = kind.__module__.startswith("torch.optim.")
+    is_torchs = kind.__module__.split(".")[:2] == ["torch", "optim"]
     state: list[int] = []
     temporaries: list[int] = []
     for group in optimizer.param_groups:

@@ -174,6 +174,10 @@ class Table:
             for before, after in call.writes:
                 if before in nbytes:
                     nbytes[after] = nbytes[before]
+            # A result may take over a storage larger than itself, as that of a reduced loss can be.
+            for taken in call.overwrites if call.twin and not call.writes else ():
+                result = call.outputs[0].buffer
+                nbytes[result] = max(nbytes[result], nbytes.get(taken, 0))
         held = tuple(
             nbytes[each] if each in nbytes else self._held(sizes(each.nbytes), each.layout.device)
             for each in self.buffers

@@ -250,6 +250,8 @@ class _Builder:
                 generator = self.generators[self._replayed[original]]
                 self._states[original] = self._call(draws.random_state, generator)
                 self.recorded += [self._states[original]] * self._may_run_twice
+            else:
+                name = f"replay_{name}"
             op, args = draws.drawing(op), (self._states[original], *args)
         if original.switches is not None:
             op = switches.bound(op, original.switches)

@@ -44,7 +44,7 @@ def dropout(
     if x.is_cuda:
         result, mask = torch.ops.aten._fused_dropout.default(x, 1 - rate, generator)
         return result, mask.view(torch.bool)
-    mask = torch.empty_like(x, dtype=torch.bool, memory_format=torch.contiguous_format)
+    mask = torch.empty_like(x, dtype=torch.bool)
     mask.bernoulli_(1 - rate, generator=generator)
     return x.mul(mask).mul_(1 / (1 - rate) if rate != 1 else 0), mask
 

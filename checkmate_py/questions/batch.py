@@ -215,12 +215,16 @@ class _Trials:
                 again = search(priced, budget, self._options, result)
                 overflows = room is not None and room.overflow(automatic.rehearsal_of(again))
                 plan = plan if overflows or again._result.cost > result.cost else again
-        plan._room = room
+        if room is not None:
+            plan._room = room
+            torch.cuda.empty_cache()
         return plan
 
     def _capture(self, batch: int) -> _Captured | None:
         """None if the inputs do not fit, or the module takes larger batches but not one of one."""
         cards = range(torch.cuda.device_count() * torch.cuda.is_initialized())
+        if self._budget.auto:
+            torch.cuda.empty_cache()  # or the inputs would pin segments that measuring has left
         try:
             with torch.random.fork_rng(cards):
                 made = self._make_inputs(batch)

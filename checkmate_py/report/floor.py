@@ -42,10 +42,11 @@ def advice(plan: "Plan") -> str:
                 else "others"
             )  # fmt: skip
             parts[kind] += life.nbytes
-            makers.setdefault(kind, Counter())[maker.scope] += life.nbytes
+            if maker.op is not boundary:
+                makers.setdefault(kind, Counter())[maker.scope] += life.nbytes
 
     def most_from(kind: str) -> str:
-        return _place(makers[kind].most_common(1)[0][0]) if kind in makers else ""
+        return _place(makers[kind].most_common(1)[0][0]) if kind in makers else _place("")
 
     meanings = {
         "gradients": (f"the weights' gradients (most for {most_from('gradients')})", _GRADIENTS),

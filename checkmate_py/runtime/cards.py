@@ -1,16 +1,12 @@
 """What a step on CUDA must allow for: new streams and threads, CUDA graphs, and several cards."""
 
-import warnings
-
 import torch
 from torch import nn
 
-from .. import _torch, progress
-from ..budget import format_bytes
+from .. import _torch
 from ..costs import allocator, threads
 from ..errors import UnsupportedError
 from ..plan import Plan
-from ..planner import Planner
 
 
 def warm_up_for(module: nn.Module) -> None:
@@ -30,11 +26,8 @@ def check_may_plan() -> None:
         )
 
 
-def plan_for_this_step(plan: Plan, planner: Planner, taken_before: int) -> Plan:
-    """`plan`, unless cuBLAS's memory for a new stream or thread leaves too little room for it.
-
-    `taken_before` is `threads.taken_bytes()` when the call began.
-    """
+def ready_for_step(plan: Plan) -> None:
+    """Refuse what the plan cannot do here and now, and warm up a new stream or thread."""
     cards = plan._prepared.table.cards
     if _recording_cuda_graph():
         if plan._program.replays:
@@ -43,7 +36,7 @@ def plan_for_this_step(plan: Plan, planner: Planner, taken_before: int) -> Plan:
                 " replay dropout: a graph would replay one mask for ever. Train without CUDA"
                 " graphs, or without dropout."
             )
-        return plan
+        return
     if len(cards) > 1 and any(
         torch.cuda.current_stream(each) != torch.cuda.default_stream(each) for each in cards
     ):
@@ -52,20 +45,6 @@ def plan_for_this_step(plan: Plan, planner: Planner, taken_before: int) -> Plan:
             " streams. Leave torch.cuda.stream out, or plan each device's part by itself."
         )
     threads.warm_up(cards)
-    taken = threads.taken_bytes() - taken_before
-    if plan.peak_bytes + taken <= plan.budget_bytes or not taken:
-        return plan
-    with progress.shown():
-        tighter = planner.tighter(plan, taken)
-    if tighter is None:
-        warnings.warn(
-            f"checkmate_py: cuBLAS took {format_bytes(taken)} for good in this first step on a new"
-            f" stream or thread, so the step may take {format_bytes(plan.peak_bytes + taken)},"
-            " which is over the budget. Later steps will not. To avoid it, call solve on that"
-            " stream and thread, with the module on its card.",
-            stacklevel=2,
-        )
-    return tighter or plan
 
 
 def _recording_cuda_graph() -> bool:

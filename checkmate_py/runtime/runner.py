@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch, progress
-from ..budget import format_bytes
+from ..budget import Budget, format_bytes
 from ..capture.guard import Invocation, volatile_sources
 from ..capture.overlap import check_copied_inputs
 from ..capture.refusal import refusal
@@ -33,6 +33,15 @@ _MOST_CAPTURES = 8
 _MOST_STEPS = 8  # for one capture: patterns of gradients
 _MOST_GEOMETRIES = 512  # for one capture
 _REPLANS_BEFORE_WARNING = 5
+
+_FOR_CUBLAS = (
+    "cuBLAS's workspace, on a new stream or thread",
+    "call solve on that stream and thread, with the module on its card",
+)
+_FOR_CAPTURE = (
+    "the constants of a new capture",
+    "give example_inputs, or raise the budget that much",
+)
 
 _Variant = tuple[Pattern, frozenset[int]]
 
@@ -113,7 +122,7 @@ class Runner:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled() or capturing() or _being_traced(args):
             return self.module.forward(*args, **kwargs)
-        taken = threads.taken_bytes()
+        taken, known = threads.taken_bytes(), self._entries
         if self.plan is None:  # the module may have been moved to a card since `solve`
             cards.warm_up_for(self.module)
         invocation = Invocation.of(args, kwargs)
@@ -123,11 +132,32 @@ class Runner:
         prepared, outcome = plan._prepared, entry.capture.outcome
         check_copied_inputs(prepared.eager, sources, entry.capture.copied_inputs)
         if prepared.table.cards:
-            plan = cards.plan_for_this_step(plan, self.planner, taken)
+            cards.ready_for_step(plan)
+            plan = self._leaving_room(plan, threads.taken_bytes() - taken, _FOR_CUBLAS)
+        elif entry not in known:
+            plan = self._leaving_room(plan, entry.capture.held_bytes, _FOR_CAPTURE)
         program_for = partial(self._program_for, entry, invocation.geometry, prepared.volatile)
         execution = Execution(prepared, plan._program, sources, plan._sizes, program_for)
         outputs = execution.start(entry.capture, invocation.switches)
         return outcome.deliver(outputs, sources, plan._sizes, (args, kwargs))
+
+    def _leaving_room(self, plan: Plan, taken_bytes: int, cause: tuple[str, str]) -> Plan:
+        """The plan for a step in which `taken_bytes` have gone, for good, to something else."""
+        needed = plan.peak_bytes + taken_bytes
+        if not taken_bytes or needed <= plan.budget_bytes:
+            return plan
+        if self.planner.budget == Budget():  # "min" is the least that the step can do with
+            plan.budget_bytes = needed
+            return plan
+        with progress.shown():
+            tighter = self.planner.tighter(plan, taken_bytes)
+        if tighter is None:
+            warnings.warn(
+                f"checkmate_py: this step also takes {format_bytes(taken_bytes)} for {cause[0]}, and so"
+                f" may be over the budget. Later steps will not. To avoid it, {cause[1]}.",
+                stacklevel=2,
+            )
+        return tighter or plan
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Plan for this call without making it."""

@@ -8,10 +8,10 @@ import torch
 from tests.cuda_stub import run
 
 if __name__ == "__main__":
-    if reason := run.obstacle():
-        where = "ran on the card" if torch.cuda.is_available() else "DID NOT RUN"
-        print(f"The CUDA tests {where}. None ran on the stub: {reason}.")
+    if torch.cuda.is_available():
+        print("This machine has a card, so the CUDA tests ran on that and not on the stub.")
+    elif reason := run.obstacle():
+        print(f"The CUDA tests did NOT run: there is no card, and {reason}.")
     else:
-        chosen = "stub" if torch.cuda.is_available() else "cuda or stub"
-        command = [sys.executable, "-m", "pytest", "-q", "-m", chosen, *sys.argv[1:]]
+        command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", *sys.argv[1:]]
         os.execve(sys.executable, command, run.environment(devices=2))

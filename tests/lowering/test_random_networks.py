@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support import assert_like_eager, rows, solve, step_peak, train_step
+from tests.support import Function, assert_like_eager, rows, solve, step_peak, train_step
 
 
 def edit_a_view(a, b):
@@ -79,3 +79,70 @@ def test_a_random_network(seed):
     tolerance = 1e-5 if network.second_output else 0
     planned = assert_like_eager(network, (x,), use, budget, tolerance, **options)
     assert step_peak(planned, x) <= budget
+
+
+def attend(h, rate):
+    heads = h.view(4, -1, 4, 8).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(heads, heads * 2, heads.sin(), dropout_p=rate)
+    return mixed.transpose(1, 2).reshape(h.shape)
+
+
+@torch.library.custom_op("tests::jitter", mutates_args=())
+def jitter(x: torch.Tensor) -> torch.Tensor:
+    """It draws, and does not say so."""
+    return torch.rand_like(x)
+
+
+@torch.library.custom_op("tests::jitter_into", mutates_args=("out",))
+def jitter_into(out: torch.Tensor) -> None:
+    out.uniform_()
+
+
+jitter.register_fake(torch.empty_like)
+
+
+def times_noise_written_in_place(h):
+    jitter_into(noise := torch.empty_like(h))
+    return h * noise
+
+
+BLOCKS = [
+    lambda h: attend(h, 0.0),
+    lambda h: attend(h, 0.25),
+    lambda h: F.dropout(h, 0.3),
+    lambda h: F.rrelu(h + 0, training=True, inplace=True),
+    lambda h: h * jitter(h.detach()).mul_(2),
+    times_noise_written_in_place,
+    lambda h: h.t().reshape(h.shape).tanh(),
+]
+
+
+@pytest.mark.each_device
+@pytest.mark.filterwarnings("ignore:checkmate_py. backward brought")
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_choice_of_outputs_at_each_step(seed):
+    choose = random.Random(seed)
+    blocks = [choose.choice(BLOCKS) for _ in range(4)] + [BLOCKS[seed % len(BLOCKS)]]
+    choices = [choose.sample(range(3), choose.randint(1, 3)) for _ in range(3)]
+
+    def forward(layers, x):
+        found = []
+        for layer, block in zip(layers, blocks[::-1], strict=True):
+            x = block(layer(x))
+            found.append(x.cos())
+        return found[-3:]
+
+    def use(module, x):
+        seen = []
+        for chosen in choices:
+            outputs = module(x)
+            for retain in True, False:  # the first of the two may be for other outputs
+                picked = [outputs[index] for index in (choices[0] if retain else chosen)]
+                sum(each.square().sum() for each in picked).backward(retain_graph=retain)
+            seen.append((outputs, torch.rand(2)))
+        return seen
+
+    torch.manual_seed(seed)
+    network = Function(forward, nn.ModuleList(nn.Linear(32, 32) for _ in blocks))
+    budget = choose.choice(["min", "1GiB"])
+    assert_like_eager(network, (rows(128),), use, budget, tolerance=0, time_limit=0.3)

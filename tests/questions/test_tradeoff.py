@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import checkmate_py
-from checkmate_py.questions import steps, tradeoff
+from checkmate_py.questions import tradeoff
 from checkmate_py.runtime import runner
 from tests import support
 
@@ -44,12 +44,12 @@ def test_each_point_runs_within_its_peak_with_eagers_results(plans):
 
 def test_it_captures_once_and_starts_each_search_from_a_neighbour(monkeypatch):
     model, calls, hints = support.mlp(), [], []
-    capture, search = runner.capture, steps.search
+    capture, search = runner.capture, tradeoff.search
     monkeypatch.setattr(runner, "capture", lambda *args: calls.append(1) or capture(*args))
-    monkeypatch.setattr(steps, "search", lambda *args: hints.append(args[3]) or search(*args))
+    monkeypatch.setattr(tradeoff, "search", lambda *args: hints.append(args[3:]) or search(*args))
     state = torch.get_rng_state()
     checkmate_py.frontier(model, support.rows(), points=4, **QUICK)
-    assert len(calls) == 1 and len(hints) >= 2 and all(hints)
+    assert len(calls) == 1 and len(hints) >= 3 and all(hints[1:])
     assert torch.equal(state, torch.get_rng_state())
     assert all(each.grad is None for each in model.parameters())
 
@@ -66,7 +66,7 @@ def test_a_step_with_nothing_to_save_has_one_point():
 
 
 def test_the_searches_share_the_time_limit(monkeypatch):
-    clock, search = [0.0], steps.search
+    clock, search = [0.0], tradeoff.search
 
     def slow(priced, budget, options, *hint):
         clock[0] += options.time_limit
@@ -74,7 +74,6 @@ def test_the_searches_share_the_time_limit(monkeypatch):
 
     monkeypatch.setattr(tradeoff, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     monkeypatch.setattr(tradeoff, "search", slow)
-    monkeypatch.setattr(steps, "search", slow)
     checkmate_py.frontier(support.mlp(3), support.rows(), points=7, **QUICK)
     assert 0 < clock[0] <= QUICK["time_limit"]
 
