@@ -90,7 +90,7 @@ def steered(op: Any) -> Callable[..., Any] | None:
     None if it can draw only from the shared generator, as fused attention's dropout does.
     """
     if op is kernels.draw_mask:
-        return lambda generator, *args: op(*args, generator=generator)
+        return functools.partial(_with_generator, op, 3)
     if op is aten.native_dropout.default:
         return kernels.dropout
     if not (isinstance(op, _torch.OpOverload) and declares_its_writes(op)):

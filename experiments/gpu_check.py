@@ -8,6 +8,7 @@ and cuDNN attention in bfloat16, then `"auto"` at a size that runs out of memory
 import argparse
 import contextlib
 import gc
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -38,11 +39,10 @@ def _on_stub(device: torch.device) -> bool:
 
 def check_cpsat(device: torch.device) -> dict[str, Any]:
     """Without OR-Tools, `solve` warns and falls back, and every plan below would be another's."""
-    from ortools import __version__
     from ortools.sat.python import cp_model
 
     status = cp_model.CpSolver().solve(cp_model.CpModel())
-    return {"ortools": __version__, "faults": ["CP-SAT fails"] * (status != cp_model.OPTIMAL)}
+    return {"ortools": importlib.metadata.version("ortools"), "faults": ["CP-SAT fails"] * (status != cp_model.OPTIMAL)}
 
 
 def run_tests(device: torch.device) -> dict[str, Any]:

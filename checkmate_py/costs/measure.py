@@ -128,7 +128,8 @@ def _attempts(kernel: Kernel, observe: Callable[[Callable[[], Any]], Any]) -> An
     failure: Exception | None = None
     for integer in (0,) if kernel.device.type == "cuda" else (0, 1):
         try:
-            with _apart(kernel) as op:
+            with _apart(kernel):
+                op = operators.executable(kernel.op)
                 return observe(partial(_run, op, *data.arguments(kernel, integer)))
         except torch.OutOfMemoryError as error:
             needed = sum(data.extent(layout) * layout.dtype.itemsize for layout in kernel.layouts)
@@ -152,9 +153,9 @@ def _run(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _apart(kernel: Kernel) -> Iterator[Callable[..., Any]]:
-    """The kernel's operator, to be called away from the user's modes and random state."""
-    op, device = operators.executable(kernel.op), kernel.device
+def _apart(kernel: Kernel) -> Iterator[None]:
+    """Leave the user's modes, switches and random state out of it."""
+    op, device = kernel.op, kernel.device
     with contextlib.ExitStack() as stack:
         stack.enter_context(_torch.undisturbed())
         stack.enter_context(_torch.autocast_off())
@@ -162,8 +163,6 @@ def _apart(kernel: Kernel) -> Iterator[Callable[..., Any]]:
         stack.enter_context(switches.set_to(kernel.switches))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-        if steered := operators.steered(op):
-            op = partial(steered, torch.Generator(device))
-        elif operators.may_draw(op, kernel.args, kernel.kwargs):
+        if operators.may_draw(op, kernel.args, kernel.kwargs):
             stack.enter_context(draws.set_aside(operators.default_generator(device)))
-        yield op
+        yield

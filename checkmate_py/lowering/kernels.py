@@ -46,7 +46,8 @@ def dropout(
         return result, mask.view(torch.bool)
     mask = torch.empty_like(x, dtype=torch.bool)
     mask.bernoulli_(1 - rate, generator=generator)
-    return x.mul(mask).mul_(1 / (1 - rate) if rate != 1 else 0), mask
+    scale = x.new_full((), 1 / (1 - rate) if rate != 1 else 0)  # rounded to the dtype of `x`
+    return x.mul(mask).mul_(scale), mask
 
 
 def widen_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:

@@ -153,8 +153,8 @@ class Runner:
             tighter = self.planner.tighter(plan, taken_bytes)
         if tighter is None:
             warnings.warn(
-                f"checkmate_py: this step also takes {format_bytes(taken_bytes)} for {cause[0]}, and so"
-                f" may be over the budget. Later steps will not. To avoid it, {cause[1]}.",
+                f"checkmate_py: this step also takes {format_bytes(taken_bytes)} for {cause[0]},"
+                f" and so may be over the budget. Later steps will not. To avoid it, {cause[1]}.",
                 stacklevel=2,
             )
         return tighter or plan

@@ -1,4 +1,4 @@
-"""A rerun draws its first run's numbers, and leaves the shared generator to whoever else uses it."""
+"""A rerun draws its first run's numbers, and leaves the shared generator to other threads."""
 
 import threading
 
