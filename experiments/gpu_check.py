@@ -42,7 +42,10 @@ def check_cpsat(device: torch.device) -> dict[str, Any]:
     from ortools.sat.python import cp_model
 
     status = cp_model.CpSolver().solve(cp_model.CpModel())
-    return {"ortools": importlib.metadata.version("ortools"), "faults": ["CP-SAT fails"] * (status != cp_model.OPTIMAL)}
+    return {
+        "ortools": importlib.metadata.version("ortools"),
+        "faults": ["CP-SAT fails"] * (status != cp_model.OPTIMAL),
+    }
 
 
 def run_tests(device: torch.device) -> dict[str, Any]:
