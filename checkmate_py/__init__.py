@@ -1,41 +1,55 @@
 """Fit a PyTorch training step into a memory budget, with the cheapest recomputation."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from .errors import BudgetError, CheckmateError, UnsupportedError
+from ._moved import OldNames
+from .errors import BudgetError, CheckmateError, InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from .api import solve
-    from .manual.marking import mark_regions
-    from .manual.regions import apply_regions
-    from .manual.sequential import checkpoint_sequential
-    from .marks import mark_checkpoint
-    from .plan import Plan
-    from .profiling import profile
-    from .questions.batch import max_batch_size
-    from .questions.tradeoff import frontier
-    from .verification import verify
+    from .api.batch import MaxBatch, max_batch_size
+    from .api.marking import mark_regions
+    from .api.profiling import Profile, profile
+    from .api.tradeoff import Frontier, frontier
+    from .api.verification import Verification, verify
+    from .ir.descriptions import allow_rerun
+    from .regions.applying import apply_regions
+    from .regions.sequential import checkpoint_sequential
+    from .runtime.plan import Plan
+    from .tracing.marks import mark_checkpoint
 
 # These need torch, so they load on first use: the solvers and their command start without it.
 _HOMES = {
-    "Plan": "plan",
-    "apply_regions": "manual.regions",
-    "checkpoint_sequential": "manual.sequential",
-    "frontier": "questions.tradeoff",
-    "mark_checkpoint": "marks",
-    "mark_regions": "manual.marking",
-    "max_batch_size": "questions.batch",
-    "profile": "profiling",
+    "Frontier": "api.tradeoff",
+    "MaxBatch": "api.batch",
+    "Plan": "runtime.plan",
+    "Profile": "api.profiling",
+    "Verification": "api.verification",
+    "allow_rerun": "ir.descriptions",
+    "apply_regions": "regions.applying",
+    "checkpoint_sequential": "regions.sequential",
+    "frontier": "api.tradeoff",
+    "mark_checkpoint": "tracing.marks",
+    "mark_regions": "api.marking",
+    "max_batch_size": "api.batch",
+    "profile": "api.profiling",
     "solve": "api",
-    "verify": "verification",
+    "verify": "api.verification",
 }
 
 __all__ = [
     "BudgetError",
     "CheckmateError",
+    "Frontier",
+    "InputError",
+    "MaxBatch",
     "Plan",
+    "Profile",
     "UnsupportedError",
+    "Verification",
+    "allow_rerun",
     "apply_regions",
     "checkpoint_sequential",
     "frontier",
@@ -46,6 +60,8 @@ __all__ = [
     "solve",
     "verify",
 ]
+
+sys.meta_path.insert(0, OldNames())
 
 
 def __getattr__(name: str) -> Any:

@@ -86,6 +86,13 @@ def schema(op: Any) -> torch.FunctionSchema:
     return op._schema
 
 
+def overloads_of(op: Any) -> list[OpOverload]:
+    op = getattr(op, "_opoverload", op)  # as `custom_op` wraps it
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] if isinstance(op, OpOverload) else []
+
+
 def fastest_callable(op: Any) -> Any:
     """`op` without its Python wrapper."""
     return op._op if isinstance(op, OpOverload) else op

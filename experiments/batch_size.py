@@ -9,10 +9,10 @@ from typing import Any
 from matplotlib.figure import Figure
 
 import checkmate_py
+from checkmate_py.api.batch import absolute_budget
+from checkmate_py.api.steps import prepare
 from checkmate_py.budget import format_bytes
-from checkmate_py.planner import Priced
-from checkmate_py.questions.batch import absolute_budget
-from checkmate_py.questions.steps import prepare
+from checkmate_py.planning.planner import Priced
 
 from . import harness, measuring, models
 from .harness import Log, Row

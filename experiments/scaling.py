@@ -12,7 +12,7 @@ import torch
 from matplotlib.figure import Figure
 
 import checkmate_py
-from checkmate_py.solvers.anneal import warm_up
+from checkmate_py.solvers.annealing.anneal import warm_up
 
 from . import harness, models
 from .harness import Log, Row
@@ -57,7 +57,7 @@ def plan(name: str, layers: int, budget: str, quick: bool) -> Row:
     seconds, resident = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)
     figures = "baseline_peak_bytes", "peak_bytes", "overhead", "gap"
     return {
-        "operators": len(made._prepared.step.calls),
+        "operators": len(made.solution.prepared.step.calls),
         "seconds": seconds,
         "resident_bytes": resident.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
     } | {figure: getattr(made, figure) for figure in figures}

@@ -9,9 +9,9 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from checkmate_py import BudgetError, solvers
-from checkmate_py.planner import Priced
-from checkmate_py.questions.steps import prepare
-from checkmate_py.solvers.anneal import warm_up
+from checkmate_py.api.steps import prepare
+from checkmate_py.planning.planner import Priced
+from checkmate_py.solvers.annealing.anneal import warm_up
 
 from . import harness, models
 from .harness import Log, Row

@@ -13,7 +13,7 @@ _REPORT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Plan:
+class Candidate:
     """A valid schedule as the simulator priced it, and the methods that made it."""
 
     schedule: Schedule
@@ -107,11 +107,11 @@ class Search:
             self.budget, self.impossible = self.best.peak, False
             self.lower_bound, self.bounded_by = self.problem.base_cost, ""
 
-    def price(self, schedule: Schedule, *methods: str) -> Plan:
+    def price(self, schedule: Schedule, *methods: str) -> Candidate:
         simulation = simulate(self.problem, schedule)
-        return Plan(schedule, simulation.peak, simulation.cost, tuple(dict.fromkeys(methods)))
+        return Candidate(schedule, simulation.peak, simulation.cost, tuple(dict.fromkeys(methods)))
 
-    def offer(self, schedule: Schedule, *methods: str) -> Plan:
+    def offer(self, schedule: Schedule, *methods: str) -> Candidate:
         plan = self.price(schedule, *methods)
         if self._rank(plan) < self._rank(self.best):
             self.best = plan
@@ -134,5 +134,5 @@ class Search:
         else:
             self._progress(f"{activity}: peak at {self.best.peak / self.plain.peak:.0%}")
 
-    def _rank(self, plan: Plan) -> tuple[int, int]:
+    def _rank(self, plan: Candidate) -> tuple[int, int]:
         return max(plan.peak, self.budget), plan.cost

@@ -5,22 +5,22 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from .bounds import least_peak
-from .cbc import CBC
 from .chen import solve_chen
-from .cpsat import CPSAT
-from .integer import EXACT_OPERATORS, lower_peak, solve_integer
-from .rounding import round_relaxation, solve_rounding
-from .rows import Backend, SolverError
-from .search import Plan, Search
+from .milp.cbc import CBC
+from .milp.cpsat import CPSAT
+from .milp.integer import EXACT_OPERATORS, lower_peak, solve_integer
+from .milp.rounding import round_relaxation, solve_rounding
+from .milp.rows import Backend, SolverError
+from .search import Candidate, Search
 
 if TYPE_CHECKING:
-    from .anneal import Annealer
+    from .annealing.anneal import Annealer
 
 # From here on an integer solver may not finish its first LP, so HiGHS solves a small one before.
 _LARGE_OPERATORS = 4000
 
 
-def run(search: Search, solver: str, hint: Plan | None, lowest: bool) -> None:
+def run(search: Search, solver: str, hint: Candidate | None, lowest: bool) -> None:
     """Run `solver`. With `lowest`, the budget starts at a floor and rises to the peak reached."""
     if solver == "lp_rounding":
         solve_rounding(search)
@@ -32,9 +32,9 @@ def run(search: Search, solver: str, hint: Plan | None, lowest: bool) -> None:
         search.settle_for_best_peak()
 
 
-def _search(search: Search, backend: Backend | None, hint: Plan | None, lowest: bool) -> None:
+def _search(search: Search, backend: Backend | None, hint: Candidate | None, lowest: bool) -> None:
     with search.off_the_clock("loading the annealer (the first time, compiling it)"):
-        from .anneal import Annealer, warm_up
+        from .annealing.anneal import Annealer, warm_up
 
         warm_up()
     if hint is not None:

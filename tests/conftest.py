@@ -25,6 +25,17 @@ def default_device(request):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def lint_after_each_pass():
+    from checkmate_py.ir.lint import linted
+    from checkmate_py.passes import pipeline
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "AS_EAGER", "PASSES":
+            patch.setattr(pipeline, name, tuple(map(linted, getattr(pipeline, name))))
+        yield
+
+
 @pytest.fixture
 def stub_settings():
     """The stub's settings, cleared afterwards. On a card they do nothing."""

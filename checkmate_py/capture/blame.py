@@ -17,9 +17,9 @@ from torch.overrides import TorchFunctionMode
 from .. import _torch
 from ..errors import CheckmateError
 from ..ir import leaves, map_leaves
+from ..ir.sizes import SYMBOLIC
+from ..tracing.refusal import MOVE_IT_OUT, RejectedCallError, raised_by_us, refusal, users_line
 from . import interrupts
-from .refusal import MOVE_IT_OUT, RejectedCallError, raised_by_us, refusal, users_line
-from .tree import SYMBOLIC
 
 _MOST_FILLED = 2**24  # elements; a larger tensor stays unwritten, and so takes no real memory
 

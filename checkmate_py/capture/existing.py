@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .tree import SYMBOLIC
+from ..ir.sizes import SYMBOLIC
 
 _ATOMS = {type(None), bool, int, float, str, bytes}
 _ENDS = (Tensor, *SYMBOLIC, type, types.ModuleType, types.FrameType, types.CodeType)

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from .. import _torch, operators
-from ..ir import leaves
+from .. import _torch
+from ..ir import leaves, operators
 
 aten = torch.ops.aten
 

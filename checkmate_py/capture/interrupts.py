@@ -31,7 +31,8 @@ _DELICATE_FUNCTIONS = ("__torch_dispatch__", "__del__", "__enter__", "__exit__")
 _DELICATE_FILES = (
     os.path.join(_TORCH, "_subclasses", ""),
     os.path.join(_TORCH, "fx", "experimental", ""),
-    *(os.path.join(_OURS, "capture", name) for name in ("state.py", "recorder.py")),
+    os.path.join(_OURS, "guards", "state.py"),
+    os.path.join(_OURS, "capture", "recorder.py"),
     "<frozen importlib",
 )
 

@@ -13,9 +13,10 @@ from unittest import mock
 
 import torch
 
-from .. import _torch, operators
-from ..ir import Buffer, Call, Ref, View, map_leaves
-from .shapes import Sizes
+from .. import _torch
+from ..ir import Buffer, Call, Ref, View, map_leaves, operators
+from ..ir.descriptions import describe
+from ..ir.sizes import Sizes
 
 _MOST_BYTES = 2**26  # for one answer, so that planning stays small
 
@@ -59,7 +60,7 @@ class KnownValues:
         if (
             all(ref.buffer in self._makers for ref in call.refs)
             and call.op.namespace == "aten"
-            and "empty" not in call.name
+            and describe(call.op).moves_data
             and not operators.is_random(call.op, call.args, call.kwargs)
         ):
             self._makers.update(dict.fromkeys(call.made, (len(self._makers), call)))

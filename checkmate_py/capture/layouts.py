@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from .. import _torch, operators
+from .. import _torch
 from ..costs import measure
 from ..costs.kernel import Kernel
 from ..errors import UnsupportedError
 from ..ir import Call, Dim, Layout
-from .shapes import Sizes, layout_of
+from ..ir.sizes import Sizes, layout_of
 
 # Their results are always contiguous, and asking would take a copy of the weight.
 _PRODUCTS = {"addmm", "baddbmm", "bmm", "mm"}
@@ -60,19 +60,6 @@ def _strides_like(dense: Layout, shape: Sequence[Dim]) -> list[Dim]:
         if dense.shape[axis] != 1:
             product = products[dense.stride[axis] * dense.shape[axis]] = product * shape[axis]
     return [products.get(step, step) for step in dense.stride]
-
-
-def fake_result(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call `op` on fakes, going round two fake kernels. Resizing's backward would fix the sizes,
-    and the grouped product of a mixture of experts lacks the real one's float32."""
-    if op.__name__.startswith("upsample_") and op.__name__.endswith("_backward.default"):
-        return args[0].new_empty(args[2])
-    if op is not torch.ops.aten._grouped_mm.default or args[0].dtype is torch.bfloat16:
-        return op(*args, **kwargs)
-    a, b = args[:2]
-    groups = a.shape[:1] if a.dim() == 3 else operators.argument(op, args, kwargs, "offs").shape
-    shape = [*(groups if a.dim() == b.dim() else ()), a.shape[-2], b.shape[-1]]
-    return a.new_empty(shape, dtype=operators.argument(op, args, kwargs, "out_dtype"))
 
 
 def _is_row_major(layout: Layout) -> bool:

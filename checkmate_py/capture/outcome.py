@@ -1,23 +1,19 @@
 """All that a forward call leaves behind, and how to leave the same from a step's outputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..guards.state import MISSING, Effect
 from ..ir import Ref
+from ..ir.sizes import SYMBOLIC, Sizes, expression
+from ..tracing.tree import flatten, loss_of, objects_in, unflatten
 from .existing import Existing
 from .recorder import Recorder
-from .shapes import Sizes, expression
-from .state import MISSING, Effect
-from .tree import SYMBOLIC, flatten, objects_in, unflatten
 
 _EMPTY = ()  # there is only one, so it says nothing of where it came from
-
-
-def loss_of(result: Any) -> Any:
-    return result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
 
 
 class Outcome:

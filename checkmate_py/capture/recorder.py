@@ -11,14 +11,29 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _torch, operators, switches
+from .. import _torch
 from ..errors import UnsupportedError
-from ..ir import Buffer, Call, Dim, Output, Ref, View, Write, map_leaves, tensors_in
+from ..guards.shapes import Shapes
+from ..ir import (
+    Buffer,
+    Call,
+    Dim,
+    Output,
+    Ref,
+    View,
+    Write,
+    map_leaves,
+    operators,
+    switches,
+    tensors_in,
+)
+from ..ir.descriptions import describe
+from ..ir.sizes import expression, layout_of
+from ..tracing.refusal import MOVE_IT_OUT, refusal, way_round_reading_values
+from ..tracing.tensors import with_history
 from .known import KnownValues
-from .layouts import as_the_kernel_lays_out, fake_result
+from .layouts import as_the_kernel_lays_out
 from .randomness import Randomness
-from .refusal import MOVE_IT_OUT, refusal, way_round_reading_values
-from .shapes import Shapes, expression, layout_of
 
 aten = torch.ops.aten
 
@@ -124,7 +139,7 @@ class Recorder(_torch.TorchDispatchMode):
                 fake = fake.new_empty(length).as_strided(shape, stride, offset).detach()
             _torch.copy_lazy_signs(real, fake)
             if real.requires_grad and not real.is_leaf:
-                return _Computed.apply(fake.new_empty(0).requires_grad_(), [fake])
+                return with_history(fake)
             return fake.requires_grad_(real.requires_grad)
 
     def new_tangent(self, output: Tensor) -> tuple[Tensor, Buffer]:
@@ -222,7 +237,7 @@ class Recorder(_torch.TorchDispatchMode):
         )
         try:
             with symbolic():
-                return fake_result(op, args, kwargs)
+                return (describe(op).fake or op)(*args, **kwargs)
         except _torch.DataDependentOutputException:
             raise self.refuse(
                 "Python reads a tensor's value, as `if tensor:` and `.item()` do",
@@ -350,14 +365,6 @@ class Recorder(_torch.TorchDispatchMode):
         finally:
             self.scopes.pop()
             self._entered.append((_torch.next_node_number(), self.scopes[-1]))
-
-
-class _Computed(torch.autograd.Function):
-    """Gives a tensor a history, so that it may be edited in place like the real one."""
-
-    @staticmethod
-    def forward(ctx: Any, leaf: Tensor, boxed: list[Tensor]) -> Tensor:
-        return boxed[0]
 
 
 def _is_lazy(tensor: Tensor) -> bool:

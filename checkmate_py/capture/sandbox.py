@@ -21,12 +21,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
+from ..guards.state import Watcher
 from ..ir import leaves, map_leaves
-from ..manual import labels
+from ..tracing import labels
+from ..tracing.tensors import WithHistory
 from . import formulas, recurrent, resizing
 from .known import shown_as_real
 from .recorder import Recorder
-from .state import Watcher
 
 _LOCK = threading.RLock()  # the patches are global, so captures take turns
 _THREAD = threading.local()
@@ -160,7 +161,7 @@ class _Functions:
         self.recorder, self.watcher = recorder, watcher
 
     def __call__(self, kind: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not capturing() or kind.__module__.startswith(f"{__package__}."):
+        if not capturing() or kind is WithHistory:
             return apply(*args, **kwargs)
         if kind is torch.utils.checkpoint.CheckpointFunction:
             function, _, *inputs = args

@@ -12,21 +12,22 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from .. import _torch, marks
+from .. import _torch
 from ..errors import CheckmateError, UnsupportedError
+from ..guards.guard import Guard, Invocation
+from ..guards.shapes import Shapes
+from ..guards.state import Watcher, check_hooks
 from ..ir import Buffer, Step, leaves, written_sources
+from ..tracing import marks
+from ..tracing.refusal import MOVE_IT_OUT, refusal
+from ..tracing.tree import flatten, generators_in, unflatten
 from . import interrupts
 from .blame import Witness
 from .existing import Existing, reachable
 from .formulas import eager_backward
-from .guard import Guard, Invocation
 from .outcome import Outcome
 from .recorder import Recorder
-from .refusal import MOVE_IT_OUT, refusal
 from .sandbox import call_forward, clear_tainted_caches, sandbox
-from .shapes import Shapes
-from .state import Watcher, check_hooks
-from .tree import flatten, generators_in, unflatten
 
 _WRAPPERS = {
     "FSDPModule": "FSDP2",

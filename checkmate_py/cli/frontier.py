@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from ..questions.tradeoff import frontier
+from ..api.tradeoff import frontier
 from ..report.figures import new_figure
 from .models import add_model_arguments, load_model
 from .plan import add_search_arguments, check_output, describe, search_options

@@ -6,8 +6,8 @@ import re
 
 import torch
 
+from ..api.batch import absolute_budget, check_overhead, max_batch_size
 from ..errors import InputError
-from ..questions.batch import absolute_budget, check_overhead, max_batch_size
 from .models import add_model_arguments, load_model, make_input
 from .plan import (
     add_budget_arguments,

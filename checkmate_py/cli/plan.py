@@ -6,13 +6,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..api import solve
+from ..api.solving import solve
 from ..budget import Budget, parse_budget
 from ..errors import InputError
-from ..plan import Plan
-from ..planner import SOLVERS, Options
+from ..planning.planner import SOLVERS, Options
 from ..report.figures import new_figure
 from ..report.page import write_page
+from ..runtime.plan import Plan
 from .models import add_model_arguments, load_model
 
 _FIGURES = (
@@ -124,13 +124,13 @@ def write_outputs(plan: Plan, args: argparse.Namespace) -> None:
     if args.save:
         plan.save(args.save)
     if args.report:
-        write_page(plan, args.model, args.report)
+        write_page(plan.solution, args.model, args.report)
 
 
 def describe(plan: Plan) -> dict[str, Any]:
     """A plan's figures, for JSON."""
     return {name: getattr(plan, name) for name in _FIGURES} | {
-        "overhead_lower_bound": plan._least_overhead,
-        "workspace_counted": not plan._prepared.abstract,
-        **plan._besides._asdict(),
+        "overhead_lower_bound": plan.solution.least_overhead,
+        "workspace_counted": not plan.solution.prepared.abstract,
+        **plan.solution.besides._asdict(),
     }

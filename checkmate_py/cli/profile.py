@@ -5,8 +5,8 @@ import dataclasses
 import json
 from typing import Any
 
+from ..api.profiling import Profile, profile
 from ..errors import CheckmateError, InputError
-from ..profiling import Profile, profile
 from .models import add_model_arguments, load_model
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ..capture.shapes import Sizes, layout_of
 from ..ir import Layout, Ref, leaves, map_leaves
-from ..switches import Switches
+from ..ir.sizes import Sizes, layout_of
+from ..ir.switches import Switches
 
 Weights = Mapping[int, weakref.ref[torch.Tensor]]
 """The module's own tensors, by their places among a step's sources."""

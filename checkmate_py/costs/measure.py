@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from .. import _torch, operators, switches
-from ..capture.shapes import layout_of
+from .. import _torch
 from ..errors import BudgetError, UnsupportedError
-from ..ir import Layout, tensors_in
-from ..lowering import draws
+from ..ir import Layout, draws, operators, switches, tensors_in
+from ..ir.sizes import layout_of
 from . import allocator, data, memory, threads
 from .kernel import Kernel
 

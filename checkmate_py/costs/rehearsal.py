@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..capture.shapes import Sizes
+from ..ir.sizes import Sizes
 from ..solvers import Schedule, simulate
 from . import allocator
 from .optimizer import Needs
@@ -27,8 +27,7 @@ class Rehearsal:
             for index, dying in zip(schedule, simulate(problem, schedule).frees, strict=True)
         ]
         self._turn = schedule.index(len(step.forward))
-        trained = (ref.buffer for source, ref in step.gradients.items() if source >= step.inputs)
-        self._gradients = {table.index[each] for each in trained}
+        self._gradients = {table.index[step.gradients[each].buffer] for each in step.trained}
         last = {b: at for at, (op, _, _) in enumerate(self._runs) for b in op.inputs + op.outputs}
         self._finished: dict[int, list[int]] = {}
         for gradient in self._gradients:

@@ -8,12 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from .. import operators
-from ..capture.shapes import Sizes
 from ..errors import UnsupportedError
-from ..ir import Buffer, Call, Layout, Ref, Step, announce, boundary, map_leaves
-from ..lowering import draws
-from ..solvers import Operator, Problem
+from ..ir import Buffer, Call, Layout, Ref, Step, draws, map_leaves, operators
+from ..ir.sizes import Sizes
+from ..solvers import Operator, Problem, Schedule, simulate
 from . import measure
 from .estimate import estimate_ns
 from .kernel import Kernel, Operand, Weights, indexed
@@ -69,7 +67,7 @@ class Table:
             form: distinct.setdefault(self._kernel(form, {}), form)
             for call in step.calls
             for form in (call, call.first)
-            if form is not None and form.op not in (announce, boundary)
+            if form is not None and not form.is_marker
         }
         self._kernels = {call: kernel for kernel, call in distinct.items()}
         self._estimates: dict[Call, tuple[Kernel, int]] = {}  # at the sizes last priced
@@ -117,7 +115,7 @@ class Table:
         tangents = set(self.step.tangents.values())
         return tuple(
             Operator(
-                f"{call.scope}:{(call.first or call).name}",
+                f"{call.scope}:{call.label}",
                 0,
                 indices([ref.buffer for ref in call.refs]),
                 indices(call.made),
@@ -126,6 +124,12 @@ class Table:
             )
             for call in self.step.calls
         )
+
+    def frees(self, schedule: Schedule) -> list[set[Buffer]]:
+        """What dies with each run. That does not depend on sizes, so nothing is priced."""
+        nothing = (0,) * len(self.outline)
+        problem = self.problem(Prices(nothing, nothing, (0,) * len(self.buffers), frozenset()))
+        return [{self.buffers[b] for b in dying} for dying in simulate(problem, schedule).frees]
 
     def problem(self, prices: Prices) -> Problem:
         rows = zip(self.outline, prices.cost_ns, prices.workspace_bytes, strict=True)

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..ir import Buffer, Call, Ref, Step
-from . import kernels
-from .inplace import POINTWISE_BACKWARDS
-from .shrink import readers_of
+from ..ir import Buffer, Call, Ref, Step, kernels
+from ..passes.inplace import POINTWISE_BACKWARDS
+from ..passes.shrink import readers_of
 
 aten = torch.ops.aten
 

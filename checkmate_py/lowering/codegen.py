@@ -15,8 +15,7 @@ import torch
 from torch.fx import Node
 
 from .. import _torch
-from ..ir import Step, boundary
-from . import draws, kernels
+from ..ir import Step, boundary, draws, kernels
 from .graph import Lowered
 
 aten = torch.ops.aten
@@ -57,7 +56,7 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
 
 
 @dataclass(frozen=True)
-class Program:
+class Executable:
     """`forward(sources, sizes, earlier)` gives the outputs, the saved tensors, the saved random
     states, and a record. To run it a second time, give an iterator over that record as `earlier`.
 
@@ -74,7 +73,7 @@ class Program:
     rereads: tuple[int, ...]  # the sources that backward reads
 
 
-def compile_program(step: Step, lowered: Lowered) -> Program:
+def compile_executable(step: Step, lowered: Lowered) -> Executable:
     nodes = list(lowered.graph.nodes)[:-1]
     inputs = iter(nodes)
     sources, sizes, generators, tangents = (
@@ -108,7 +107,7 @@ def compile_program(step: Step, lowered: Lowered) -> Program:
         "saved.clear(); tangents.clear()",
         *writer.lines(backward, lasting),
     ]
-    return Program(
+    return Executable(
         writer.define("forward(sources, sizes, earlier)", forward_lines),
         writer.define(
             "backward(sources, sizes, saved, states, tangents, handed, as_in_forward)",

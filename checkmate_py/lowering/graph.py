@@ -9,12 +9,21 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from .. import operators, switches
-from ..capture.shapes import compile_expression
 from ..costs.table import Table
-from ..ir import Buffer, Call, Ref, View, announce, boundary, map_leaves
+from ..ir import (
+    Buffer,
+    Call,
+    Ref,
+    View,
+    boundary,
+    draws,
+    kernels,
+    map_leaves,
+    operators,
+    switches,
+)
+from ..ir.sizes import compile_expression
 from ..solvers import Schedule
-from . import draws, kernels
 from .arrival import arrival
 
 aten = torch.ops.aten
@@ -47,7 +56,7 @@ def lower(
     calls = [step.calls[index] for index in schedule]
     builder = _Builder(table, calls, {table.buffers[index] for index in restrided})
     pieces = _pieces(table, calls)
-    for position, (call, dying) in enumerate(zip(calls, _deaths(calls, step.results), strict=True)):
+    for position, (call, dying) in enumerate(zip(calls, table.frees(schedule), strict=True)):
         # An operator's `out` form saves memory but no time, so it is used only where it must be.
         needless = position in roomy and call.twin and call.twin.keyword
         builder.run(call, set() if needless else dying)
@@ -61,16 +70,6 @@ def lower(
         frozenset(builder.overwritten),
         tuple(builder.recorded),
     )
-
-
-def _deaths(calls: list[Call], results: frozenset[Buffer]) -> list[set[Buffer]]:
-    """For each run, the inputs that nothing reads again before they are next made."""
-    live, deaths = set(results), []
-    for call in reversed(calls):
-        deaths.append({ref.buffer for ref in call.refs} - live)
-        live.update(deaths[-1])
-        live.difference_update(call.made)
-    return deaths[::-1]
 
 
 def _pieces(table: Table, calls: list[Call]) -> dict[int, tuple[int, ...]]:
@@ -185,7 +184,7 @@ class _Builder:
     def run(self, call: Call, dying: set[Buffer]) -> None:
         if call.op is boundary:
             self._turn()
-        elif call.op is not announce:
+        elif not call.is_marker:
             original = call.repeats or call
             earlier = self._first_runs.get(original)
             node = self._emit(call if earlier else call.first or call, original, dying)

@@ -3,16 +3,13 @@
 import numbers
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ..budget import format_bytes
 from ..errors import InputError
-from ..ir import announce, boundary
-from .history import History
-from .text import printable, table
-
-if TYPE_CHECKING:
-    from ..plan import Plan
+from ..ir import boundary
+from ..planning.history import History
+from ..planning.solution import Solution
+from ..text import printable, table
 
 HEADER = "Submodule", "Kept", "Recomputed", "Extra time", "At the peak", "Rerun operators"
 _FEWEST_ROWS, _MOST_ROWS = 10, 40
@@ -76,7 +73,7 @@ class Explanation:
         return f"{table(cells, '<>>>><')}\n\n{self.describe_peak()}"
 
 
-def explain(plan: "Plan", depth: int | None = None) -> Explanation:
+def explain(plan: Solution, depth: int | None = None) -> Explanation:
     if depth is not None and (not isinstance(depth, numbers.Integral) or depth < 1):
         raise InputError(f"depth must be a whole number from 1 up, not {depth!r}")
     history = History(plan)
@@ -89,7 +86,7 @@ def explain(plan: "Plan", depth: int | None = None) -> Explanation:
     for run in runs:
         for tally in (tallies[groups[run.call.scope]], total) if run.is_rerun else ():
             tally.overhead += run.cost_ns / once_ns
-            tally.reruns[(run.call.first or run.call).name.strip("_")] += 1
+            tally.reruns[run.call.label] += 1
     for life in history.lives:
         maker, at_peak = runs[life.first], life.counts_at(peak)
         gradient_bytes += life.nbytes * (at_peak and life.is_parameter_gradient)
@@ -97,8 +94,8 @@ def explain(plan: "Plan", depth: int | None = None) -> Explanation:
             tally.kept_bytes += life.nbytes * (life.first < history.turn <= life.last)
             tally.recomputed_bytes += life.nbytes * maker.is_rerun
             tally.at_peak_bytes += life.nbytes * at_peak
-    top = runs[peak + 1] if runs[peak].call.op is announce else runs[peak]
-    name = (top.call.first or top.call).name.strip("_")
+    top = history.peak_run
+    name = top.call.label
     if top.call.op is boundary:
         name = "the arrival of the outputs' gradients"
     return Explanation(

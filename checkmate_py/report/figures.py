@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import CheckmateError, InputError
-from .history import History
+from ..planning.history import History
+from ..planning.solution import Solution
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-    from ..plan import Plan
 
 _PLANNED, _EAGER, _RERUN, _BUDGET = "#1f66b3", "#9aa0a6", "#e8710a", "#c5221f"
 _MOST_CELLS = 240  # along a matrix's side; a larger step has several operators to a cell
@@ -40,7 +39,7 @@ def saved(figure: Figure, path: str | os.PathLike[str] | None) -> Figure:
     return figure
 
 
-def plan_figure(plan: Plan) -> Figure:
+def plan_figure(plan: Solution) -> Figure:
     figure, history = new_figure(10, 8.6), History(plan)
     axes = figure.subplot_mosaic("MM;RK", height_ratios=(3, 4))
     _draw_memory(axes["M"], plan, history)
@@ -65,11 +64,11 @@ def matrices(history: History) -> tuple[np.ndarray, np.ndarray]:
     return recompute, keep
 
 
-def _draw_memory(axes: Axes, plan: Plan, history: History) -> None:
-    eager = plan._prepared.baseline_memory(plan._sizes)
+def _draw_memory(axes: Axes, plan: Solution, history: History) -> None:
+    eager = plan.prepared.baseline_memory(plan.sizes)
     unit, name = _unit(max(*eager, plan.peak_bytes))
     for memory, turn, colour, label in (
-        (eager, len(plan._prepared.eager.forward), _EAGER, "eager"),
+        (eager, len(plan.prepared.eager.forward), _EAGER, "eager"),
         (history.memory, history.turn, _PLANNED, "planned"),
     ):
         edges = np.interp(range(len(memory) + 1), (0, turn, len(memory)), (0, 1, 2))
@@ -103,13 +102,13 @@ def _draw_matrix(axes: Axes, matrix: np.ndarray, history: History, title: str) -
     )
 
 
-def frontier_figure(plans: Sequence[Plan]) -> Figure:
+def frontier_figure(plans: Sequence[Solution]) -> Figure:
     figure, baseline = new_figure(), plans[-1].baseline_peak_bytes
     axes, (unit, name) = figure.subplots(), _unit(baseline)
     peaks = [plan.peak_bytes / unit for plan in plans]
     overheads = [100 * plan.overhead for plan in plans]
     # A plan serves every larger budget, and a bound holds for every smaller one.
-    bounds = np.maximum.accumulate([100 * plan._least_overhead for plan in plans][::-1])[::-1]
+    bounds = np.maximum.accumulate([100 * plan.least_overhead for plan in plans][::-1])[::-1]
     axes.step(peaks, overheads, "o-", where="post", color=_PLANNED, label="plans")
     axes.step(peaks, bounds, ".--", where="pre", color=_RERUN, label="proved lower bound")
     axes.plot(baseline / unit, 0, "s", color=_EAGER, label="eager")

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from ..budget import format_bytes
 from ..errors import InputError
-from ..plan import Plan
-from .explanation import HEADER, Explanation
-from .text import printable
+from ..planning.solution import Solution
+from ..text import printable
+from .explanation import HEADER, Explanation, explain
+from .figures import plan_figure
+from .summary import rows as summary_rows
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -35,7 +37,7 @@ summary { cursor: pointer; margin: 1rem 0; color: #1f66b3 }
 """
 
 
-def write_page(plan: Plan, title: str, path: str | os.PathLike[str]) -> None:
+def write_page(plan: Solution, title: str, path: str | os.PathLike[str]) -> None:
     page = render(plan, title)
     try:
         Path(path).write_text(page, encoding="utf-8")
@@ -43,13 +45,13 @@ def write_page(plan: Plan, title: str, path: str | os.PathLike[str]) -> None:
         raise InputError(f"cannot write the report {path}: {error.strerror}") from error
 
 
-def render(plan: Plan, title: str) -> str:
-    title, explanation = escape(printable(title)), plan.explain()
+def render(plan: Solution, title: str) -> str:
+    title, explanation = escape(printable(title)), explain(plan)
     summary = "".join(
         f"<tr><th>{escape(name)}</th><td>{escape(text)}</td></tr>\n"
-        for name, text in plan._summary().items()
+        for name, text in summary_rows(plan).items()
     )
-    everything, details = plan.explain(sys.maxsize), ""
+    everything, details = explain(plan, sys.maxsize), ""
     if len(everything.rows) > len(explanation.rows):
         details = f"<details><summary>Every submodule</summary>{_submodules(everything)}</details>"
     return f"""<!DOCTYPE html>
@@ -79,8 +81,8 @@ def render(plan: Plan, title: str) -> str:
 """
 
 
-def _card(plan: Plan) -> str:
-    besides = plan._besides
+def _card(plan: Solution) -> str:
+    besides = plan.besides
     parts = {
         "The step's budget": plan.budget_bytes,
         "Weights and buffers": besides.weight_bytes,
@@ -89,7 +91,7 @@ def _card(plan: Plan) -> str:
     }
     rows = [(name, format_bytes(size)) for name, size in parts.items()]
     missing = "the device's own context and what its allocator loses to fragmentation"
-    if plan._prepared.abstract:
+    if plan.prepared.abstract:
         missing = f"kernel workspace, which needs a real device to measure, {missing}"
     total = "In all", format_bytes(sum(parts.values()))
     return f"{_table(('Memory', 'Size'), rows, total)}\n<p>Not in this total: {missing}.</p>"
@@ -110,7 +112,7 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[str]], footer: Iterabl
     )
 
 
-def _image(plan: Plan) -> str:
+def _image(plan: Solution) -> str:
     image = io.BytesIO()
-    plan.plot().savefig(image, format="png", dpi=160)
+    plan_figure(plan).savefig(image, format="png", dpi=160)
     return f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode('ascii')}"

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..capture.guard import Invocation
 from ..capture.sandbox import capturing
 from ..capture.trace import capture
-from ..capture.tree import flatten
 from ..errors import InputError, UnsupportedError
+from ..guards.guard import Invocation
+from ..tracing.tree import flatten
 from .runner import Runner
 
 

@@ -6,7 +6,7 @@ from torch import nn
 from .. import _torch
 from ..costs import allocator, threads
 from ..errors import UnsupportedError
-from ..plan import Plan
+from ..planning.solution import Solution
 
 
 def warm_up_for(module: nn.Module) -> None:
@@ -26,11 +26,11 @@ def check_may_plan() -> None:
         )
 
 
-def ready_for_step(plan: Plan) -> None:
+def ready_for_step(plan: Solution) -> None:
     """Refuse what the plan cannot do here and now, and warm up a new stream or thread."""
-    cards = plan._prepared.table.cards
+    cards = plan.prepared.table.cards
     if _recording_cuda_graph():
-        if plan._program.replays:
+        if plan.executable.replays:
             raise UnsupportedError(
                 "CUDA graph capture cannot hold this plan, which saves the random state in order to"
                 " replay dropout: a graph would replay one mask for ever. Train without CUDA"

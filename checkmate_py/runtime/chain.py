@@ -1,4 +1,4 @@
-"""Run a program under autograd: one node for the outputs, then a chain of pieces of backward.
+"""Run an executable under autograd: one node for the outputs, then a chain of pieces of backward.
 
 With a single node every gradient would arrive at the end, too late for DistributedDataParallel to
 overlap its transfers and too many at once for gradient accumulation. Each piece instead hands
@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch, switches
-from ..capture.refusal import refusal
-from ..capture.shapes import Sizes
+from .. import _torch
 from ..capture.trace import Capture
-from ..ir import leaves, map_leaves
-from ..lowering import kernels
-from ..lowering.codegen import Program
-from ..prepared import Prepared
+from ..ir import kernels, leaves, map_leaves, switches
+from ..ir.sizes import Sizes
+from ..lowering.codegen import Executable
+from ..planning.prepared import Prepared
+from ..tracing.refusal import refusal
 
 Pattern = tuple[int, ...]
 """The outputs that get a gradient."""
@@ -29,21 +28,25 @@ Pattern = tuple[int, ...]
 class Execution:
     """One forward, and the backward passes that follow it.
 
-    `program_for` gives the program for gradients of other outputs than `prepared` expects.
+    `executable_for` gives the executable for gradients of other outputs than `prepared` expects.
     """
 
     def __init__(
         self,
         prepared: Prepared,
-        program: Program,
+        executable: Executable,
         sources: list[Tensor],
         sizes: Sizes,
-        program_for: Callable[[Pattern], Program],
+        executable_for: Callable[[Pattern], Executable],
     ) -> None:
-        self._prepared, self._program, self._program_for = prepared, program, program_for
+        self._prepared, self._executable, self._executable_for = (
+            prepared,
+            executable,
+            executable_for,
+        )
         self._step, self._sources, self._sizes = prepared.step, sources, sizes.values
         self.device = prepared.table.device
-        self._pieces: list[tuple[int, ...]] = list(program.pieces)
+        self._pieces: list[tuple[int, ...]] = list(executable.pieces)
         self._running: Iterator[None] | None = None
         self._handed: list[Sequence[Tensor | None]] = []
         self._strides: list[Any] | None = None
@@ -62,12 +65,14 @@ class Execution:
         return _apply_outputs(self, token)
 
     def forward(self, ctx: Any) -> tuple[Tensor, ...]:
-        step, sources, program = self._step, self._sources, self._program
-        self._watched: Sequence[int] = program.rereads
+        step, sources, executable = self._step, self._sources, self._executable
+        self._watched: Sequence[int] = executable.rereads
         with _torch.below_autograd(), _torch.autocast_off():
             if step.differentiable > 1:
                 self._before = {index: sources[index].clone() for index in self._prepared.replayed}
-            outputs, saved, self._states, self._record = program.forward(sources, self._sizes, None)
+            outputs, saved, self._states, self._record = executable.forward(
+                sources, self._sizes, None
+            )
         self._record_versions = _torch.versions(self._recorded_tensors()) if step.held else []
         if step.differentiable > 1:
             self._watched = range(len(sources))
@@ -107,11 +112,11 @@ class Execution:
             if recorded and _torch.versions(recorded) != self._record_versions:
                 raise _edited_error("an output")
             record = self._record if is_last else map_leaves(_copied, self._record)
-            program = self._program_for(tuple(tangents)) if tangents else None
-            self._running = self._backward_otherwise(program, tangents, record, as_in_forward)
+            executable = self._executable_for(tuple(tangents)) if tangents else None
+            self._running = self._backward_otherwise(executable, tangents, record, as_in_forward)
         else:
-            self._check_versions(self._program.rereads)
-            self._running = self._program.backward(
+            self._check_versions(self._executable.rereads)
+            self._running = self._executable.backward(
                 self._sources,
                 self._sizes,
                 self._fit_for_backward(saved, [] if is_last else recorded),
@@ -133,7 +138,7 @@ class Execution:
             saved = [each if each is None else kernels.conform(each, old) for each, old in pairs]
         is_shared = self._strides is not None or _torch.keeps_graph()
         storages = set(map(_torch.storage_id, needed_later))
-        for index in self._program.overwritten if is_shared or storages else ():
+        for index in self._executable.overwritten if is_shared or storages else ():
             if is_shared or _torch.storage_id(saved[index]) in storages:
                 saved[index] = saved[index].clone()
         return saved
@@ -149,14 +154,14 @@ class Execution:
 
     def _backward_otherwise(
         self,
-        program: Program | None,
+        executable: Executable | None,
         tangents: dict[int, Tensor],
         record: list[Any],
         as_in_forward: Callable[[], Any],
     ) -> Iterator[None]:
         """What forward saved does not serve these outputs, so run it again, with no effects."""
         found: dict[int, Tensor] = {}
-        if program is not None:
+        if executable is not None:
             volatile = self._prepared.volatile
             self._check_versions([index for index in self._watched if index not in volatile])
             sources = [
@@ -164,14 +169,14 @@ class Execution:
                 for index, source in enumerate(self._sources)
             ]
             with switches.set_to(self._switches):
-                saved, states = program.forward(sources, self._sizes, iter(record))[1:3]
+                saved, states = executable.forward(sources, self._sizes, iter(record))[1:3]
             given, handed = list(tangents.values()), []  # type: ignore[var-annotated]
             tangents.clear()
             record.clear()
-            running = program.backward(
+            running = executable.backward(
                 sources, self._sizes, saved, states, given, handed, as_in_forward
             )
-            for piece, _ in zip(program.pieces, running, strict=True):
+            for piece, _ in zip(executable.pieces, running, strict=True):
                 found.update(zip(piece, handed.pop(), strict=True))
         for piece in self._pieces:
             self._handed.append([found.pop(source, None) for source in piece])

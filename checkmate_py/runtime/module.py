@@ -18,7 +18,7 @@ from torch import nn
 from .. import _torch
 from ..capture.sandbox import capturing
 from ..errors import UnsupportedError
-from ..planner import Planner
+from ..planning.planner import Planner
 from .assigned import Route, note_call
 from .runner import Runner
 

@@ -3,31 +3,33 @@
 import threading
 import warnings
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .. import _torch, progress
+from .. import _torch
 from ..budget import Budget, format_bytes
-from ..capture.guard import Invocation, volatile_sources
-from ..capture.overlap import check_copied_inputs
-from ..capture.refusal import refusal
 from ..capture.sandbox import capturing
-from ..capture.shapes import Geometry, Shapes
 from ..capture.trace import Capture, capture
 from ..costs import threads
 from ..costs.kernel import Weights
 from ..errors import BudgetError, InputError
-from ..lowering.codegen import Program
-from ..plan import Plan
-from ..planner import Planner
-from ..prepared import Prepared
-from ..report.history import History
+from ..guards.guard import Invocation, volatile_sources
+from ..guards.overlap import check_copied_inputs
+from ..guards.shapes import Geometry, Shapes
+from ..lowering.codegen import Executable
+from ..planning import progress
+from ..planning.history import History
+from ..planning.planner import Planner
+from ..planning.prepared import Prepared
+from ..planning.solution import Solution
+from ..tracing.refusal import refusal
 from . import cards
 from .chain import Execution, Pattern
+from .plan import Plan
 
 _MOST_CAPTURES = 8
 _MOST_STEPS = 8  # for one capture: patterns of gradients
@@ -129,35 +131,40 @@ class Runner:
         (entry, sources), plan = self._prepare(invocation)
         if plan is None or entry.capture.abstract:
             return self.module.forward(*args, **kwargs)
-        prepared, outcome = plan._prepared, entry.capture.outcome
+        solution, outcome = plan.solution, entry.capture.outcome
+        prepared = solution.prepared
         check_copied_inputs(prepared.eager, sources, entry.capture.copied_inputs)
         if prepared.table.cards:
-            cards.ready_for_step(plan)
-            plan = self._leaving_room(plan, threads.taken_bytes() - taken, _FOR_CUBLAS)
+            cards.ready_for_step(solution)
+            solution = self._leaving_room(plan, threads.taken_bytes() - taken, _FOR_CUBLAS)
         elif entry not in known:
-            plan = self._leaving_room(plan, entry.capture.held_bytes, _FOR_CAPTURE)
-        program_for = partial(self._program_for, entry, invocation.geometry, prepared.volatile)
-        execution = Execution(prepared, plan._program, sources, plan._sizes, program_for)
+            solution = self._leaving_room(plan, entry.capture.held_bytes, _FOR_CAPTURE)
+        executable_for = partial(
+            self._executable_for, entry, invocation.geometry, prepared.volatile
+        )
+        execution = Execution(
+            prepared, solution.executable, sources, solution.sizes, executable_for
+        )
         outputs = execution.start(entry.capture, invocation.switches)
-        return outcome.deliver(outputs, sources, plan._sizes, (args, kwargs))
+        return outcome.deliver(outputs, sources, solution.sizes, (args, kwargs))
 
-    def _leaving_room(self, plan: Plan, taken_bytes: int, cause: tuple[str, str]) -> Plan:
+    def _leaving_room(self, plan: Plan, taken_bytes: int, cause: tuple[str, str]) -> Solution:
         """The plan for a step in which `taken_bytes` have gone, for good, to something else."""
         needed = plan.peak_bytes + taken_bytes
         if not taken_bytes or needed <= plan.budget_bytes:
-            return plan
+            return plan.solution
         if self.planner.budget == Budget():  # "min" is the least that the step can do with
-            plan.budget_bytes = needed
-            return plan
+            plan.solution, plan.budget_bytes = replace(plan.solution, budget_bytes=needed), needed
+            return plan.solution
         with progress.shown():
-            tighter = self.planner.tighter(plan, taken_bytes)
+            tighter = self.planner.tighter(plan.solution, taken_bytes)
         if tighter is None:
             warnings.warn(
                 f"checkmate_py: this step also takes {format_bytes(taken_bytes)} for {cause[0]},"
                 f" and so may be over the budget. Later steps will not. To avoid it, {cause[1]}.",
                 stacklevel=2,
             )
-        return tighter or plan
+        return tighter or plan.solution
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Plan for this call without making it."""
@@ -214,18 +221,18 @@ class Runner:
                     entry, invocation.geometry, (entry.pattern, volatile), counts=False
                 )
                 if captured.shapes.symbols:
-                    self._compile_ahead(plan)
+                    self._compile_ahead(plan.solution)
         self._entries = [entry, *self._entries][:_MOST_CAPTURES]
         if change:
             self._count_replan(change)
         return _Match(entry, sources)
 
-    def _compile_ahead(self, plan: Plan) -> None:
+    def _compile_ahead(self, plan: Solution) -> None:
         """So that no later size waits for the code of a schedule that is already known."""
-        prepared = plan._prepared
-        known = [result.schedule for result in self.planner.schedules_for(prepared)]
+        prepared = plan.prepared
+        known = [result.schedule for result in self.planner.in_hand.of(prepared)]
         for schedule in (tuple(range(len(prepared.step.calls))), *known):
-            prepared.program(schedule, plan._restrided, plan._roomy)
+            prepared.executable(schedule, plan.restrided, plan.roomy)
 
     def _plan(
         self, entry: _Entry, geometry: Geometry, variant: _Variant, counts: bool = True
@@ -235,7 +242,7 @@ class Runner:
             cards.check_may_plan()
             searches = self.planner.searches
             with progress.shown():
-                plans[variant] = self.planner.plan(*self._step(entry, geometry, variant))
+                plans[variant] = Plan(self.planner.plan(*self._step(entry, geometry, variant)))
             _put(entry.plans, geometry, plans, _MOST_GEOMETRIES)
             if counts and self.planner.searches > searches:
                 self._count_replan("an input's shape")
@@ -251,15 +258,15 @@ class Runner:
             )
         return prepared, sizes
 
-    def _program_for(
+    def _executable_for(
         self, entry: _Entry, geometry: Geometry, volatile: frozenset[int], pattern: Pattern
-    ) -> Program:
+    ) -> Executable:
         """Called from backward, which is too late to refuse a budget: the results come first."""
         with self._lock:
             try:
                 plan = self._plan(entry, geometry, (pattern, volatile), counts=False)
             except BudgetError:
-                plan = self.planner.lowest(*self._step(entry, geometry, (pattern, volatile)))
+                plan = Plan(self.planner.lowest(*self._step(entry, geometry, (pattern, volatile))))
                 entry.plans.setdefault(geometry, {})[pattern, volatile] = plan
                 warnings.warn(
                     "checkmate_py: backward brought gradients for other outputs than planned, and"
@@ -267,9 +274,9 @@ class Runner:
                     stacklevel=2,
                 )
             else:
-                _warn_of_second_forward(plan)
+                _warn_of_second_forward(plan.solution)
             entry.pattern, self.plan = pattern, plan
-            return plan._program
+            return plan.solution.executable
 
     def _count_replan(self, change: str) -> None:
         self._replans += 1
@@ -281,11 +288,11 @@ class Runner:
             )
 
 
-def _warn_of_second_forward(plan: Plan) -> None:
+def _warn_of_second_forward(plan: Solution) -> None:
     """It runs beside the outputs of the first, and the gradients that have come for them."""
-    step, table = plan._prepared.step, plan._prepared.table
+    step, table = plan.prepared.step, plan.prepared.table
     beside = {*(ref.buffer for ref in step.outputs), *step.tangents.values()} & table.index.keys()
-    history, sizes = History(plan), plan._prices.buffer_bytes
+    history, sizes = History(plan), plan.prices.buffer_bytes
     peak = max(history.memory[: history.turn], default=0)
     peak += sum(sizes[table.index[each]] for each in beside)
     if peak > plan.budget_bytes:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from checkmate_py import UnsupportedError
-from checkmate_py.capture.refusal import RejectedCallError
+from checkmate_py.tracing.refusal import RejectedCallError
 from tests.support import rows, solve
 
 

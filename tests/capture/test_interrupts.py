@@ -13,9 +13,10 @@ from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from checkmate_py.capture import recorder, state
-from checkmate_py.capture.guard import Invocation
+from checkmate_py.capture import recorder
 from checkmate_py.capture.trace import capture
+from checkmate_py.guards import state
+from checkmate_py.guards.guard import Invocation
 from tests.support import assert_like_eager, mlp, rows, solve
 
 

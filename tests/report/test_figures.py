@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import checkmate_py
+from checkmate_py.planning.history import History
 from checkmate_py.report import figures
-from checkmate_py.report.history import History
 from tests import support
 
 
@@ -23,12 +23,12 @@ def test_the_curves_reach_the_two_peaks(plan, tmp_path):
 
 
 def test_the_matrices_obey_checkmates_constraints(plan):
-    (first, again), keep = figures.matrices(History(plan))
+    (first, again), keep = figures.matrices(History(plan.solution))
     runs, kept = first + again > 0, keep.sum(axis=0) > 0
     assert np.array_equal(first, np.eye(len(first)))
     assert again.sum() == len(support.recomputed(plan)) and not np.triu(again).any()
     assert (kept[1:] <= (kept | runs)[:-1]).all()
-    problem = plan._prepared.table.problem(plan._prices)
+    problem = plan.solution.prepared.table.problem(plan.solution.prices)
     for stage, index in np.argwhere(runs):
         makers = [problem.producers[each] for each in problem.operators[index].inputs]
         assert (kept | runs)[stage, makers].all()
@@ -36,7 +36,7 @@ def test_the_matrices_obey_checkmates_constraints(plan):
 
 def test_a_long_step_shares_cells(plan, monkeypatch):
     monkeypatch.setattr(figures, "_MOST_CELLS", 7)
-    assert [each.shape for each in figures.matrices(History(plan))] == [(2, 7, 7)] * 2
+    assert [each.shape for each in figures.matrices(History(plan.solution))] == [(2, 7, 7)] * 2
 
 
 @pytest.mark.parametrize("name", ["missing/plan.png", "plan.doc"])

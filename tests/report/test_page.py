@@ -26,7 +26,7 @@ class Page(HTMLParser):
 
 def test_names_stay_text_and_nothing_is_fetched():
     model = nn.Sequential(OrderedDict({MARKUP: support.mlp()}))
-    page = Page(render(support.solve(model, "60%", support.rows()).plan, f"<b>{MARKUP}"))
+    page = Page(render(support.solve(model, "60%", support.rows()).plan.solution, f"<b>{MARKUP}"))
     assert not page.tags & {"script", "b", "link"}
     assert f"{MARKUP}.0.0" in page.text and f"Memory plan for <b>{MARKUP}" in page.text
     assert [link[:15] for link in page.links] == ["data:image/png;"]
@@ -38,7 +38,7 @@ def test_a_meta_plan_gives_the_total_and_says_what_is_missing():
         x = torch.empty(2**14, 2**14, requires_grad=True)
     model[0].requires_grad_(False)
     plan = support.solve(model, "20GiB", x).plan
-    summary, page = str(plan), Page(render(plan, "large"))
+    summary, page = str(plan), Page(render(plan.solution, "large"))
     assert "weights (4.0 GiB), inputs (1.0 GiB), optimizer state (6.0 GiB for Adam)" in summary
     assert "31.0 GiB" in summary and "not kernel workspace" in summary
     assert len(summary.splitlines()) <= 10

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from checkmate_py.capture import code
 from checkmate_py.runtime.module import runner_of
+from checkmate_py.tracing import code
 from tests.support import differences, recomputed, snapshot, solve, step_peak
 
 transformers = pytest.importorskip("transformers")

@@ -3,7 +3,7 @@
 import pytest
 from numba.core import caching
 
-from checkmate_py.solvers.compiling import CachedIfPossible
+from checkmate_py.solvers.annealing.compiling import CachedIfPossible
 
 
 def add(a, b):

@@ -5,10 +5,10 @@ import pytest
 from checkmate_py import BudgetError
 from checkmate_py.solvers import SOLVERS, simulate, solve
 from checkmate_py.solvers.bounds import least_peak
-from checkmate_py.solvers.cbc import CBC
-from checkmate_py.solvers.cpsat import CPSAT
-from checkmate_py.solvers.integer import solve_integer, solve_program
-from checkmate_py.solvers.program import Program
+from checkmate_py.solvers.milp.cbc import CBC
+from checkmate_py.solvers.milp.cpsat import CPSAT
+from checkmate_py.solvers.milp.integer import solve_integer, solve_program
+from checkmate_py.solvers.milp.program import Program
 from checkmate_py.solvers.search import Search
 from tests.solvers.exhaustive import frontier, price
 from tests.solvers.graphs import random_problem

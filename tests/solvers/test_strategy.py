@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from checkmate_py.solvers import SOLVERS, cbc, search, simulate, solve, strategy
-from checkmate_py.solvers.processes import run_process
-from checkmate_py.solvers.rows import Answer, SolverError
+from checkmate_py.solvers import SOLVERS, search, simulate, solve, strategy
+from checkmate_py.solvers.milp import cbc
+from checkmate_py.solvers.milp.processes import run_process
+from checkmate_py.solvers.milp.rows import Answer, SolverError
 from tests.solvers.graphs import training_problem
 
 PROBLEM = training_problem(5)

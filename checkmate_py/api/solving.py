@@ -1,0 +1,119 @@
+"""`solve`, the entry point."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from ..budget import Budget, parse_budget
+from ..costs import optimizer as optimizers
+from ..costs.table import Costs
+from ..errors import InputError
+from ..planning import planfile
+from ..planning.planner import Options, Planner
+from ..runtime.cards import warm_up_for
+from ..runtime.module import runner_of, wrap
+from ..runtime.plan import Plan
+from ..runtime.runner import NothingToDifferentiateError
+from ..tracing.refusal import RejectedCallError
+from .arguments import given_or_recorded, plain_module
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def solve(
+    module: M,
+    budget: int | float | str | Budget,
+    solver: str = "cpsat",
+    *,
+    example_inputs: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    costs: Costs = "profile",
+    time_limit: float = 30,
+    seed: int = 0,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+) -> M:
+    """Return `module` with a training step that stays within `budget`.
+
+    The result is an instance of the module's class that shares its parameters and buffers and
+    gives its results. Its `.plan` is the plan last used. Planning never runs the unplanned step,
+    and leaves weights, buffers, gradients and the random state as they were.
+
+    Args:
+        module: A `torch.fx.GraphModule`, or any other `nn.Module`.
+        budget: Bytes (`2**30`), a size ("6GiB"), a share of eager's peak ("50%", 0.5), or "min".
+            It counts all that one forward and backward allocate, new gradients included, but not
+            weights, inputs or optimizer state. A share becomes bytes at the first plan.
+            "auto" is what the device has free, less what the rest of training will take.
+        solver: "cpsat", "cbc", "lp_rounding", "chen_sqrt", "chen_greedy", "anneal" or "marks".
+        example_inputs: The arguments of one call, as a tuple or a lone tensor. With no examples,
+            the plan is made from the graph's own shapes, or else on the first call.
+        example_kwargs: The keyword arguments of that call.
+        costs: "profile" times each distinct operator; "estimate" is a repeatable roofline.
+        time_limit: Seconds for each search.
+        seed: For the search.
+        plan: A `Plan`, or the path of a saved one, to use with no profiling and no search.
+        cache_dir: A folder in which plans are saved and looked for. Ranks may share it.
+        optimizer: The one that "auto" leaves room for; by default, Adam. It is only read.
+
+    Raises:
+        BudgetError: No plan within the budget was found.
+        UnsupportedError: The module does something that a plan could not repeat.
+        CheckmateError: An argument is not one that is accepted.
+    """
+    module = plain_module(module)
+    wanted = parse_budget(budget)
+    options = Options(solver, costs, time_limit, seed, _folder(cache_dir))
+    warm_up_for(module)
+    planner = Planner(wanted, options, _stored(plan))
+    planner.optimizer = optimizer_needs(optimizer, wanted)
+    planned = wrap(module, planner)
+    runner = runner_of(planned)
+    assert runner is not None
+    if example := given_or_recorded(module, example_inputs, example_kwargs):
+        try:
+            runner.prepare(*example)
+        except NothingToDifferentiateError:
+            # A graph whose weights are arguments does not always say which require grad.
+            if (
+                example_inputs is not None
+                or example_kwargs is not None
+                or list(module.parameters())
+            ):
+                raise
+        except RejectedCallError as error:
+            if isinstance(example_inputs, Mapping):
+                raise RejectedCallError(f"{error} Keywords go in example_kwargs.") from error
+            raise
+    return planned
+
+
+def optimizer_needs(optimizer: object, budget: Budget) -> optimizers.Needs | None:
+    """Only an "auto" budget depends on the optimizer."""
+    return optimizers.of(optimizer) if optimizer is not None and budget.auto else None
+
+
+def _stored(plan: object) -> planfile.StoredPlan | None:
+    if isinstance(plan, Plan):
+        return plan.solution.stored()
+    if not isinstance(plan, str | os.PathLike | None):
+        raise InputError(f"plan cannot be a {type(plan).__name__}: give a Plan or a file's path")
+    return None if plan is None else planfile.read(plan)
+
+
+def _folder(cache_dir: object) -> Path | None:
+    if cache_dir is None:
+        return None
+    if not isinstance(cache_dir, str | os.PathLike):
+        raise InputError(f"cache_dir cannot be a {type(cache_dir).__name__}: give a folder's path")
+    folder = Path(cache_dir).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot use {cache_dir} as cache_dir: {error.strerror}") from error
+    return folder

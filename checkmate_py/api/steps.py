@@ -1,0 +1,26 @@
+"""Plan a step with no planned module round it."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..guards.guard import Invocation, volatile_sources
+from ..ir.sizes import Sizes
+from ..planning.prepared import Prepared
+from ..runtime.cards import warm_up_for
+from ..runtime.runner import capture_call, weights_among
+
+
+def prepare(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Prepared, Sizes]:
+    """Capture one call as `solve` does, so that `solve` accepts its plans."""
+    warm_up_for(module)
+    with torch.inference_mode(False):
+        invocation = Invocation.of(args, kwargs)
+        captured, sources = capture_call(module, invocation)
+        step = captured.step(captured.outcome.expected)
+        volatile = volatile_sources(sources, captured.written)
+        weights = weights_among(sources, invocation)
+        return Prepared(step, volatile, captured.abstract, weights), Sizes()

@@ -1,0 +1,175 @@
+"""`verify`: hold a planned step against the plain one, on the user's own model and data."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from ..budget import format_bytes
+from ..costs import memory
+from ..errors import InputError
+from ..runtime.module import runner_for, wrap
+from ..tracing.restoring import restored
+from ..tracing.tensors import with_history
+from ..tracing.tree import flatten, generators_in, loss_of, unflatten
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The largest absolute differences between a planned and a plain step, and their peaks.
+
+    A difference is infinite if a tensor is missing on one side, or has another shape or dtype.
+    """
+
+    output_difference: float
+    gradient_difference: float
+    buffer_difference: float
+    peak_bytes: int
+    baseline_peak_bytes: int
+
+    def __str__(self) -> str:
+        return (
+            f"Largest difference: {self.output_difference:.3g} in outputs,"
+            f" {self.gradient_difference:.3g} in gradients, {self.buffer_difference:.3g} in buffers"
+            f"\nMeasured peak: {format_bytes(self.baseline_peak_bytes)} in eager,"
+            f" {format_bytes(self.peak_bytes)} planned"
+        )
+
+
+class _Observed(NamedTuple):
+    outputs: list[Any]
+    gradients: list[Any]
+    buffers: list[Any]
+    peak_bytes: int
+
+
+def verify(planned: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
+    """Run a planned and a plain step from the same state, compare them, and restore the state.
+
+    The plain step must fit in memory, so give a small batch. On a batch that it has no plan for,
+    the module's schedule is tried even if no recomputation is needed, and no plan is kept.
+    """
+    runner = runner_for(planned, args, kwargs)
+    if runner is None:
+        raise InputError("verify takes the module that checkmate_py.solve returned")
+    module = runner.module
+    with torch.inference_mode(False), torch.enable_grad():
+        if not runner.has_captured(*_fresh_call(args, kwargs)):
+            planner = copy.copy(runner.planner)
+            planner.always_recompute = True
+            planned = wrap(module, planner)
+        last = runner.plan
+        try:
+            _observe(planned, module, args, kwargs)  # plans, outside the measurement
+            got = _observe(planned, module, args, kwargs)
+            want = _observe(module, module, args, kwargs)
+        finally:
+            runner.plan = last
+    differences = (_largest_difference(a, b) for a, b in zip(want[:3], got[:3], strict=True))
+    outputs, gradients, buffers = differences
+    return Verification(outputs, gradients, buffers, got.peak_bytes, want.peak_bytes)
+
+
+def _fresh_call(args: Any, kwargs: Any) -> Any:
+    """The call on copies, which forward may edit and backward may give gradients.
+
+    They keep all that forward could tell them apart by: strides, shared storage and attributes.
+    """
+    copies: dict[int, Tensor] = {}
+    storages: dict[Any, Any] = {}
+
+    def fresh(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in copies:
+            twin = copy.deepcopy(value.detach(), storages)
+            if value.is_leaf:
+                twin.requires_grad_(value.requires_grad)
+            else:
+                twin = with_history(twin)
+            copies[id(value)] = twin
+            vars(twin).update({name: fresh(each) for name, each in vars(value).items()})
+        return copies[id(value)]
+
+    tensors, spec = flatten((args, kwargs))
+    return unflatten(spec, list(map(fresh, tensors)))
+
+
+def _observe(run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> _Observed:
+    args, kwargs = _fresh_call(args, kwargs)
+    inputs, spec = flatten((args, kwargs))
+    for each in inputs:
+        if each.requires_grad:
+            each.retain_grad()
+    weights = list(module.parameters())
+    devices = (each.device for each in (*weights, *inputs) if each.is_cuda)
+
+    def step() -> list[Any]:
+        result = run(*args, **kwargs)
+        outputs = flatten(result)[0]
+        tracked = [each for each in flatten(loss_of(result))[0] if each.requires_grad]
+        tracked = tracked or [each for each in outputs if each.requires_grad]
+        with _torch.autocast_off():
+            torch.autograd.backward(tracked, list(map(_tangent, tracked)))
+        return outputs
+
+    with _restored(module, generators_in(spec)):
+        for weight in weights:
+            weight.grad = None
+        usage = memory.watch(step, next(devices, torch.device("cpu")))
+        gradients = [each.grad for each in (*weights, *inputs) if each.requires_grad]
+        seen = (usage.result + inputs, gradients, list(module.buffers()))
+        outputs, gradients, buffers = ([_on_host(each) for each in group] for group in seen)
+    return _Observed(outputs, gradients, buffers, usage.peak)
+
+
+def _tangent(output: Tensor) -> Tensor:
+    """Not all ones, whose gradient through a softmax or a normalization is zero."""
+    generator = torch.Generator(output.device).manual_seed(0)
+    return torch.empty_like(output).uniform_(0.5, 1.5, generator=generator)
+
+
+def _on_host(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach().to("cpu", copy=True)
+
+
+@contextlib.contextmanager
+def _restored(module: nn.Module, generators: list[torch.Generator]) -> Iterator[None]:
+    """Put back the attributes, tensors, gradients and random state that a step changes."""
+    with restored(module, generators) as held:
+        tensors = {id(value): value for value in held if isinstance(value, Tensor)}.values()
+        contents = [(each, _on_host(each)) for each in tensors]
+        gradients = [(each, each.grad) for each in module.parameters()]
+        try:
+            yield
+        finally:
+            for tensor, old in contents:
+                if old is not None and not torch.equal(tensor.detach().cpu(), old):
+                    tensor.data.copy_(old)
+            for weight, gradient in gradients:
+                weight.grad = gradient
+
+
+def _largest_difference(want: list[Any], got: list[Any]) -> float:
+    if len(want) != len(got):
+        return math.inf
+    return max(map(_difference, want, got), default=0.0)
+
+
+def _difference(want: Tensor | None, got: Tensor | None) -> float:
+    if want is None or got is None:
+        return 0.0 if want is got else math.inf
+    if (want.shape, want.dtype) != (got.shape, got.dtype):
+        return math.inf
+    unequal = (want != got) & ~(want.isnan() & got.isnan())
+    if not unequal.any():
+        return 0.0
+    wide = torch.complex128 if want.is_complex() else torch.float64
+    gaps = (want[unequal].to(wide) - got[unequal].to(wide)).abs()
+    return float(gaps.nan_to_num(math.inf, math.inf).max())

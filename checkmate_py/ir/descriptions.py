@@ -1,0 +1,179 @@
+"""What each operator is, beyond its schema. Every other module asks `describe`."""
+
+import functools
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import flop_registry
+
+from .. import _torch
+from ..errors import InputError
+from . import filling, grouped, kernels, slices
+from .step import announce, boundary
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Description:
+    """The defaults are for an operator that we know nothing of, which is never rerun.
+
+    Attributes:
+        is_pure: It changes only what its schema declares, and reads only its arguments.
+        is_random: It draws from a generator, unless its `dropout_p` is zero.
+        steered: The same operator, taking the generator to draw from as an extra first argument.
+        is_atomic_on_cuda: It adds in no fixed order there, so a second run may round differently.
+        is_atomic_if_accumulating: The same on the CPU, when its `accumulate` is set.
+        without_statistics: For a BatchNorm, the operator that repeats it with no running ones.
+        flops: Its arithmetic, from its arguments and `out_val=`, if that can outweigh its memory.
+        moves_data: False if it only allocates.
+        fake: What to run on fake tensors, where torch's own fake kernel will not do.
+        fill: Gives its made-up arguments valid values.
+        runs_as: What to call in its place while grad mode is off.
+    """
+
+    is_pure: bool = False
+    is_random: bool = False
+    steered: Callable[..., Any] | None = None
+    is_atomic_on_cuda: bool = False
+    is_atomic_if_accumulating: bool = False
+    without_statistics: Any = None
+    flops: Callable[..., int] | None = None
+    moves_data: bool = True
+    fake: Callable[..., Any] | None = None
+    fill: filling.Rule | None = None
+    runs_as: Callable[..., Any] | None = None
+
+
+def _with_generator(
+    op: Any, place: int, generator: torch.Generator, /, *args: Any, **kwargs: Any
+) -> Any:
+    if place < len(args):
+        return op(*args[:place], generator, *args[place + 1 :], **kwargs)
+    return op(*args, **kwargs | {"generator": generator})
+
+
+def _attention_flops(is_backward: bool, *args: Any, **kwargs: Any) -> int:
+    """Torch 2.11's own formulas reject grouped queries. Backward has three products as wide as the
+    keys and two as wide as the values; forward has one of each."""
+    query, key, value = args[is_backward:][:3]
+    of_keys, of_values = (3, 2) if is_backward else (1, 1)
+    pairs = math.prod(query.shape[:-1]) * key.shape[-2]
+    return 2 * pairs * (of_keys * key.shape[-1] + of_values * value.shape[-1])
+
+
+def _rnn_flops(factor: int, x: Tensor, *args: Any, **kwargs: Any) -> int:
+    weights = args[0] if isinstance(args[0], (list, tuple)) else args[:2]
+    return factor * math.prod(x.shape[:-1]) * sum(each.numel() for each in weights)
+
+
+_PURE_NAMESPACES = ("aten", "prims", "torchvision")
+# They keep dropout state of their own, or write statistics that their schemas do not declare.
+_STATEFUL = {"_cudnn_rnn", "miopen_rnn", "batch_norm_update_stats"}
+# On CUDA these add atomically, so a second run may round differently. The list is the forward
+# operators in the documentation of torch.use_deterministic_algorithms.
+_ATOMIC_ON_CUDA = {
+    "_index_put_impl", "bincount", "cumsum", "histc", "index_add", "index_copy", "index_put",
+    "index_reduce", "kthvalue", "max_unpool2d", "max_unpool3d", "median", "nll_loss2d_forward",
+    "put", "scatter", "scatter_add", "scatter_reduce",
+}  # fmt: skip
+_ATTENTION = re.compile(r"_scaled_dot_product_\w+_attention(_for_cpu)?(_backward)?")
+_RNN = re.compile(r"(mkldnn_rnn_layer|cudnn_rnn)(_backward)?")
+
+_PURE = Description(is_pure=True)
+_OURS: dict[Any, Description] = {
+    **dict.fromkeys((announce, boundary, kernels.normalize, kernels.restride), _PURE),
+    **dict.fromkeys((kernels.unpool, kernels.widen_mask, slices.add_), _PURE),
+    kernels.convolution_backward: replace(_PURE, flops=flop_registry[aten.convolution_backward]),
+    kernels.draw_mask: replace(
+        _PURE, is_random=True, steered=functools.partial(_with_generator, kernels.draw_mask, 3)
+    ),
+}
+
+# Where one of torch's operators differs from what its name, schema and tags imply.
+_TORCHS: dict[Any, dict[str, Any]] = {
+    # In training these move their running statistics, declared or not, and their results do not
+    # depend on them. All take (input, weight, bias, running_mean, running_var, training, ...).
+    aten.native_batch_norm.default: {"without_statistics": aten.native_batch_norm.default},
+    aten._native_batch_norm_legit.default: {"without_statistics": aten.native_batch_norm.default},
+    aten.cudnn_batch_norm.default: {"without_statistics": aten.cudnn_batch_norm.default},
+    aten.miopen_batch_norm.default: {"without_statistics": aten.miopen_batch_norm.default},
+    aten._grouped_mm.default: {"flops": grouped.flops, "fake": grouped.fake, "fill": grouped.fill},
+    aten.mkldnn_rnn_layer.default: {"runs_as": kernels.lstm_layer},
+    aten.native_dropout.default: {"steered": kernels.dropout},
+    aten.rrelu_with_noise_.default: {"steered": None},  # it reads what it writes
+}
+
+allowed: set[Any] = set()
+"""The custom operators that users have declared safe to rerun."""
+
+
+def allow_rerun(op: Any) -> None:
+    """Let plans made from now on rerun a custom operator, which by default they never do.
+
+    You promise that it gives the same bits for the same arguments, and changes nothing but the
+    arguments that its schema says it writes. A random one is rerun only if it has the tag
+    `nondeterministic_seeded` and an argument named `generator`.
+
+    Args:
+        op: What `torch.library.custom_op` returned, or an entry of `torch.ops`.
+    """
+    if not (overloads := _torch.overloads_of(op)):
+        raise InputError(
+            f"allow_rerun cannot take a {type(op).__name__}: register the function with"
+            " torch.library.custom_op, and give the result"
+        )
+    allowed.update(overloads)
+    describe.cache_clear()
+
+
+@functools.cache
+def describe(op: Any) -> Description:
+    if not isinstance(op, _torch.OpOverload):
+        return _OURS.get(op, Description())
+    name = op.__name__.partition(".")[0]
+    is_pure = op in allowed or (op.namespace in _PURE_NAMESPACES and name not in _STATEFUL)
+    is_random, flops = (
+        torch.Tag.nondeterministic_seeded in op.tags,
+        flop_registry.get(op.overloadpacket),
+    )
+    if found := _ATTENTION.fullmatch(name):
+        flops = functools.partial(_attention_flops, bool(found[2]))
+    elif found := _RNN.fullmatch(name):
+        flops = functools.partial(_rnn_flops, 4 if found[2] else 2)
+    is_resizing_backward = name.startswith("upsample_") and op.__name__.endswith(
+        "_backward.default"
+    )
+    implied = Description(
+        is_pure,
+        is_random,
+        _steered(op) if is_pure and is_random else None,
+        torch.Tag.nondeterministic_bitwise in op.tags or name.rstrip("_") in _ATOMIC_ON_CUDA,
+        name.startswith("index_put"),
+        flops=flops,
+        moves_data="empty" not in name,
+        # Torch's own would fix the sizes.
+        fake=(lambda x, _, shape, *a, **k: x.new_empty(shape)) if is_resizing_backward else None,
+        fill=filling.RULES.get(name.strip("_")) if op.namespace == "aten" else None,
+    )
+    return replace(implied, **_TORCHS.get(op, {}))
+
+
+def _steered(op: Any) -> Callable[..., Any] | None:
+    """The overload that takes the same arguments and a generator. Fused attention has none."""
+
+    def names(overload: Any) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in _torch.schema(overload).arguments]
+
+    wanted = [each for each in names(op) if each[0] != "generator"]
+    for form in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
+        declared = names(form)
+        place = next((i for i, each in enumerate(declared) if each[0] == "generator"), None)
+        if place is not None and declared[:place] + declared[place + 1 :] == wanted:
+            return functools.partial(_with_generator, form, place)
+    return None

@@ -1,1 +1,0 @@
-"""Checkpointing by hand: regions, offload and sequences."""

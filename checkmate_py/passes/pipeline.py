@@ -1,0 +1,37 @@
+"""The passes, in their order. Each is a function from a `Step` to one with the same results."""
+
+from collections.abc import Callable
+
+from ..ir import Step
+from . import inplace, rewrite, shrink
+
+Pass = Callable[[Step], Step]
+
+# These only spell out what eager does, so the baseline is taken after them.
+AS_EAGER: tuple[Pass, ...] = (rewrite.settle_gradients,)
+
+PASSES: tuple[Pass, ...] = (
+    # First make the step smaller. Some of these leave calls that nothing reads.
+    shrink.drop_running_statistics,
+    shrink.drop_clones,
+    shrink.clamp_backward_reads_result,
+    shrink.unpool_without_input,
+    shrink.add_into_slices,
+    shrink.split_convolution_backward,
+    shrink.narrow_dropout_masks,
+    shrink.drop_unused,
+    # Then settle what may run again. The passes after `limit_reruns` go by its verdicts.
+    rewrite.keep_mixed_precision,
+    rewrite.limit_reruns,
+    shrink.normalize_from_statistics,
+    inplace.add_twins,
+    # These name calls, so no later pass may replace one.
+    rewrite.repeat_regions,
+    rewrite.hold_unrepeatable,
+)
+
+
+def run(step: Step, passes: tuple[Pass, ...]) -> Step:
+    for rewrite_step in passes:
+        step = rewrite_step(step)
+    return step

@@ -1,0 +1,1 @@
+"""From a captured step and a budget to a `Solution`."""

@@ -1,0 +1,88 @@
+"""`budget="auto"`: the largest budget at which training does not run the device out of memory."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from ..budget import format_bytes
+from ..costs.rehearsal import Rehearsal
+from ..errors import BudgetError
+from .floor import advice
+from .history import History
+from .room import Room
+from .solution import Solution
+
+_SURELY_FITS = 0.4  # of the budget; a plan with a lower peak is not rehearsed
+_SEARCHES = 7
+_CLOSE_ENOUGH = 1.06  # a budget that failed, over one that served
+
+
+def rehearsal_of(plan: Solution) -> Rehearsal:
+    return Rehearsal(plan.prepared.table, plan.sizes, plan.prices, plan.result.schedule)
+
+
+def fit(
+    room: Room, budget: int, plan_within: Callable[[int], Solution], tries_higher: bool = False
+) -> Solution:
+    """Lower `budget` until its plan gets through a rehearsal.
+
+    With `tries_higher`, go on towards the largest budget that does. That can be above the first,
+    since a budget counts each block as the largest that the allocator might hand out.
+    """
+    served, failed, first = None, None, budget
+    for attempt in range(_SEARCHES):
+        try:
+            plan = plan_within(budget)
+        except BudgetError:
+            if served is None:
+                raise
+            return served
+        is_small = plan.peak_bytes <= _SURELY_FITS * budget
+        if overflow := 0 if is_small else room.overflow(rehearsal_of(plan)):
+            failed = plan.peak_bytes
+        else:
+            served = plan
+        if served is None:  # each cut is at least twice the last one's least
+            budget = max(plan.peak_bytes - max(overflow, (budget << attempt) // 100), 1)
+            continue
+        highest = failed or first + History(served).allowance_bytes
+        if not (tries_higher and served.overhead) or highest < _CLOSE_ENOUGH * served.budget_bytes:
+            return served
+        budget = (served.budget_bytes + failed) // 2 if failed else highest
+    if served is None:
+        raise BudgetError("the allocator's fragments leave too little memory", plan.peak_bytes)
+    return served
+
+
+def fit_or_lowest(
+    room: Room,
+    budget: int,
+    plan_within: Callable[[int | Literal["min"]], Solution],
+    tries_higher: bool,
+) -> tuple[Solution, str | None]:
+    """A plan, and a warning if it is not sure to fit. It is refused only if it is sure not to."""
+    doubt = None
+    if not room.fits_the_optimizers_step:
+        doubt = (
+            f"the step of {room.optimizer.name} may run out of memory, since it takes"
+            f" {format_bytes(sum(room.optimizer.temporaries))} of temporaries. Make the optimizer"
+            " with fused=True, and pass it as optimizer="
+        )
+    try:
+        return fit(room, budget, plan_within, tries_higher), doubt
+    except BudgetError:
+        plan = plan_within("min")
+    rehearsal, peak = rehearsal_of(plan), format_bytes(plan.peak_bytes)
+    if not room.overflow(rehearsal):
+        return plan, doubt
+    if not room.overflow(rehearsal, micro_batches=(1,)):
+        cause = "may run out of memory under gradient accumulation"
+    elif plan.peak_bytes <= room.left_bytes + room.gradient_bytes:
+        cause = "leaves too little for the allocator's fragments, so it may run out of memory"
+    else:
+        raise BudgetError(
+            f"the step needs {peak}, and {room.place} has {format_bytes(room.free.total_bytes)}"
+            f" free, of which the state of {room.optimizer.name} will take"
+            f" {format_bytes(sum(room.optimizer.state))}. {advice(plan)}{room.ways_round}",
+            plan.peak_bytes,
+        )
+    return plan, f"even the lowest peak, {peak}, {cause}. {advice(plan)}{room.ways_round}"

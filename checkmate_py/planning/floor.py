@@ -1,0 +1,70 @@
+"""What holds a step's lowest peak up, and what the user can do about it."""
+
+from collections import Counter
+
+from ..budget import format_bytes
+from ..ir import boundary
+from ..text import printable
+from .history import History
+from .solution import Solution
+
+_WORTH_NAMING = 0.1  # of the peak
+_GRADIENTS = (
+    "Freeze some weights or train adapters, since a smaller batch does not shrink gradients"
+)
+_SMALLER = "Use a smaller batch or shorter inputs"
+
+
+def advice(plan: Solution) -> str:
+    """Two sentences, the last without its full stop. `plan` is one at or near the lowest peak."""
+    history, step = History(plan), plan.prepared.step
+    runs, peak = history.runs, history.peak_position
+    run = history.peak_run
+    call, where = run.call.first or run.call, _place(run.call.scope)
+    operator = "the outputs' gradients" if call.op is boundary else f"{call.label} in {where}"
+    own = {*call.made, *(ref.buffer for ref in call.refs)}
+    outputs = {ref.buffer for ref in step.outputs} | set(step.tangents.values())
+    parts: Counter[str] = Counter(workspace=runs[peak].workspace_bytes)
+    makers: dict[str, Counter[str]] = {}
+    for life in history.lives:
+        if life.counts_at(peak):
+            buffer, maker = plan.prepared.table.buffers[life.buffer], runs[life.first].call
+            kind = (
+                "gradients" if life.is_parameter_gradient
+                else "outputs" if buffer in outputs
+                else "operator" if buffer in own
+                else "marked" if buffer in step.marked
+                else "others"
+            )  # fmt: skip
+            parts[kind] += life.nbytes
+            if maker.op is not boundary:
+                makers.setdefault(kind, Counter())[maker.scope] += life.nbytes
+
+    def most_from(kind: str) -> str:
+        return _place(makers[kind].most_common(1)[0][0]) if kind in makers else _place("")
+
+    meanings = {
+        "gradients": (f"the weights' gradients (most for {most_from('gradients')})", _GRADIENTS),
+        "outputs": (
+            f"the outputs, such as logits, and their gradients (most from {most_from('outputs')})",
+            f"{_SMALLER}, or compute the loss in forward and return only that",
+        ),
+        "operator": (
+            f"the tensors of one operator, {operator}",
+            f"{_SMALLER}, or have {where} work through its input in parts",
+        ),
+        "workspace": (f"the workspace of {operator}", _SMALLER),
+        "marked": ("the values marked to be kept", "Mark fewer values with mark_checkpoint"),
+        "others": (f"tensors that are needed later (most from {most_from('others')})", _SMALLER),
+    }
+    ranked = parts.most_common()
+    named = [
+        f"{format_bytes(size)} is {meanings[kind][0]}"
+        for place, (kind, size) in enumerate(ranked)
+        if not place or size >= _WORTH_NAMING * plan.peak_bytes
+    ]
+    return f"Of that, {'; '.join(named)}. {meanings[ranked[0][0]][1]}"
+
+
+def _place(scope: str) -> str:
+    return printable(scope) or "the module itself"

@@ -1,0 +1,117 @@
+"""Plans on disk: versioned JSON that holds only numbers and names, so loading executes nothing."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from ..costs.table import Costs, Prices
+from ..errors import InputError
+from ..files import read_bounded, write_atomically
+from ..solvers import Result
+
+FORMAT, VERSION = "checkmate_py plan", 2
+MAX_FILE_BYTES = 64 * 2**20
+
+_TEXTS = ("fingerprint", "kernels", "environment", "costs", "solver")
+_NUMBERS = ("budget_bytes", "baseline_peak_bytes", "peak_bytes", "total_cost_ns", "lower_bound_ns")
+_LISTS = ("schedule", "cost_ns", "workspace_bytes", "buffer_bytes", "restrided")
+
+
+@dataclass(frozen=True)
+class StoredPlan:
+    """A plan apart from its step. `origin` is how an error names it.
+
+    Its schedule is valid for any step with the same `fingerprint`. Its workspace holds only where
+    `kernels` and `environment` are the same too. Format version 1 has no `kernels`.
+    """
+
+    fingerprint: str
+    environment: str
+    costs: Costs
+    prices: Prices
+    result: Result
+    budget_bytes: int
+    baseline_peak_bytes: int
+    origin: str = "the given plan"
+    kernels: str = ""
+
+
+def write(stored: StoredPlan, path: str | os.PathLike[str]) -> None:
+    prices, result = stored.prices, stored.result
+    body = {
+        "fingerprint": stored.fingerprint,
+        "kernels": stored.kernels,
+        "environment": stored.environment,
+        "costs": stored.costs,
+        "solver": result.solver,
+        "budget_bytes": stored.budget_bytes,
+        "baseline_peak_bytes": stored.baseline_peak_bytes,
+        "peak_bytes": result.peak,
+        "total_cost_ns": result.cost,
+        "lower_bound_ns": result.lower_bound,
+        "schedule": result.schedule,
+        "cost_ns": prices.cost_ns,
+        "workspace_bytes": prices.workspace_bytes,
+        "buffer_bytes": prices.buffer_bytes,
+        "restrided": sorted(prices.restrided),
+    }
+    document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(body), **body}
+    write_atomically(path, f"{json.dumps(document)}\n".encode(), f"the plan file {path}")
+
+
+def read(path: str | os.PathLike[str]) -> StoredPlan:
+    origin = f"the plan file {path}"
+    content = read_bounded(path, MAX_FILE_BYTES, origin)
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError):
+        raise InputError(f"{origin} is damaged: it is empty, cut short or not JSON") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InputError(f"{origin} is damaged, or is not a plan: plan.save() writes one")
+    version = document.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise InputError(
+            f"{origin} has the newer format version {version}, and this release reads up to"
+            f" {VERSION}: upgrade checkmate_py, or plan again"
+        )
+    texts = [key for key in _TEXTS if key != "kernels" or version != 1]
+    body = {key: document.get(key) for key in (*texts, *_NUMBERS, *_LISTS)}
+    is_whole = _well_formed(body) and _checksum(body) == document.get("checksum")
+    if version not in (1, VERSION) or not is_whole:
+        raise InputError(f"{origin} is damaged: its contents do not match its checksum")
+    return _from_body(body, origin)
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**62
+
+
+def _well_formed(body: dict[str, Any]) -> bool:
+    return (
+        all(isinstance(body.get(key, ""), str) for key in _TEXTS)
+        and body["costs"] in ("profile", "estimate")
+        and all(_is_count(body[key]) for key in _NUMBERS)
+        and all(isinstance(body[key], list) and all(map(_is_count, body[key])) for key in _LISTS)
+    )
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def _from_body(body: dict[str, Any], origin: str) -> StoredPlan:
+    schedule, cost_ns, workspace, buffers, restrided = (tuple(body[key]) for key in _LISTS)
+    budget, baseline, peak, cost, bound = (body[key] for key in _NUMBERS)
+    return StoredPlan(
+        body["fingerprint"],
+        body["environment"],
+        body["costs"],
+        Prices(cost_ns, workspace, buffers, frozenset(restrided)),
+        Result(schedule, peak, cost, bound, body["solver"]),
+        budget,
+        baseline,
+        origin,
+        body.get("kernels", ""),
+    )

@@ -1,0 +1,109 @@
+"""A captured step, rewritten and ready to be priced, scheduled and lowered at any size."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, lru_cache
+
+import torch
+from torch import Tensor
+
+from ..costs import allocator, measure, threads
+from ..costs.kernel import Weights
+from ..costs.table import Table
+from ..ir import Step, operators, written_sources
+from ..ir.sizes import Sizes
+from ..lowering.codegen import Executable, compile_executable
+from ..lowering.graph import lower
+from ..passes import pipeline
+from ..solvers import Schedule, simulate
+
+_EXECUTABLES = 10
+
+
+class Prepared:
+    """One captured step with all that does not depend on a budget, shared by its solutions.
+
+    Attributes:
+        eager: The step as eager runs it, from which the baseline is simulated.
+        step: The step after the passes. Schedules list its calls.
+        abstract: Whether the module has no real tensors, so that no kernel can be measured.
+        weights: The module's real tensors, which measuring may read.
+        replayed: The sources that forward changes and that a second forward would need as they
+            were. One runs if backward brings gradients for other outputs than planned, so each
+            step holds a copy of them.
+    """
+
+    def __init__(
+        self, captured: Step, volatile: frozenset[int], abstract: bool, weights: Weights
+    ) -> None:
+        self.eager = pipeline.run(replace(captured, volatile=volatile), pipeline.AS_EAGER)
+        self.step = pipeline.run(self.eager, pipeline.PASSES)
+        self.volatile, self.abstract, self.weights = volatile, abstract, weights
+        calls = self.eager.forward
+        statistics = written_sources(call for call in calls if operators.statistics_of(call))
+        read = {
+            ref.buffer.source
+            for call in calls
+            for ref in call.refs
+            if call.outputs and ref not in operators.statistics_of(call)
+        }
+        counters = {s for s in volatile if not self.eager.sources[s].layout.shape} - read
+        several = captured.differentiable > 1
+        self.replayed = tuple(sorted(volatile - (statistics - read) - counters)) if several else ()
+        reserve = [captured.sources[source].layout for source in self.replayed]
+        self.table = Table(self.step, abstract, reserve, weights)
+        if self.table.cards and not abstract:
+            allocator.refresh()
+            threads.warm_up(self.table.cards)
+        self.environment = "no device" if abstract else measure.environment(self.table.device)
+        self.executable = lru_cache(_EXECUTABLES)(self._compile)
+
+    def _compile(
+        self, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
+    ) -> Executable:
+        return compile_executable(self.step, lower(self.table, schedule, restrided, roomy))
+
+    @cached_property
+    def output_aliases(self) -> list[tuple[int, Callable[[Tensor], Tensor]]]:
+        """How to make each output a tensor of its own, for autograd to give a history.
+
+        Autograd forbids editing a view that a Function returns. That is right only if the view
+        shares its storage with a source or another differentiable output; the rest are detached.
+        """
+        outputs, tracked = self.step.outputs, self.step.outputs[: self.step.differentiable]
+        sharing = Counter(ref.buffer for ref in tracked)
+        aliases: list[tuple[int, Callable[[Tensor], Tensor]]] = []
+        for index, ref in enumerate(outputs):
+            if index >= len(tracked) or (ref.buffer.source is None and sharing[ref.buffer] == 1):
+                aliases.append((index, Tensor.detach))
+            elif ref.buffer.source is not None or ref in tracked[:index]:
+                aliases.append((index, torch.ops.aten.alias.default))
+        return aliases
+
+    @cached_property
+    def eager_table(self) -> Table:
+        return Table(self.eager, self.abstract, weights=self.weights)
+
+    def baseline_memory(self, sizes: Sizes) -> tuple[int, ...]:
+        """What eager holds during each of its operators."""
+        problem = self.eager_table.problem(self.eager_table.price(sizes, "estimate"))
+        return simulate(problem, problem.plain_schedule).memory
+
+    @cached_property
+    def structure(self) -> str:
+        """Steps with equal structures can run each other's schedules."""
+        rows = [
+            (call.name, op.inputs, op.outputs, op.rerunnable)
+            for call, op in zip(self.step.calls, self.table.outline, strict=True)
+        ]
+        return hashlib.sha256(repr(rows).encode()).hexdigest()
+
+    def fingerprint(self, sizes: Sizes) -> str:
+        """The structure, with the shape and dtype of every tensor."""
+        layouts = (
+            sizes.layout(buffer.layout) for buffer in (*self.step.sources, *self.table.buffers)
+        )
+        rows = [(each.shape, each.dtype, each.device.type) for each in layouts]
+        return hashlib.sha256(repr((self.structure, rows)).encode()).hexdigest()

@@ -1,0 +1,117 @@
+"""What a device has free for a step, and whether training would overflow it."""
+
+from dataclasses import dataclass, replace
+
+from ..budget import format_bytes
+from ..costs import allocator, available, pools
+from ..costs.optimizer import Needs, of_adam
+from ..costs.rehearsal import Rehearsal
+from ..errors import InputError, UnsupportedError
+from ..ir.sizes import Sizes
+from .prepared import Prepared
+
+# A rehearsal cannot know every allocation, and a small difference changes where all later blocks
+# lie. So training must get through with each of these shares of the free memory.
+_CARD_SHARES = (0.99, 0.975, 0.96)
+_HOST_SHARES = (0.9,)  # the rest is for malloc's fragments and for other programs
+_CONTEXT_BYTES = 2**30  # a guess at the driver's and the libraries' part of a card that is not here
+
+EXPANDABLE = "PYTORCH_ALLOC_CONF=expandable_segments:True"
+
+
+@dataclass(frozen=True)
+class Room:
+    """What a device has free for a step, and what else training will take from that.
+
+    `rules` are those of its allocator, and None on the CPU.
+    """
+
+    place: str
+    free: available.Available
+    optimizer: Needs
+    gradient_bytes: int
+    rules: allocator.Allocator | None
+
+    @classmethod
+    def of(cls, prepared: Prepared, sizes: Sizes, needs: Needs | None, card: int | None) -> "Room":
+        """`card` is the size of one that is not here, and that must hold the sources too."""
+        step, table = prepared.step, prepared.table
+        held = [sizes(source.layout.nbytes) for source in step.sources]
+        trained = step.trained
+        needs = needs or of_adam(held[source] for source in trained)
+        gradient_bytes = sum(held[source] for source in trained)
+        if card is not None:
+            free = available.Available(max(card - _CONTEXT_BYTES - sum(held), 0))
+            place = f"a card of {format_bytes(card)} beside its context, the weights and the inputs"
+            return cls(place, free, needs, gradient_bytes, allocator.current())
+        if prepared.abstract:
+            raise InputError(
+                'budget="auto" needs a real device, and this module has no memory: give a size, or'
+                " name the card with the command's --card"
+            )
+        if len(table.cards) > 1:
+            raise UnsupportedError(
+                'budget="auto" cannot plan a model that is spread over several devices: give a'
+                " size, which then covers all of them together"
+            )
+        free = available.on(table.device)
+        weights = (prepared.weights[each]() for each in trained if each in prepared.weights)
+        leaves = (each for each in weights if each is not None and each.is_leaf)
+        dropped = sum(each.grad.nbytes for each in leaves if each.grad is not None)  # by zero_grad
+        free = free._replace(whole_bytes=free.whole_bytes + dropped)
+        rules = allocator.current() if table.cards else None
+        return cls(str(table.device), free, needs, gradient_bytes, rules)
+
+    @property
+    def left_bytes(self) -> int:
+        """What is left for the step and the allocator's headroom."""
+        return self.free.total_bytes - sum(self.optimizer.state) - self.gradient_bytes
+
+    @property
+    def first_budget(self) -> int:
+        """Rounded down, so that a cached plan is found again when free memory has barely moved."""
+        share = _HOST_SHARES[0] if self.rules is None else _CARD_SHARES[0]
+        budget = max(self.left_bytes - int((1 - share) * self.free.total_bytes), 0)
+        coarse = max(budget.bit_length() - 7, 0)
+        return budget >> coarse << coarse
+
+    @property
+    def fits_the_optimizers_step(self) -> bool:
+        return sum(self.optimizer.temporaries) <= self.first_budget
+
+    def overflow(self, rehearsal: Rehearsal, micro_batches: tuple[int, ...] = (1, 2)) -> int:
+        """By how many bytes training would overflow the device, in the first way that it does."""
+        needs = self.optimizer
+        needs = needs if self.fits_the_optimizers_step else replace(needs, temporaries=())
+        shares = _HOST_SHARES if self.rules is None else _CARD_SHARES
+        trials = ((share, count) for share in shares[::-1] for count in micro_batches[::-1])
+        found = (rehearsal.play(self._pool(share), needs, count) for share, count in trials)
+        return next(filter(None, found), 0)
+
+    def _pool(self, share: float) -> pools.Pool:
+        capacity = self.free.whole_bytes - int((1 - share) * self.free.total_bytes)
+        if self.rules is None:
+            return pools.Unfragmented(capacity)
+        if self.rules.expandable:
+            return pools.Expandable(self.rules, capacity)
+        return pools.Segments(self.rules, capacity, self.free.holes)
+
+    def describe(self, budget: int) -> str:
+        """The sum that leads to `budget`."""
+        state, temporaries = sum(self.optimizer.state), sum(self.optimizer.temporaries)
+        if (headroom := self.left_bytes - budget) >= 0:
+            rest = f"and {format_bytes(headroom)} of headroom"
+        else:
+            rest = f"plus {format_bytes(-headroom)} that is counted but seldom taken"
+        return (
+            f"{format_bytes(self.free.total_bytes)} free on {self.place},\nless"
+            f" {format_bytes(state)} of optimizer state ({self.optimizer.name}),"
+            f" {format_bytes(self.gradient_bytes)} of accumulated gradients\n{rest}, is"
+            f" {format_bytes(budget)}; the optimizer's step reuses {format_bytes(temporaries)}"
+        )
+
+    @property
+    def ways_round(self) -> str:
+        ways = ["pass optimizer= if yours keeps less state"] * (self.optimizer.name == "Adam")
+        ways += [f"set {EXPANDABLE}"] * bool(self.rules and not self.rules.expandable)
+        return "".join(f", or {way}" for way in ways)

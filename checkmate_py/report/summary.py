@@ -1,0 +1,70 @@
+"""The few lines that `print(plan)` gives."""
+
+from collections import Counter
+
+from ..budget import format_bytes
+from ..costs import allocator
+from ..planning.history import History
+from ..planning.room import EXPANDABLE
+from ..planning.solution import Solution
+
+_KINDS_SHOWN = 4
+_WORTH_A_HINT = 0.05  # of the budget
+
+
+def rows(solution: Solution) -> dict[str, str]:
+    step, result, room = solution.prepared.step, solution.result, solution.room
+    baseline, budget = solution.baseline_peak_bytes, solution.budget_bytes
+    weights, inputs, adam = map(format_bytes, solution.besides)
+    timed = "measured" if solution.costs == "profile" else "estimated"
+    found = {
+        "Peak": f"{format_bytes(baseline)} in eager, {format_bytes(result.peak)} planned"
+        f" ({result.peak / max(baseline, 1):.0%}); budget {format_bytes(budget)}",
+        "Extra time": f"{solution.overhead:+.1%}, from {timed} operator times",
+        "Gap": f"{result.gap:.2%} to the proved lower bound ({result.status})",
+        "Solver": "none: no search was needed" if result.solver == "none" else result.solver,
+        "Recomputed": _reruns(solution),
+        "Counted": "activations, kernel workspace, outputs and new gradients",
+        "Not counted": f"weights ({weights}), inputs ({inputs}), optimizer state ({adam} for Adam)",
+    }
+    if room is None:
+        total = format_bytes(budget + sum(solution.besides))
+        found["In all"] = f"{total}: the budget, weights, inputs and Adam's state"
+    else:
+        found["Budget"] = room.describe(budget)
+    if solution.prepared.abstract:
+        found["Counted"] = "activations, outputs and new gradients"
+        found["Budget" if room else "In all"] += (
+            "\nkernel workspace is not counted" if room else ", but not kernel workspace"
+        )
+    if (lost := _lost_to_blocks(solution)) > _WORTH_A_HINT * budget:
+        found["Hint"] = (
+            f"{format_bytes(lost)} is set aside for the allocator's fragments;\n{EXPANDABLE} would"
+            " let the plan use most of it"
+        )
+    if not step.results.issuperset(step.tangents.values()):
+        found["Note"] = (
+            "a loss computed outside the module is not counted; on large logits it\n"
+            "can double the peak, so compute it in forward"
+        )
+    return found
+
+
+def _lost_to_blocks(solution: Solution) -> int:
+    """What a plan with reruns cannot use, for want of expandable segments."""
+    if allocator.current().expandable or not solution.overhead:
+        return 0
+    room = solution.room
+    headroom = room.first_budget - solution.budget_bytes if room and room.rules else 0
+    return headroom + History(solution).allowance_bytes
+
+
+def _reruns(solution: Solution) -> str:
+    step = solution.prepared.step
+    runs = Counter(step.calls[i].repeats or step.calls[i] for i in solution.result.schedule)
+    kinds = Counter(call.label for call, count in runs.items() if count > 1)
+    if not kinds:
+        return "nothing"
+    named = [f"{count} {name}" for name, count in kinds.most_common(_KINDS_SHOWN)]
+    total, more = sum(not call.is_marker for call in step.forward), len(kinds) > _KINDS_SHOWN
+    return f"{kinds.total()} of {total} forward operators ({', '.join(named + ['...'] * more)})"

@@ -1,0 +1,78 @@
+"""`Plan`: what users see of a `Solution`."""
+
+import os
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..budget import format_bytes
+from ..lowering.graph import lower
+from ..planning import planfile
+from ..planning.solution import Solution
+from ..report import figures, summary
+from ..report.explanation import Explanation, explain
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Plan:
+    """What `solve` chose. Print it for a summary; it is not made by hand.
+
+    Attributes:
+        peak_bytes: The most that the planned forward and backward hold at once.
+        baseline_peak_bytes: Eager's peak, simulated from the step as it was captured.
+        budget_bytes: The budget that it was planned for.
+        overhead: The time spent on recomputation, over that of the step without any.
+        gap: (cost - lower bound) / cost.
+        status: "optimal" if no schedule of Checkmate's form is cheaper, else "feasible".
+        solver: The methods that found or bounded it, or "none" if no search was needed.
+    """
+
+    def __init__(self, solution: Solution) -> None:
+        self.solution = solution
+        self.peak_bytes, self.budget_bytes = solution.peak_bytes, solution.budget_bytes
+        self.overhead, self.gap = solution.overhead, solution.result.gap
+        self.status, self.solver = solution.result.status, solution.result.solver
+
+    @property
+    def baseline_peak_bytes(self) -> int:
+        return self.solution.baseline_peak_bytes
+
+    @cached_property
+    def graph_module(self) -> torch.fx.GraphModule:
+        """Forward and backward as one graph. A recompute node has `meta["recompute_of"]`."""
+        chosen = self.solution
+        lowered = lower(
+            chosen.prepared.table, chosen.result.schedule, chosen.restrided, chosen.roomy
+        )
+        return torch.fx.GraphModule(torch.nn.Module(), lowered.graph, "PlannedStep")
+
+    def explain(self, depth: int | None = None) -> Explanation:
+        """What is kept, recomputed and alive at the peak, by submodule. Print it for a table.
+
+        Submodules are summed `depth` levels down; by default, as far as fits a screen.
+        """
+        return explain(self.solution, depth)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Memory over the step, before and after, and the recompute and keep matrices.
+
+        It needs matplotlib. With `path`, the figure is also saved there.
+        """
+        return figures.saved(figures.plan_figure(self.solution), path)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON, for `solve(..., plan=path)`. The file is whole or untouched."""
+        planfile.write(self.solution.stored(), path)
+
+    def __deepcopy__(self, memo: object) -> "Plan":
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Plan: peak {format_bytes(self.peak_bytes)}, {self.overhead:+.1%} time>"
+
+    def __str__(self) -> str:
+        lines = (f"{name:<13}{text}" for name, text in summary.rows(self.solution).items())
+        return "\n".join(line.replace("\n", "\n" + " " * 13) for line in lines)

@@ -1,0 +1,1 @@
+"""Simulated annealing over schedules, compiled by Numba."""

@@ -1,0 +1,1 @@
+"""The mixed-integer program, and the back ends that solve or relax it."""
