@@ -54,7 +54,7 @@ def of(optimizer: object) -> Needs:
                 ]
             else:
                 counts = [weight.numel()] * 2
-            sizes += [weight.nbytes] * bool(counts)
+            sizes += [weight.nbytes] * _copies_in_a_step(optimizer, group)
             if not optimizer.state.get(weight):
                 state += [count * weight.element_size() for count in counts]
         if not group.get("fused"):
@@ -64,6 +64,14 @@ def of(optimizer: object) -> Needs:
     return Needs(
         name if is_torchs else f"{name}, taken to be Adam", tuple(state), tuple(temporaries)
     )
+
+
+def _copies_in_a_step(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> int:
+    """How many temporaries of each weight's size the step holds at once."""
+    adjusts_gradients = bool(group.get("weight_decay")) and not group.get("decoupled_weight_decay")
+    if isinstance(optimizer, torch.optim.SGD):
+        return int(adjusts_gradients or group["maximize"])
+    return 1 + adjusts_gradients if isinstance(optimizer, torch.optim.Adam) else 2
 
 
 def _state_shapes(kind: Any, group: dict[str, Any], rank: int) -> list[torch.Size]:

@@ -9,21 +9,13 @@ import bisect
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from .allocator import LARGEST_SMALL, MIB, SMALLEST_BLOCK, Allocator
 
 _SMALL_SEGMENT = 2 * MIB  # also what larger segments are rounded to
 _OWN_SEGMENT_FROM = 10 * MIB
 _ADDRESS_SPACE = 2**60
-
-
-class Pool(Protocol):
-    overflow_bytes: int
-
-    def allocate(self, nbytes: int) -> Any: ...
-
-    def free(self, block: Any) -> None: ...
 
 
 class Unfragmented:
@@ -37,8 +29,11 @@ class Unfragmented:
         self.overflow_bytes = max(self.overflow_bytes, -self._left)
         return nbytes
 
-    def free(self, block: int) -> None:
+    def free(self, block: Any) -> None:
         self._left += block
+
+    def release(self) -> None:
+        """Nothing is cached."""
 
 
 @dataclass(eq=False)
@@ -89,7 +84,7 @@ class Segments:
         block.is_free = False
         return block
 
-    def free(self, block: _Block) -> None:
+    def free(self, block: Any) -> None:
         block.is_free = True
         if block.after and block.after.is_free:
             _absorb(block, self._take(block.after))
@@ -111,11 +106,14 @@ class Segments:
         else:
             size = self._rules.large_segment_bytes
         if self.reserved_bytes + size > self._capacity:
-            for cached in self._cached:
-                self.reserved_bytes -= sum(b.size for b in cached if not (b.before or b.after))
-                cached[:] = [each for each in cached if each.before or each.after]
+            self.release()
         self._count(size)
         return self._new_segment(size, is_small)
+
+    def release(self) -> None:
+        for cached in () if self._rules.expandable else self._cached:
+            self.reserved_bytes -= sum(b.size for b in cached if not (b.before or b.after))
+            cached[:] = [each for each in cached if each.before or each.after]
 
     def _count(self, nbytes: int) -> None:
         self.reserved_bytes += nbytes
@@ -159,7 +157,7 @@ class Expandable(Segments):
         self._touch(block, 1)
         return block
 
-    def free(self, block: _Block) -> None:
+    def free(self, block: Any) -> None:
         self._touch(block, -1)
         super().free(block)
 
@@ -172,3 +170,6 @@ class Expandable(Segments):
             self._users[end] += change
             pages += self._users[end] == max(change, 0)
         self._count(change * pages * page)
+
+
+Pool = Unfragmented | Segments

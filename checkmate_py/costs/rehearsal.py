@@ -1,6 +1,7 @@
 """Play a few steps of training on a model of the allocator, running nothing."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 from ..ir.sizes import Sizes
@@ -11,12 +12,11 @@ from .pools import Pool
 from .table import Prices, Table
 
 _STEPS = 3
-_LOSS_TEMPORARIES = 2  # cross-entropy holds the log-probabilities and their gradient, in float32
+_LOSS_TEMPORARIES = 4  # float32 copies of the logits that cross-entropy with smoothing holds
 
 
 class Rehearsal:
-    """The loop is the usual one: the last step's outputs live until the next forward returns, and
-    gradients are dropped after the optimizer's step."""
+    """The loop is the usual one, which drops the gradients after the optimizer's step."""
 
     def __init__(self, table: Table, sizes: Sizes, prices: Prices, schedule: Schedule) -> None:
         step, problem = table.step, table.problem(prices)
@@ -29,30 +29,37 @@ class Rehearsal:
         self._turn = schedule.index(len(step.forward))
         self._gradients = {table.index[step.gradients[each].buffer] for each in step.trained}
         last = {b: at for at, (op, _, _) in enumerate(self._runs) for b in op.inputs + op.outputs}
-        self._finished: dict[int, list[int]] = {}
+        self._finished, self._last_read = defaultdict(list), defaultdict(list)
         for gradient in self._gradients:
-            self._finished.setdefault(last[gradient], []).append(gradient)
+            self._finished[last[gradient]].append(gradient)
+        for output in {table.index.get(ref.buffer, -1) for ref in step.outputs} - {-1}:
+            self._last_read[last[output]].append(output)
         outside = (each for each in step.tangents.values() if each not in step.results)
         self._loss = [
             4 * sizes(math.prod(each.layout.shape)) for each in outside
         ] * _LOSS_TEMPORARIES
 
-    def play(self, pool: Pool, optimizer: Needs, micro_batches: int) -> int:
-        """By how many bytes training overflows `pool`."""
+    def play(self, pool: Pool, optimizer: Needs, micro_batches: int, keeps_outputs: bool) -> int:
+        """By how many bytes training overflows `pool`. With `keeps_outputs`, a step's outputs live
+        until the next forward returns, and otherwise only until its own backward."""
         outputs: list[Any] = []
         for step in range(_STEPS):
             gradients = []
             for batch in range(micro_batches):
-                live = self._step(pool, outputs, accumulates=batch > 0)
+                live = self._step(pool, outputs, batch > 0, keeps_outputs)
                 gradients += [live.pop(each) for each in self._gradients & live.keys()]
                 outputs = list(live.values())
+                if step == 0:
+                    pool.release()
             for size in optimizer.state if step == 0 else ():
                 pool.allocate(size)
             for block in (*map(pool.allocate, optimizer.temporaries), *gradients):
                 pool.free(block)
         return pool.overflow_bytes
 
-    def _step(self, pool: Pool, earlier_outputs: list[Any], accumulates: bool) -> dict[int, Any]:
+    def _step(
+        self, pool: Pool, earlier_outputs: list[Any], accumulates: bool, keeps_outputs: bool
+    ) -> dict[int, Any]:
         live: dict[int, Any] = {}
         for position, (operator, workspace, dying) in enumerate(self._runs):
             for block in earlier_outputs if position == self._turn else ():
@@ -66,6 +73,7 @@ class Rehearsal:
                     live[buffer] = pool.allocate(self._sizes[buffer])
             scratch += [pool.allocate(workspace)] if workspace else []
             added = self._finished.get(position, ()) if accumulates else ()
+            added = [*added, *(() if keeps_outputs else self._last_read.get(position, ()))]
             for block in scratch + [live.pop(each) for each in (*dying, *added) if each in live]:
                 pool.free(block)
         return live

@@ -75,7 +75,7 @@ def fit_or_lowest(
     if not room.overflow(rehearsal):
         return plan, doubt
     if not room.overflow(rehearsal, micro_batches=(1,)):
-        cause = "may run out of memory under gradient accumulation"
+        cause = "may run out of memory, above all under gradient accumulation"
     elif plan.peak_bytes <= room.left_bytes + room.gradient_bytes:
         cause = "leaves too little for the allocator's fragments, so it may run out of memory"
     else:

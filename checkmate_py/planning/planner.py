@@ -74,15 +74,21 @@ class Planner:
             return None
 
     def _automatic(self, prepared: Prepared, sizes: Sizes) -> Solution:
-        """Free memory is read once, before the optimizer's state has come to take its part."""
-        device = str(prepared.table.device)
+        """Free memory is read before the optimizer's state has come to take its part, and again
+        only on another device or when more weights are trained."""
+        device, needs = str(prepared.table.device), self.optimizer
         is_first = self._room is None or self._room[0] != device
+        if self._room is not None and not is_first:
+            step = prepared.step
+            trained = sum(sizes(step.sources[each].layout.nbytes) for each in step.trained)
+            if is_first := trained > self._room[1].gradient_bytes:
+                needs = None  # it was read while they were frozen
         if self._room is not None and not is_first:
             _, room, budget = self._room
         else:
             if prepared.table.cards:  # CUDA loads each kernel's code into the card at its first run
                 prepared.table.price(sizes, "estimate")
-            room = Room.of(prepared, sizes, self.optimizer, self.budget.card)
+            room = Room.of(prepared, sizes, needs, self.budget.card)
             budget = room.first_budget
         is_open = is_first and self._given is None
 

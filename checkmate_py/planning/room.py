@@ -1,6 +1,7 @@
 """What a device has free for a step, and whether training would overflow it."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 
 from ..budget import format_bytes
 from ..costs import allocator, available, pools
@@ -19,7 +20,7 @@ _CONTEXT_BYTES = 2**30  # a guess at the driver's and the libraries' part of a c
 EXPANDABLE = "PYTORCH_ALLOC_CONF=expandable_segments:True"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Room:
     """What a device has free for a step, and what else training will take from that.
 
@@ -84,8 +85,8 @@ class Room:
         needs = self.optimizer
         needs = needs if self.fits_the_optimizers_step else replace(needs, temporaries=())
         shares = _HOST_SHARES if self.rules is None else _CARD_SHARES
-        trials = ((share, count) for share in shares[::-1] for count in micro_batches[::-1])
-        found = (rehearsal.play(self._pool(share), needs, count) for share, count in trials)
+        trials = product(shares[::-1], micro_batches[::-1], (True, False))
+        found = (rehearsal.play(self._pool(share), needs, n, keeps) for share, n, keeps in trials)
         return next(filter(None, found), 0)
 
     def _pool(self, share: float) -> pools.Pool:

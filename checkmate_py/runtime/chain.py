@@ -50,12 +50,18 @@ class Execution:
         self._running: Iterator[None] | None = None
         self._handed: list[Sequence[Tensor | None]] = []
         self._strides: list[Any] | None = None
+        self._spent = False
+        self.after_backward: Callable[[], None] | None = None
+
+    def awaits_backward_on(self, other: "Execution") -> bool:
+        """Whether it still holds what its forward saved, on the device of `other`."""
+        return not self._spent and self.device == other.device
 
     def start(self, capture: Capture, switched: switches.Switches) -> tuple[Tensor, ...]:
         """Run forward, and return outputs that lead back to the sources."""
         self._switches = switched
         self._unversioned, self._backward_state = capture.unversioned, capture.backward_state
-        self._awaited, self._spent = capture.heads, False  # each may have a backward of its own
+        self._awaited = capture.heads  # each may have a backward of its own
         pieces, gradients, receivers = self._pieces, self._step.gradients, capture.receivers
         if len(receivers) != len(gradients):
             pieces[-1] += tuple(source for source in receivers if source not in gradients)
@@ -101,6 +107,8 @@ class Execution:
         saved = [] if another_head else list(ctx.saved_tensors)
         _torch.release_saved_tensors(ctx)
         _torch.at_end_of_backward(self._end_backward)
+        if self.after_backward:
+            _torch.at_end_of_backward(self.after_backward)
         if not _torch.keeps_graph():
             self._spent = True
             self._awaited = [head for head in self._awaited if head.isdisjoint(tangents)]

@@ -143,7 +143,9 @@ class _Forward:
 
     def __set__(self, planned: nn.Module, value: Any) -> None:
         earlier = getattr(planned, _OVERRIDE)
-        if not isinstance(value, types.MethodType) or value.__self__ is not planned:
+        if getattr(value, "__module__", None) == torch.cuda.graphs.__name__:
+            pass  # `make_graphed_callables` has recorded the planned step, and this replays it
+        elif not isinstance(value, types.MethodType) or value.__self__ is not planned:
             if not (isinstance(value, _Assignment) and value.owner is planned):
                 value = _Assignment(value, planned, earlier)
         elif value.__func__ is self._function:

@@ -27,7 +27,7 @@ from ..planning.planner import Planner
 from ..planning.prepared import Prepared
 from ..planning.solution import Solution
 from ..tracing.refusal import refusal
-from . import cards
+from . import cards, tenancy
 from .chain import Execution, Pattern
 from .plan import Plan
 
@@ -145,6 +145,8 @@ class Runner:
         execution = Execution(
             prepared, solution.executable, sources, solution.sizes, executable_for
         )
+        if room := plan.solution.room:
+            tenancy.admit(execution, solution, room, sources)
         outputs = execution.start(entry.capture, invocation.switches)
         return outcome.deliver(outputs, sources, solution.sizes, (args, kwargs))
 

@@ -5,6 +5,7 @@ import copy
 import gc
 import pickle
 import random
+import warnings
 
 import pytest
 import torch
@@ -69,6 +70,28 @@ def test_new_sizes_keep_the_budget_and_a_copy_looks_again(host_has):
     for twin in copy.deepcopy(planned), pickle.loads(pickle.dumps(planned)):
         twin(rows(16, 64))
         assert twin.plan.budget_bytes < 0.8 * budget
+
+
+def test_unfreezing_makes_room_for_the_new_gradients_and_state(host_has):
+    host_has(40 * MIB)
+    module, x = summed(6, 512), rows(16, 512)
+    module.parts[0][:-1].requires_grad_(False)
+    planned = solve(module, "auto", x)
+    before = planned.plan.budget_bytes
+    module.requires_grad_()
+    planned(x)
+    assert planned.plan.budget_bytes < before - 14 * MIB
+
+
+def test_a_second_forward_before_the_firsts_backward_warns(host_has):
+    host_has(4 * MIB)
+    planned, x = solve(summed(), "auto"), rows(1024, 64)
+    with warnings.catch_warnings(action="error"):
+        for _ in range(2):
+            (loss := planned(x)).backward()
+        loss = planned(x)
+    with pytest.warns(UserWarning, match="another awaits its backward"):
+        (loss + planned(x)).backward()
 
 
 def test_too_little_memory_is_refused_with_the_sum(host_has):
@@ -177,6 +200,15 @@ def test_a_unet_trains_on_a_card_where_eager_runs_out(micro_batches):
 
 
 @pytest.mark.cuda
+def test_the_cache_is_emptied_only_until_the_optimizers_first_step(monkeypatch):
+    planned, x, emptied = solve(summed().cuda(), "auto"), rows(1024, 64).cuda(), []
+    planned(x)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(1))
+    train(planned, (x,), 2)
+    assert len(emptied) == 2
+
+
+@pytest.mark.cuda
 def test_the_largest_batch_for_a_card_trains_on_it():
     def make(count):
         return torch.randn(count, 1024, 64, device="cuda")
@@ -225,11 +257,11 @@ def test_a_loss_outside_the_module_is_allowed_for(host_has):
         adam = torch.optim.Adam(planned.parameters())
         for _ in range(3):
             logits = planned(x)
-            nn.functional.cross_entropy(logits, labels).backward()
+            nn.functional.cross_entropy(logits, labels, label_smoothing=0.1).backward()
             adam.step()
             adam.zero_grad()
 
-    host_has(9 * MIB)
+    host_has(12 * MIB)
     x, labels = rows(1024, 64), torch.zeros(1024, dtype=torch.long)
     planned = solve(nn.Sequential(mlp(16, 64), nn.Linear(64, 256)), "auto", x)
-    assert recomputed(planned.plan) and peak_bytes(train_outside) <= 9 * MIB
+    assert recomputed(planned.plan) and peak_bytes(train_outside) <= 12 * MIB

@@ -254,6 +254,13 @@ def test_a_cuda_graph_is_otherwise_refused_by_name(is_planned, cause):
         record_a_graph(planned, x)
 
 
+def test_make_graphed_callables_records_the_plan():
+    x = randn(4096, 32)
+    graphed = torch.cuda.make_graphed_callables(solve(summed(mlp()), "1GiB", x), (x,))
+    graphed(x).backward()
+    assert all(weight.grad is not None for weight in graphed.parameters())
+
+
 def test_a_model_on_two_cards_keeps_their_sum_within_the_budget():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two cards")
