@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import _torch
 from ..capture.trace import check_module
 from ..errors import InputError
-from ..runtime.module import runner_of
+from ..runtime.module import runner_of, warn_of_dropped_forward
 from ..tracing.dry_run import Example
 from ..tracing.refusal import RejectedCallError
 
@@ -24,6 +24,7 @@ def plain_module(module: M) -> M:
     if not isinstance(module, nn.Module):
         raise InputError(f"cannot plan a {type(module).__name__}: give a torch.nn.Module")
     if runner := runner_of(module):
+        warn_of_dropped_forward(module)
         return runner.module  # type: ignore[return-value]
     check_module(module)
     return module

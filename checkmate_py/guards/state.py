@@ -25,7 +25,7 @@ from .probes import PLAIN, StateGuard, Watched, same
 MISSING = object()
 _OPAQUE = (logging.Logger, torch.fx.Graph, torch.Generator, nn.Module, Tensor, *_torch.OPERATORS)
 _MAX_DEPTH = 6
-_SANDBOX = "checkmate_py.capture.sandbox"
+_CAPTURE = "checkmate_py.capture."
 # These libraries use hooks to compute, and keep what their hooks store where we watch it.
 _TRUSTED_HOOKS = ("torch.nn.utils.", "torch.export.", "transformers.", "peft.")
 
@@ -148,7 +148,7 @@ class Watcher:
         self, read: Callable[[], Any], write: Callable[[Any], None], label: str, depth: int
     ) -> None:
         value = read()
-        if isinstance(value, types.FunctionType) and value.__module__ == _SANDBOX:
+        if isinstance(value, types.FunctionType) and str(value.__module__).startswith(_CAPTURE):
             return  # one of the sandbox's own patches
         self._variables.append((Probe(read, value, label), write))
         self._watch_entry(read, label, depth)

@@ -3,7 +3,7 @@
 Backward is captured for a gradient that is laid out as its output is. The user's loss may send
 another: `sum()` sends an expanded one, and `mean()` a contiguous one even for a channels-last
 output. Kernels choose their order of arithmetic by strides, so a copy in the planned layout would
-not give eager's bits. It is left out wherever the plan holds without it.
+not give eager's bits. It is left out wherever the plan holds without it, and its budget too.
 """
 
 from typing import NamedTuple
@@ -23,10 +23,11 @@ _POINTWISE = {*POINTWISE_BACKWARDS, "_to_copy", "hardswish_backward", "mish_back
 
 class Arrival(NamedTuple):
     """The `tangents` that are read as they arrive, and the buffers that such strides may reach
-    but that must have their planned ones."""
+    but that must have their planned ones. Other strides cost the `copying` calls memory."""
 
     tangents: frozenset[Buffer]
     conformed: frozenset[Buffer]
+    copying: frozenset[Call]
 
 
 def arrival(step: Step) -> Arrival:
@@ -43,7 +44,7 @@ def arrival(step: Step) -> Arrival:
                 free.add(buffer)
 
     def takes(tangent: Buffer, call: Call) -> bool:
-        """The plan has room for one copy of the tangent, which its direct readers may use."""
+        """A direct reader may copy the tangent for itself."""
         refs = [ref for ref in call.refs if ref.buffer is tangent]
         if call.op is aten.mm.default:
             return len(refs) == 1 and _at_most_transposed(refs[0])
@@ -64,12 +65,15 @@ def arrival(step: Step) -> Arrival:
         and all(takes(tangent, call) for call in readers[tangent])
     )
     conformed: set[Buffer] = set()
-    reached = set(tangents)
+    reached, copying = set(tangents), set()
     for call in step.backward:
         if any(ref.buffer in reached for ref in call.refs):
             carried = _is_pointwise(call) and call.made[0] in free
             (reached if carried else conformed).update(call.made)
-    return Arrival(tangents, frozenset(conformed))
+            is_half = call.refs[0].layout.dtype.itemsize < 4
+            if not carried and (call.op not in _ENDS or is_half):
+                copying.add(call)
+    return Arrival(tangents, frozenset(conformed), frozenset(copying))
 
 
 def _is_pointwise(call: Call) -> bool:

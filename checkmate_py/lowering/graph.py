@@ -101,7 +101,7 @@ def _pieces(table: Table, calls: list[Call]) -> dict[int, tuple[int, ...]]:
 
 class _Builder:
     def __init__(self, table: Table, calls: list[Call], restrided: set[Buffer]) -> None:
-        self._as_they_arrive, conformed = arrival(table.step)
+        self._as_they_arrive, conformed, _ = arrival(table.step)
         self.step, self.restrided = table.step, restrided | conformed
         self.graph = Graph()
         self.outputs: tuple[Node, ...] = ()

@@ -24,6 +24,8 @@ def advice(plan: Solution) -> str:
     operator = "the outputs' gradients" if call.op is boundary else f"{call.label} in {where}"
     own = {*call.made, *(ref.buffer for ref in call.refs)}
     outputs = {ref.buffer for ref in step.outputs} | set(step.tangents.values())
+    weights = [plan.sizes.layout(each.layout).shape for each in step.sources[step.inputs :]]
+    weights = [shape for each in weights if len(each) > 1 for shape in (each, each[::-1])]
     parts: Counter[str] = Counter(workspace=runs[peak].workspace_bytes)
     makers: dict[str, Counter[str]] = {}
     for life in history.lives:
@@ -32,6 +34,7 @@ def advice(plan: Solution) -> str:
             kind = (
                 "gradients" if life.is_parameter_gradient
                 else "outputs" if buffer in outputs
+                else "weights" if plan.sizes.layout(buffer.layout).shape in weights
                 else "operator" if buffer in own
                 else "marked" if buffer in step.marked
                 else "others"
@@ -45,6 +48,11 @@ def advice(plan: Solution) -> str:
 
     meanings = {
         "gradients": (f"the weights' gradients (most for {most_from('gradients')})", _GRADIENTS),
+        "weights": (
+            f"casts of weights and parts of their gradients (most for {most_from('weights')})",
+            "Freeze those weights, and store them in the dtype that they are used in, since a"
+            " smaller batch shrinks neither",
+        ),
         "outputs": (
             f"the outputs, such as logits, and their gradients (most from {most_from('outputs')})",
             f"{_SMALLER}, or compute the loss in forward and return only that",

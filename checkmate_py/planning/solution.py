@@ -1,11 +1,13 @@
 """`Solution`: a schedule for one step at one size, and what it costs."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from ..costs.table import Costs, Prices
 from ..ir.sizes import Sizes
+from ..lowering.arrival import arrival
 from ..lowering.codegen import Executable
 from ..solvers import Result, simulate
 from .planfile import StoredPlan
@@ -80,6 +82,20 @@ class Solution:
         reused = [sum(problem.sizes[b] for b in each.overwrites) for each in problem.operators]
         runs = enumerate(zip(simulate(problem, schedule).memory, schedule, strict=True))
         return frozenset(at for at, (held, i) in runs if held + reused[i] <= self.peak_bytes)
+
+    @cached_property
+    def has_room_for_other_strides(self) -> bool:
+        """Whether the budget allows for the copies that kernels make of an incoming gradient which
+        is not laid out as its output is. They are at most two, in float32."""
+        step, schedule = self.prepared.step, self.result.schedule
+        tangents, _, copying = arrival(step)
+        layouts = [self.sizes.layout(each.layout) for each in tangents]
+        extra = 2 * sum(math.prod(each.shape) * max(each.dtype.itemsize, 4) for each in layouts)
+        memory = simulate(self.prepared.table.problem(self.prices), schedule).memory
+        during = (
+            held for held, i in zip(memory, schedule, strict=True) if step.calls[i] in copying
+        )
+        return all(held + extra <= self.budget_bytes for held in during)
 
     @property
     def executable(self) -> Executable:

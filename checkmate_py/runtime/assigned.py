@@ -2,13 +2,14 @@
 
 It may wrap the earlier forward, as Accelerate's autocast does, or replace it and go straight to
 the submodules. TRL's does either, as its arguments say. A wrapper runs outside the plan, at every
-call, and a replacement is planned itself. Capture tells which is which: it stops as soon as the
-function calls an earlier forward.
+call, and a replacement is planned itself. The first call runs for real, so that a wrapper runs only
+once, and is stopped if it comes to a weight before it has delegated. Capture then takes over, and
+stops in turn if the function calls an earlier forward after all.
 """
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +17,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import _torch
 from ..capture.sandbox import capturing
 from ..capture.trace import capture
 from ..errors import InputError, UnsupportedError
 from ..guards.guard import Invocation
+from ..ir import leaves, operators
 from ..tracing.tree import flatten
 from .runner import Runner
 
@@ -28,38 +31,61 @@ class _IsWrapper(BaseException):
     """Ends a capture. It is no `Exception`, so that the wrapper does not catch it."""
 
 
+class _IsReplacement(BaseException):
+    """Ends a real run, before it has changed or drawn any tensor."""
+
+
 @dataclass
-class _Visit:
-    """What has happened so far in one call of an assigned forward."""
+class _Trial:
+    """One capture of an assigned forward."""
 
     base: Runner
-    is_trial: bool
-    has_delegated: bool = False
     has_returned: bool = False
 
 
-_visit: ContextVar[_Visit | None] = ContextVar("visit", default=None)
+_trial: ContextVar[_Trial | None] = ContextVar("trial", default=None)
 
 
 @contextmanager
-def _visiting(base: Runner, is_trial: bool) -> Iterator[_Visit]:
-    visit = _Visit(base, is_trial)
-    token = _visit.set(visit)
+def _trying(base: Runner) -> Iterator[_Trial]:
+    token = _trial.set(trial := _Trial(base))
     try:
-        yield visit
+        yield trial
     finally:
-        _visit.reset(token)
+        _trial.reset(token)
 
 
 def note_call(base: Runner) -> None:
     """Each planned forward says here that it was called. `base` is its module's own runner."""
-    visit = _visit.get()
-    if visit is None or visit.base is not base:
-        return
-    if not visit.is_trial:
-        visit.has_delegated = True
-    elif capturing() and torch.is_grad_enabled():
+    base.calls += 1
+    trial = _trial.get()
+    if trial is not None and trial.base is base and capturing() and torch.is_grad_enabled():
         raise _IsWrapper
+
+
+class _Lookout(_torch.TorchDispatchMode):
+    """Watches a real run for operators that read the module's tensors outside any plan."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, base: Runner, may_stop: bool) -> None:
+        super().__init__()
+        self._base, self._calls, self._may_stop = base, base.calls, may_stop
+        self._held = set(map(id, (*base.module.parameters(), *base.module.buffers())))
+        self.has_trained_outside = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        read = [each for each in leaves((args, kwargs)) if id(each) in self._held]
+        if read and torch.is_grad_enabled():  # a plan runs its operators with it off
+            if self._may_stop and self._base.calls == self._calls:
+                raise _IsReplacement
+            self.has_trained_outside |= any(each.requires_grad for each in read)
+        if not isinstance(op, _torch.OpOverload) or (
+            operators.may_draw(op, args, kwargs) or operators.written_arguments(op, args, kwargs)
+        ):
+            self._may_stop = False  # a second run would do this again
+        return op(*args, **kwargs)
 
 
 class Assigned(nn.Module):
@@ -74,9 +100,8 @@ class Assigned(nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         result = self.function(*args, **kwargs)  # type: ignore[operator]
-        visit = _visit.get()
-        if visit is not None and visit.is_trial:
-            visit.has_returned = True
+        if trial := _trial.get():
+            trial.has_returned = True
         return result
 
 
@@ -103,9 +128,12 @@ class Route:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kind, failure = self._kind(args, kwargs), None
+        if kind not in self._only_wraps:
+            with suppress(_IsReplacement):
+                return self._run_outside(kind, args, kwargs, may_stop=True)
         if not self._only_wraps.get(kind):
             try:
-                with _visiting(self._base, is_trial=True) as trial:
+                with _trying(self._base) as trial:
                     result = self.runner(args, kwargs)
                 self._only_wraps[kind] = False
                 return result
@@ -115,10 +143,29 @@ class Route:
                 if trial.has_returned or kind in self._only_wraps:
                     raise
                 failure = error  # a wrapper may do anything before it delegates
-        with _visiting(self._base, is_trial=False) as visit:
+        return self._run_outside(kind, args, kwargs, failure=failure)
+
+    def _run_outside(
+        self,
+        kind: tuple[Any, ...],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        may_stop: bool = False,
+        failure: Exception | None = None,
+    ) -> Any:
+        calls = self._base.calls
+        lookout = None if kind in self._only_wraps else _Lookout(self._base, may_stop)
+        with lookout or nullcontext():
             result = self.runner.module.forward(*args, **kwargs)
-        if visit.has_delegated:
+        if self._base.calls != calls:
             self._only_wraps.setdefault(kind, True)
+            if lookout and lookout.has_trained_outside:
+                warnings.warn(
+                    "checkmate_py: the forward that was assigned to this module calls the planned"
+                    " one, and also uses weights itself. That part is not planned or counted, so"
+                    " steps may be over the budget. Put both parts in one module, and plan that",
+                    stacklevel=2,
+                )
         elif any(getattr(leaf, "requires_grad", False) for leaf in flatten(result)[0]):
             self._went_round(kind, failure)
         return result
@@ -133,7 +180,7 @@ class Route:
         if failure is not None:
             raise failure
         warnings.warn(
-            "checkmate_py: the forward that was assigned to this module has stopped calling the"
+            "checkmate_py: the forward that was assigned to this module did not call the"
             " planned one, so this step may be over the budget. Later steps are planned",
             stacklevel=2,
         )
@@ -145,7 +192,7 @@ class Route:
         if self.runner.has_captured(args, kwargs):
             return True
         try:
-            with _visiting(self._base, is_trial=True) as trial:
+            with _trying(self._base) as trial:
                 capture(self.runner.module, Invocation.of(args, kwargs))
         except _IsWrapper:
             return False

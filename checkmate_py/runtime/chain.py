@@ -16,9 +16,7 @@ from torch import Tensor
 from .. import _torch
 from ..capture.trace import Capture
 from ..ir import kernels, leaves, map_leaves, switches
-from ..ir.sizes import Sizes
-from ..lowering.codegen import Executable
-from ..planning.prepared import Prepared
+from ..planning.solution import Solution
 from ..tracing.refusal import refusal
 
 Pattern = tuple[int, ...]
@@ -28,23 +26,16 @@ Pattern = tuple[int, ...]
 class Execution:
     """One forward, and the backward passes that follow it.
 
-    `executable_for` gives the executable for gradients of other outputs than `prepared` expects.
+    `solution_for` gives the solution for gradients of other outputs than `solution` expects.
     """
 
     def __init__(
-        self,
-        prepared: Prepared,
-        executable: Executable,
-        sources: list[Tensor],
-        sizes: Sizes,
-        executable_for: Callable[[Pattern], Executable],
+        self, solution: Solution, sources: list[Tensor], solution_for: Callable[[Pattern], Solution]
     ) -> None:
-        self._prepared, self._executable, self._executable_for = (
-            prepared,
-            executable,
-            executable_for,
-        )
-        self._step, self._sources, self._sizes = prepared.step, sources, sizes.values
+        prepared, executable = solution.prepared, solution.executable
+        self._solution, self._solution_for = solution, solution_for
+        self._prepared, self._executable = prepared, executable
+        self._step, self._sources, self._sizes = prepared.step, sources, solution.sizes.values
         self.device = prepared.table.device
         self._pieces: list[tuple[int, ...]] = list(executable.pieces)
         self._running: Iterator[None] | None = None
@@ -120,8 +111,8 @@ class Execution:
             if recorded and _torch.versions(recorded) != self._record_versions:
                 raise _edited_error("an output")
             record = self._record if is_last else map_leaves(_copied, self._record)
-            executable = self._executable_for(tuple(tangents)) if tangents else None
-            self._running = self._backward_otherwise(executable, tangents, record, as_in_forward)
+            other = self._solution_for(tuple(tangents)) if tangents else None
+            self._running = self._backward_otherwise(other, tangents, record, as_in_forward)
         else:
             self._check_versions(self._executable.rereads)
             self._running = self._executable.backward(
@@ -129,7 +120,7 @@ class Execution:
                 self._sizes,
                 self._fit_for_backward(saved, [] if is_last else recorded),
                 self._states,
-                list(tangents.values()),
+                _affordable(self._solution, tangents),
                 self._handed,
                 as_in_forward,
             )
@@ -162,15 +153,15 @@ class Execution:
 
     def _backward_otherwise(
         self,
-        executable: Executable | None,
+        solution: Solution | None,
         tangents: dict[int, Tensor],
         record: list[Any],
         as_in_forward: Callable[[], Any],
     ) -> Iterator[None]:
         """What forward saved does not serve these outputs, so run it again, with no effects."""
         found: dict[int, Tensor] = {}
-        if executable is not None:
-            volatile = self._prepared.volatile
+        if solution is not None:
+            executable, volatile = solution.executable, self._prepared.volatile
             self._check_versions([index for index in self._watched if index not in volatile])
             sources = [
                 self._before.get(index, source).clone() if index in volatile else source
@@ -178,7 +169,7 @@ class Execution:
             ]
             with switches.set_to(self._switches):
                 saved, states = executable.forward(sources, self._sizes, iter(record))[1:3]
-            given, handed = list(tangents.values()), []  # type: ignore[var-annotated]
+            given, handed = _affordable(solution, tangents), []  # type: ignore[var-annotated]
             tangents.clear()
             record.clear()
             running = executable.backward(
@@ -204,6 +195,18 @@ class Execution:
         self._running = None
         if self._spent and not self._awaited:
             self._sources, self._before = [], {}
+
+
+def _affordable(solution: Solution, tangents: dict[int, Tensor]) -> list[Tensor]:
+    """The incoming gradients, each copied to its planned strides if its own would cost too much.
+    One that is a single value expanded, as from `sum()`, leaves its own room for a copy."""
+    given = []
+    for index, tangent in tangents.items():
+        stride = tuple(map(solution.sizes, solution.prepared.step.tangents[index].layout.stride))
+        is_free = tangent.stride() == stride or not any(tangent.stride())
+        keeps = is_free or solution.has_room_for_other_strides
+        given.append(tangent if keeps else kernels.restride(tangent, list(stride)))
+    return given
 
 
 def _copied(value: Any) -> Any:

@@ -8,6 +8,7 @@ import copy
 import functools
 import inspect
 import types
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
@@ -56,6 +57,16 @@ def runner_for(module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
             return route.runner
         forward = None if forward.earlier is None else forward.earlier()
     return runner
+
+
+def warn_of_dropped_forward(planned: nn.Module) -> None:
+    """An assigned forward belongs to one planned module, whose earlier forward it may call."""
+    if getattr(planned, _OVERRIDE) is not None:
+        warnings.warn(
+            "checkmate_py: the forward that was assigned to the planned module is left behind, and"
+            " the result runs its class's own. Assign it again there",
+            stacklevel=2,
+        )
 
 
 class _Assignment:
@@ -168,10 +179,12 @@ def _compiled_call(planned: nn.Module) -> Any:
 def _subclass(base: type[nn.Module]) -> type:
     def reduce(self: nn.Module, protocol: object = None) -> tuple[Any, ...]:
         runner = getattr(self, _RUNNER)
+        warn_of_dropped_forward(self)
         return wrap, (runner.module, runner.planner)
 
     def deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
-        parts = copy.deepcopy(reduce(self)[1], memo)
+        runner = getattr(self, _RUNNER)
+        parts = copy.deepcopy((runner.module, runner.planner), memo)
         # An attribute may lead back here, and then the copy is already made.
         twin = memo[id(self)] if id(self) in memo else memo.setdefault(id(self), wrap(*parts))
         assigned = getattr(self, _OVERRIDE)
@@ -179,6 +192,8 @@ def _subclass(base: type[nn.Module]) -> type:
         is_bare = isinstance(assigned, _Assignment) and inspect.isfunction(assigned.__wrapped__)
         if not is_bare:
             object.__setattr__(twin, _OVERRIDE, copy.deepcopy(assigned, memo))
+        else:
+            warn_of_dropped_forward(self)
         return twin
 
     def replicate(self: nn.Module) -> NoReturn:

@@ -20,7 +20,6 @@ from ..errors import BudgetError, InputError
 from ..guards.guard import Invocation, volatile_sources
 from ..guards.overlap import check_copied_inputs
 from ..guards.shapes import Geometry, Shapes
-from ..lowering.codegen import Executable
 from ..planning import progress
 from ..planning.history import History
 from ..planning.planner import Planner
@@ -120,6 +119,7 @@ class Runner:
         self._entries: list[_Entry] = []  # the last used comes first
         self._lock = threading.RLock()
         self._replans = 0
+        self.calls = 0  # of any forward of the planned module, from any thread
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled() or capturing() or _being_traced(args):
@@ -139,12 +139,8 @@ class Runner:
             solution = self._leaving_room(plan, threads.taken_bytes() - taken, _FOR_CUBLAS)
         elif entry not in known:
             solution = self._leaving_room(plan, entry.capture.held_bytes, _FOR_CAPTURE)
-        executable_for = partial(
-            self._executable_for, entry, invocation.geometry, prepared.volatile
-        )
-        execution = Execution(
-            prepared, solution.executable, sources, solution.sizes, executable_for
-        )
+        solution_for = partial(self._solution_for, entry, invocation.geometry, prepared.volatile)
+        execution = Execution(solution, sources, solution_for)
         if room := plan.solution.room:
             tenancy.admit(execution, solution, room, sources)
         outputs = execution.start(entry.capture, invocation.switches)
@@ -260,9 +256,9 @@ class Runner:
             )
         return prepared, sizes
 
-    def _executable_for(
+    def _solution_for(
         self, entry: _Entry, geometry: Geometry, volatile: frozenset[int], pattern: Pattern
-    ) -> Executable:
+    ) -> Solution:
         """Called from backward, which is too late to refuse a budget: the results come first."""
         with self._lock:
             try:
@@ -278,7 +274,7 @@ class Runner:
             else:
                 _warn_of_second_forward(plan.solution)
             entry.pattern, self.plan = pattern, plan
-            return plan.solution.executable
+            return plan.solution
 
     def _count_replan(self, change: str) -> None:
         self._replans += 1

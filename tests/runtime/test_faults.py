@@ -100,3 +100,27 @@ def test_an_unmet_budget_names_what_holds_the_floor_up():
     assert "logits, and their gradients (most from 1)" in logits and "loss in forward" in logits
     operator = refusal(Function(lambda net, x: net(x).square().sum(), wide), "1%", rows())
     assert "one operator, softmax_backward_data in parts.0.1" in operator
+
+
+def test_a_floor_of_cast_weights_is_not_blamed_on_the_batch():
+    head = nn.Linear(32, 8192).requires_grad_(False)
+    with torch.autocast("cpu"):
+        message = refusal(nn.Sequential(mlp(1), head), "1%", rows(2))
+    assert "casts of weights" in message and "Use a smaller batch" not in message
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("tail", [nn.Identity, nn.GELU, lambda: nn.BatchNorm2d(32)])
+def test_a_gradient_with_other_strides_keeps_to_a_tight_budget(tail, autocast):
+    module = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Conv2d(4, 32, 3), tail())
+    x = torch.randn(8, 4, 36, 36)
+
+    def step():
+        with torch.autocast("cpu", enabled=autocast):
+            output = planned(x)
+        output.backward(given)
+
+    with torch.autocast("cpu", enabled=autocast):
+        planned = solve(module, "min", x)
+        given = torch.rand_like(planned(x), memory_format=torch.channels_last)
+    assert peak_bytes(step) <= planned.plan.budget_bytes

@@ -6,6 +6,7 @@ import inspect
 import io
 import pickle
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -247,3 +248,48 @@ def test_accelerate_wraps_and_unwraps_it(form):
     finally:
         accelerate.state.AcceleratorState._reset_state(True)
     assert peaks[2] < peaks[0] and peaks[3] < peaks[1]
+
+
+def test_a_wrapper_runs_once_for_each_call_even_the_first():
+    module, batches = Scaled(), iter([rows(8), rows(9)])
+    planned = solve(module, "1GiB")
+    inner = planned.forward
+    planned.forward = lambda: inner(next(batches))
+    assert [len(planned()) for _ in range(2)] == [8, 9]
+
+
+@pytest.mark.filterwarnings("error:checkmate_py")
+def test_a_wrapper_may_delegate_on_another_thread():
+    planned = solve(Scaled(), "80%")
+    inner = planned.forward
+    with ThreadPoolExecutor(1) as elsewhere:
+        planned.forward = lambda x: elsewhere.submit(inner, x).result()
+        for _ in range(2):
+            train_step(planned, rows())
+    assert recomputed(planned.plan)
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_a_wrapper_that_also_trains_outside_the_plan_warns(first):
+    planned = solve(Scaled(), "80%")
+    passes = [planned.forward, planned.body][:: -1 if first else 1]
+    planned.forward = lambda x: sum(each(x) for each in passes)
+    with pytest.warns(UserWarning, match="not planned or counted"):
+        planned(rows())
+
+
+def test_a_replacement_that_first_edits_its_input_edits_it_once():
+    planned, x = solve(Scaled(), "80%"), rows()
+    planned.forward = lambda x: planned.body(x.mul_(2))
+    with pytest.warns(UserWarning, match="Later steps are planned"):
+        planned(x)
+    planned(x)
+    assert torch.equal(x, 4 * rows()) and recomputed(planned.plan)
+
+
+@pytest.mark.parametrize("again", [copy.copy, pickle.dumps, lambda each: solve(each, "1GiB")])
+def test_an_assigned_forward_is_not_dropped_in_silence(again):
+    planned = solve(Scaled(), "80%")
+    planned.forward = lambda x: planned.body(x)
+    with pytest.warns(UserWarning, match="left behind"):
+        again(planned)
