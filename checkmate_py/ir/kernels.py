@@ -24,7 +24,9 @@ def conform(tensor: Tensor, stride: list[int]) -> Tensor:
     is_lazy = tensor.is_conj() or tensor.is_neg()
     if tensor.stride() == tuple(stride) and not tensor.storage_offset() and not is_lazy:
         return tensor
-    return restride(tensor, stride)
+    copy = tensor.new_empty_strided(tensor.shape, stride)
+    copy[None].copy_(tensor[None])  # to transpose a matrix, the CPU would take an unplanned buffer
+    return copy
 
 
 def draw_mask(

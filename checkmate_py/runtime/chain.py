@@ -205,7 +205,7 @@ def _affordable(solution: Solution, tangents: dict[int, Tensor]) -> list[Tensor]
         stride = tuple(map(solution.sizes, solution.prepared.step.tangents[index].layout.stride))
         is_free = tangent.stride() == stride or not any(tangent.stride())
         keeps = is_free or solution.has_room_for_other_strides
-        given.append(tangent if keeps else kernels.restride(tangent, list(stride)))
+        given.append(tangent if keeps else kernels.conform(tangent, list(stride)))
     return given
 
 
