@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ._moved import OldNames
+from . import _moved
 from .errors import BudgetError, CheckmateError, InputError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -61,12 +61,12 @@ __all__ = [
     "verify",
 ]
 
-sys.meta_path.insert(0, OldNames())
+sys.meta_path.insert(0, _moved.OldNames())
 
 
 def __getattr__(name: str) -> Any:
-    if name == "solvers":
-        return importlib.import_module(".solvers", __name__)
+    if name == "solvers" or name in _moved.HOMES:
+        return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

@@ -6,7 +6,8 @@ import importlib.util
 import sys
 from typing import Any
 
-_HOMES = {
+HOMES = {
+    "capture.refusal": "tracing.refusal",
     "manual": "regions",
     "manual.edits": "regions.edits",
     "manual.host": "regions.host",
@@ -31,9 +32,9 @@ class OldNames(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
         package, _, name = fullname.partition(".")
-        is_old = package == __package__ and name in _HOMES
+        is_old = package == __package__ and name in HOMES
         return importlib.util.spec_from_loader(fullname, self) if is_old else None
 
     def exec_module(self, module: Any) -> None:
-        home = _HOMES[module.__name__.partition(".")[2]]
+        home = HOMES[module.__name__.partition(".")[2]]
         sys.modules[module.__name__] = importlib.import_module(f".{home}", __package__)

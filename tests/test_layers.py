@@ -89,6 +89,7 @@ def test_each_export_has_a_docstring(name):
     assert getattr(checkmate_py, name).__doc__.strip()
 
 
-@pytest.mark.parametrize(("old", "new"), _moved._HOMES.items())
+@pytest.mark.parametrize(("old", "new"), _moved.HOMES.items())
 def test_an_old_name_gives_the_module_in_its_place(old, new):
+    assert "." in old or getattr(checkmate_py, old).__name__ == f"checkmate_py.{new}"
     assert importlib.import_module(f"checkmate_py.{old}").__name__ == f"checkmate_py.{new}"

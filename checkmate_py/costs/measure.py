@@ -11,7 +11,7 @@ import torch
 
 from .. import _torch
 from ..errors import BudgetError, UnsupportedError
-from ..ir import Layout, draws, operators, switches, tensors_in
+from ..ir import Layout, descriptions, draws, operators, switches, tensors_in
 from ..ir.sizes import layout_of
 from . import allocator, data, memory, threads
 from .kernel import Kernel
@@ -31,9 +31,8 @@ class Measurement:
 
 
 def measure(kernel: Kernel) -> Measurement:
-    return _measure(
-        kernel, _settings(kernel.device), threads.token() if chooses_by_trial(kernel) else 0
-    )
+    thread = threads.token() if chooses_by_trial(kernel) else 0
+    return _measure(kernel, (*_settings(kernel.device), thread, kernel.op in descriptions.allowed))
 
 
 def chooses_by_trial(kernel: Kernel) -> bool:
@@ -67,7 +66,7 @@ def _settings(device: torch.device) -> tuple[Any, ...]:
 
 
 @lru_cache(maxsize=_CACHE_SIZE)
-def _measure(kernel: Kernel, settings: tuple[Any, ...], thread: int) -> Measurement:
+def _measure(kernel: Kernel, settings: tuple[Any, ...]) -> Measurement:
     device = kernel.device
 
     def observe(run: Callable[[], Any]) -> Measurement:
@@ -155,6 +154,9 @@ def _run(op: Any, args: Any, kwargs: Any) -> Any:
 def _apart(kernel: Kernel) -> Iterator[None]:
     """Leave the user's modes, switches and random state out of it."""
     op, device = kernel.op, kernel.device
+    generator = operators.default_generator(device)
+    may_draw = operators.may_draw(op, kernel.args, kernel.kwargs)
+    is_trusted = op in descriptions.allowed and not may_draw
     with contextlib.ExitStack() as stack:
         stack.enter_context(_torch.undisturbed())
         stack.enter_context(_torch.autocast_off())
@@ -162,6 +164,13 @@ def _apart(kernel: Kernel) -> Iterator[None]:
         stack.enter_context(switches.set_to(kernel.switches))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-        if operators.may_draw(op, kernel.args, kernel.kwargs):
-            stack.enter_context(draws.set_aside(operators.default_generator(device)))
+        if may_draw or is_trusted:
+            stack.enter_context(draws.set_aside(generator))
+        before = generator.get_state() if is_trusted else None
         yield
+        if before is not None and not torch.equal(before, generator.get_state()):
+            raise UnsupportedError(
+                f"cannot plan this step: {op} was given to allow_rerun, but it draws random numbers"
+                " (or another thread does). Leave allow_rerun out, or give the operator the tag"
+                " nondeterministic_seeded and an argument named generator."
+            )

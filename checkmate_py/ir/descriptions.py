@@ -117,8 +117,8 @@ def allow_rerun(op: Any) -> None:
     """Let plans made from now on rerun a custom operator, which by default they never do.
 
     You promise that it gives the same bits for the same arguments, and changes nothing but the
-    arguments that its schema says it writes. A random one is rerun only if it has the tag
-    `nondeterministic_seeded` and an argument named `generator`.
+    arguments that its schema says it writes. A random one needs the tag `nondeterministic_seeded`,
+    or planning refuses it, and is rerun only if it takes an argument named `generator`.
 
     Args:
         op: What `torch.library.custom_op` returned, or an entry of `torch.ops`.

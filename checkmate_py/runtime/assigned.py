@@ -3,8 +3,8 @@
 It may wrap the earlier forward, as Accelerate's autocast does, or replace it and go straight to
 the submodules. TRL's does either, as its arguments say. A wrapper runs outside the plan, at every
 call, and a replacement is planned itself. The first call runs for real, so that a wrapper runs only
-once, and is stopped if it comes to a weight before it has delegated. Capture then takes over, and
-stops in turn if the function calls an earlier forward after all.
+once, and is stopped if it comes to a trained weight before it has delegated. Capture then takes
+over, and stops in turn if the function calls an earlier forward after all.
 """
 
 import warnings
@@ -64,23 +64,23 @@ def note_call(base: Runner) -> None:
 
 
 class _Lookout(_torch.TorchDispatchMode):
-    """Watches a real run for operators that read the module's tensors outside any plan."""
+    """Watches a real run for operators that read trained weights outside any plan."""
 
     supports_higher_order_operators = True
 
     def __init__(self, base: Runner, may_stop: bool) -> None:
         super().__init__()
         self._base, self._calls, self._may_stop = base, base.calls, may_stop
-        self._held = set(map(id, (*base.module.parameters(), *base.module.buffers())))
+        self._trained = {id(each) for each in base.module.parameters() if each.requires_grad}
         self.has_trained_outside = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        read = [each for each in leaves((args, kwargs)) if id(each) in self._held]
-        if read and torch.is_grad_enabled():  # a plan runs its operators with it off
+        reads = not self._trained.isdisjoint(map(id, leaves((args, kwargs))))
+        if reads and torch.is_grad_enabled():  # a plan runs its operators with it off
             if self._may_stop and self._base.calls == self._calls:
                 raise _IsReplacement
-            self.has_trained_outside |= any(each.requires_grad for each in read)
+            self.has_trained_outside = True
         if not isinstance(op, _torch.OpOverload) or (
             operators.may_draw(op, args, kwargs) or operators.written_arguments(op, args, kwargs)
         ):

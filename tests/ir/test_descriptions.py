@@ -49,3 +49,15 @@ def test_only_an_operator_can_be_allowed():
 def test_a_function_with_no_description_is_never_rerun_or_dropped():
     call = Call(lambda: None, ())
     assert not operators.repeats_exactly(call) and operators.has_effect(call)
+
+
+def test_an_allowed_operator_that_draws_without_saying_so_is_refused():
+    @torch.library.custom_op("tests::noise", mutates_args=())
+    def noise(x: torch.Tensor) -> torch.Tensor:
+        return torch.rand_like(x)
+
+    noise.register_fake(torch.empty_like)
+    assert_like_eager(network(noise), (rows(),), budget="min", tolerance=0)
+    checkmate_py.allow_rerun(noise)
+    with pytest.raises(checkmate_py.UnsupportedError, match="draws random numbers"):
+        solve(network(noise), "min", rows())

@@ -254,7 +254,8 @@ def test_a_wrapper_runs_once_for_each_call_even_the_first():
     module, batches = Scaled(), iter([rows(8), rows(9)])
     planned = solve(module, "1GiB")
     inner = planned.forward
-    planned.forward = lambda: inner(next(batches))
+    module.register_buffer("mean", torch.ones(32))
+    planned.forward = lambda: inner(next(batches) - module.mean)
     assert [len(planned()) for _ in range(2)] == [8, 9]
 
 
