@@ -217,6 +217,8 @@ def main() -> int:
     card = torch.cuda.get_device_name(device) if cuda else None
     if _on_stub(device):
         card = "none: this is the CUDA stub, so no value or time was judged"
+        # Otherwise transformers reads that the batch is padded, and flash attention takes no mask.
+        importlib.import_module("tests.cuda_stub.counters").settings.booleans_read_true = True
     print(f"card: {card}")
     report: dict[str, Any] = {"card": card, "device": str(device), "torch": torch.__version__}
     args.out.parent.mkdir(parents=True, exist_ok=True)

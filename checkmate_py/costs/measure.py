@@ -1,6 +1,7 @@
 """Run one operator alone, on its own device, for its time, its workspace and its real outputs."""
 
 import contextlib
+import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -158,6 +159,9 @@ def _apart(kernel: Kernel) -> Iterator[None]:
     may_draw = operators.may_draw(op, kernel.args, kernel.kwargs)
     is_trusted = op in descriptions.allowed and not may_draw
     with contextlib.ExitStack() as stack:
+        if gc.isenabled():  # old tensors that it freed would be taken for the kernel's own
+            gc.disable()
+            stack.callback(gc.enable)
         stack.enter_context(_torch.undisturbed())
         stack.enter_context(_torch.autocast_off())
         stack.enter_context(torch.no_grad())

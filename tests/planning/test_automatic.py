@@ -189,6 +189,7 @@ def card_with(free_bytes):
 @pytest.mark.parametrize("micro_batches", [1, 2])
 def test_a_unet_trains_on_a_card_where_eager_runs_out(micro_batches):
     module, inputs, _ = models.build("unet", "suite", "cuda", batch=16)
+    gc.collect()
     eager = peak_bytes(lambda: train(module, inputs, 1), "cuda")
     with card_with(int(0.65 * eager)):
         with pytest.raises(torch.OutOfMemoryError):
@@ -229,6 +230,7 @@ def test_the_largest_batch_for_a_card_trains_on_it():
 @pytest.mark.parametrize("seed", range(3))
 def test_the_model_of_the_allocator_reserves_about_what_torch_does(seed):
     choose, held = random.Random(seed), []
+    gc.collect()
     allocator.refresh()
     model = pools.Segments(allocator.current(), 2**40)
     with torch.cuda.stream(torch.cuda.Stream()):  # which has no cached blocks

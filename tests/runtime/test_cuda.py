@@ -1,6 +1,7 @@
 """What only CUDA shows. On the stub these judge memory, calls and the generator's offset alone."""
 
 import copy
+import gc
 import os
 import subprocess
 import sys
@@ -105,6 +106,7 @@ def test_a_failed_kernel_is_not_tried_again(monkeypatch):
 
 @pytest.fixture
 def settings(request):
+    gc.collect()  # or earlier tests' tensors would be freed in the middle
     torch._C._accelerator_setAllocatorSettings(request.param)
     torch.cuda.empty_cache()
     yield request.param
