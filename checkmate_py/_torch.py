@@ -229,7 +229,12 @@ def attention_switches() -> tuple[Any, ...]:
 
 def choose_attention(query: torch.Tensor) -> None:
     """The first choice of an attention back end on a card sets the order of preference."""
-    torch._fused_sdp_choice(query, query, query)
+    has_math = torch._C._get_math_sdp_enabled()
+    try:
+        torch._C._set_sdp_use_math(True)  # the user may have left on only those that refuse `query`
+        torch._fused_sdp_choice(query, query, query)
+    finally:
+        torch._C._set_sdp_use_math(has_math)
 
 
 def allocator_settings() -> dict[str, Any]:

@@ -26,28 +26,28 @@ class Draw:
     def __init__(self, generator: torch.Generator) -> None:
         self._alone = len(sys._current_frames()) == 1
         self._generator, self._state = generator, generator.clone_state()
-        self._is_drawn = False
+        self._is_drawn, self._is_on_card = False, generator.device.type == "cuda"
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         steered, is_first = describe(op).steered, not self._is_drawn
         self._is_drawn = True
-        if steered is None:
-            with contextlib.nullcontext() if is_first else self._rewound():
-                return op(*args, **kwargs)
         if is_first:
             result = op(*args, **kwargs)
-            if self._alone or self._nobody_else_drew(op, args):
+            is_final = steered is None and not (self._is_on_card and describe(op).is_pure)
+            if is_final or self._alone or self._nobody_else_drew(op, args):
                 return result
             del result
+        if steered is None:
+            return self._rewound(op, args, kwargs)
         private = self._state.clone_state()
         result = steered(private, *args, **kwargs)
-        if is_first and private.device.type == "cuda":
+        if is_first and self._is_on_card:
             _advances(_kind(op, args)).add(private.get_offset() - self._state.get_offset())
         return result
 
     def _nobody_else_drew(self, op: Any, args: tuple[Any, ...]) -> bool:
         """Whether the generator has moved just as far as the call alone would move it."""
-        if self._generator.device.type == "cuda":
+        if self._is_on_card:
             advance = self._generator.get_offset() - self._state.get_offset()
             return advance in _advances(_kind(op, args))
         # The CPU's state does not count its draws, but MKL's dropout takes a single one, a seed.
@@ -55,12 +55,22 @@ class Draw:
         torch.empty((), dtype=torch.int32, device="cpu").random_(generator=expected)
         return _contents(expected) == _contents(self._generator)
 
-    @contextlib.contextmanager
-    def _rewound(self) -> Iterator[None]:
-        """The last resort, for a custom operator that takes no generator and writes in place."""
-        with set_aside(self._generator):
-            self._generator.set_state(self._state.get_state())
-            yield
+    def _rewound(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The last resort, for an operator that takes no generator. On a card, another thread's
+        draw shows as a longer advance, so a run counts once its advance has been seen twice."""
+        last = None
+        while True:
+            is_alone = len(sys._current_frames()) == 1
+            with set_aside(self._generator):
+                self._generator.set_state(self._state.get_state())
+                result = op(*args, **kwargs)
+                if is_alone or not (self._is_on_card and describe(op).is_pure):
+                    return result
+                advance = self._generator.get_offset() - self._state.get_offset()
+            if advance == last or advance in _advances(_kind(op, args)):
+                _advances(_kind(op, args)).add(advance)
+                return result
+            last, result = advance, None
 
 
 def random_state(generator: torch.Generator) -> Draw:

@@ -64,19 +64,27 @@ def default_generator(device: torch.device) -> torch.Generator:
     ]
 
 
-def repeats_exactly(call: Call) -> bool:
+def repeats_exactly(call: Call, rewinds: bool = False) -> bool:
     """Whether a second run is known to give the same bits, once its random state is replayed."""
     known = describe(call.op)
     if call.device.type != "cpu":
-        return not (is_opaque(call) or known.is_atomic_on_cuda)
+        return not (is_opaque(call, rewinds) or known.is_atomic_on_cuda)
     accumulates = known.is_atomic_if_accumulating and argument(
         call.op, call.args, call.kwargs, "accumulate"
     )
     return not (is_opaque(call) or accumulates)
 
 
-def is_opaque(call: Call) -> bool:
+def needs_rewinding(call: Call) -> bool:
+    """Whether only the shared generator stands in the way of rerunning a call on a card."""
+    is_pure = describe(call.op).is_pure and not call.writes
+    return is_pure and call.device.type == "cuda" and is_opaque(call)
+
+
+def is_opaque(call: Call, rewinds: bool = False) -> bool:
     """Whether a second run could give quite other values, or would move a shared generator."""
+    if rewinds and needs_rewinding(call):
+        return False
     return may_draw(call.op, call.args, call.kwargs) and not describe(call.op).steered
 
 

@@ -193,7 +193,8 @@ class Step:
     of its incoming gradient, and `gradients` maps a source to the gradient that it receives.
     `marked` are the buffers that the user wants kept. The first `inputs` sources are arguments.
     Forward ends with the `held` calls' results in hand, in case it must be run a second time.
-    The contents of the `volatile` sources change during forward.
+    The contents of the `volatile` sources change during forward. With `rewinds`, a rerun may rewind
+    a card's shared generator, as one of fused attention with dropout must.
     """
 
     sources: tuple[Buffer, ...]
@@ -208,6 +209,7 @@ class Step:
     inputs: int = 0
     held: tuple[Call, ...] = ()
     volatile: frozenset[int] = frozenset()
+    rewinds: bool = False
 
     @property
     def trained(self) -> list[int]:

@@ -79,7 +79,7 @@ def limit_reruns(step: Step) -> Step:
         changing = [buffer for buffer in read if buffer.source in step.volatile]
         rerunnable = (
             bool(call.made)
-            and operators.repeats_exactly(call)
+            and operators.repeats_exactly(call, step.rewinds)
             and all(ref.layout.is_dense() for ref in statistics)  # or it picks another kernel
             and kept.isdisjoint(call.made)
             and editable.isdisjoint(read)
@@ -99,7 +99,9 @@ def limit_reruns(step: Step) -> Step:
 
 def hold_unrepeatable(step: Step) -> Step:
     """Backward from other outputs than planned runs forward again, but cannot run these."""
-    held = (call for call in step.forward if operators.is_opaque(call) and not call.writes)
+    held = (
+        call for call in step.forward if operators.is_opaque(call, step.rewinds) and not call.writes
+    )
     return replace(step, held=tuple(held)) if step.differentiable > 1 else step
 
 

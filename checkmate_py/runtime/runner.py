@@ -20,6 +20,7 @@ from ..errors import BudgetError, InputError
 from ..guards.guard import Invocation, volatile_sources
 from ..guards.overlap import check_copied_inputs
 from ..guards.shapes import Geometry, Shapes
+from ..ir import Step, operators
 from ..planning import progress
 from ..planning.history import History
 from ..planning.planner import Planner
@@ -44,7 +45,8 @@ _FOR_CAPTURE = (
     "give example_inputs, or raise the budget that much",
 )
 
-_Variant = tuple[Pattern, frozenset[int]]
+_Variant = tuple[Pattern, frozenset[int], bool]
+"""The outputs that get a gradient, and the `volatile` and `rewinds` of a `Step`."""
 
 
 class NothingToDifferentiateError(InputError):
@@ -64,14 +66,15 @@ class _Entry:
     weights: Weights
     steps: dict[_Variant, Prepared] = field(default_factory=dict)
     plans: dict[Geometry, dict[_Variant, Plan]] = field(default_factory=dict)
+    rewinds: bool = False
 
-    def prepared(self, pattern: Pattern, volatile: frozenset[int]) -> Prepared:
-        if (pattern, volatile) not in self.steps:
-            step = Prepared(
-                self.capture.step(pattern), volatile, self.capture.abstract, self.weights
-            )
-            _put(self.steps, (pattern, volatile), step, _MOST_STEPS)
-        return self.steps[pattern, volatile]
+    def prepared(self, variant: _Variant) -> Prepared:
+        if variant not in self.steps:
+            pattern, volatile, rewinds = variant
+            captured = replace(self.capture.step(pattern), rewinds=rewinds)
+            step = Prepared(captured, volatile, self.capture.abstract, self.weights)
+            _put(self.steps, variant, step, _MOST_STEPS)
+        return self.steps[variant]
 
 
 class _Match(NamedTuple):
@@ -139,7 +142,7 @@ class Runner:
             solution = self._leaving_room(plan, threads.taken_bytes() - taken, _FOR_CUBLAS)
         elif entry not in known:
             solution = self._leaving_room(plan, entry.capture.held_bytes, _FOR_CAPTURE)
-        solution_for = partial(self._solution_for, entry, invocation.geometry, prepared.volatile)
+        solution_for = partial(self._solution_for, entry, invocation.geometry, prepared.step)
         execution = Execution(solution, sources, solution_for)
         if room := plan.solution.room:
             tenancy.admit(execution, solution, room, sources)
@@ -187,7 +190,7 @@ class Runner:
             if not entry.capture.receivers:
                 return match, None
             volatile = volatile_sources(sources, entry.capture.written)
-            self.plan = self._plan(entry, invocation.geometry, (entry.pattern, volatile))
+            self.plan = self._plan_forward(entry, invocation.geometry, volatile)
             return match, self.plan
 
     def _find(self, invocation: Invocation) -> _Match | _Miss:
@@ -215,9 +218,7 @@ class Runner:
             entry = _Entry(captured, captured.outcome.expected, weights_among(sources, invocation))
             if captured.receivers:
                 volatile = volatile_sources(sources, captured.written)
-                plan = self._plan(
-                    entry, invocation.geometry, (entry.pattern, volatile), counts=False
-                )
+                plan = self._plan_forward(entry, invocation.geometry, volatile, counts=False)
                 if captured.shapes.symbols:
                     self._compile_ahead(plan.solution)
         self._entries = [entry, *self._entries][:_MOST_CAPTURES]
@@ -231,6 +232,27 @@ class Runner:
         known = [result.schedule for result in self.planner.in_hand.of(prepared)]
         for schedule in (tuple(range(len(prepared.step.calls))), *known):
             prepared.executable(schedule, plan.restrided, plan.roomy)
+
+    def _plan_forward(
+        self, entry: _Entry, geometry: Geometry, volatile: frozenset[int], counts: bool = True
+    ) -> Plan:
+        """Reruns that rewind the shared generator are allowed only if nothing else will fit."""
+        variant = entry.pattern, volatile, entry.rewinds
+        try:
+            return self._plan(entry, geometry, variant, counts)
+        except (BudgetError, InputError):  # the latter from a stored plan that rewinds
+            calls = entry.prepared(variant).step.forward
+            if entry.rewinds or not any(map(operators.needs_rewinding, calls)):
+                raise
+        plan = self._plan(entry, geometry, (entry.pattern, volatile, True), counts)
+        entry.rewinds = True
+        warnings.warn(
+            "checkmate_py: this budget needs fused attention to be rerun with its dropout, which"
+            " rewinds the card's generator for a moment. Give any other thread that draws on that"
+            " card a generator of its own, or it may get numbers twice.",
+            stacklevel=2,
+        )
+        return plan
 
     def _plan(
         self, entry: _Entry, geometry: Geometry, variant: _Variant, counts: bool = True
@@ -247,7 +269,7 @@ class Runner:
         return plans[variant]
 
     def _step(self, entry: _Entry, geometry: Geometry, variant: _Variant) -> tuple[Prepared, Any]:
-        prepared, sizes = entry.prepared(*variant), entry.capture.shapes.match(geometry)
+        prepared, sizes = entry.prepared(variant), entry.capture.shapes.match(geometry)
         if sizes is None:
             self._entries = [each for each in self._entries if each is not entry]
             raise refusal(
@@ -257,15 +279,16 @@ class Runner:
         return prepared, sizes
 
     def _solution_for(
-        self, entry: _Entry, geometry: Geometry, volatile: frozenset[int], pattern: Pattern
+        self, entry: _Entry, geometry: Geometry, step: Step, pattern: Pattern
     ) -> Solution:
         """Called from backward, which is too late to refuse a budget: the results come first."""
+        variant = pattern, step.volatile, step.rewinds
         with self._lock:
             try:
-                plan = self._plan(entry, geometry, (pattern, volatile), counts=False)
+                plan = self._plan(entry, geometry, variant, counts=False)
             except BudgetError:
-                plan = Plan(self.planner.lowest(*self._step(entry, geometry, (pattern, volatile))))
-                entry.plans.setdefault(geometry, {})[pattern, volatile] = plan
+                plan = Plan(self.planner.lowest(*self._step(entry, geometry, variant)))
+                entry.plans.setdefault(geometry, {})[variant] = plan
                 warnings.warn(
                     "checkmate_py: backward brought gradients for other outputs than planned, and"
                     f" that step needs {format_bytes(plan.peak_bytes)}, which is over the budget",

@@ -314,6 +314,40 @@ def test_an_idle_thread_costs_no_second_draw_after_the_first_step():
     assert counts[1] == alone
 
 
+@pytest.mark.filterwarnings("ignore:checkmate_py. backward brought")
+@pytest.mark.parametrize("output", [0, 1])
+def test_attention_with_dropout_is_rerun_only_if_nothing_else_fits(output):
+    def forward(layers, x):
+        for layer in layers:
+            x = F.scaled_dot_product_attention(layer(x), x, x, dropout_p=0.25)
+        return {"loss": x.float().sum(), "other": x.float().mean()}
+
+    def use(module, x):
+        for _ in range(2):
+            list(module(x).values())[output].backward()
+
+    module, x = Function(forward, mlp(16, 64)).cuda().half(), randn(32, 8, 512, 64).half()
+    lowest = solve(module, "min", x).plan
+    assert not any("attention" in node.name for node in recomputed(lowest))
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as elsewhere, pytest.warns(UserWarning, match="rewinds"):
+        elsewhere.submit(done.wait)
+        try:
+            planned = assert_like_eager(module, (x,), use, int(0.8 * lowest.peak_bytes), 2e-2)
+            if not output:  # the step that a new module expects
+                assert solve(module, planned.plan.budget_bytes, x, plan=planned.plan).plan
+        finally:
+            done.set()
+    planned.zero_grad()
+    assert peak_bytes(lambda: use(planned, x), "cuda") <= planned.plan.budget_bytes
+
+
+def test_a_new_stream_is_warmed_up_whichever_attention_is_allowed():
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        assert on_a_new_stream(lambda: solve(summed(mlp()), "1GiB", randn(8, 32))).plan
+        assert not torch.backends.cuda.math_sdp_enabled()
+
+
 def test_the_order_of_attention_back_ends_is_guarded():
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
