@@ -1,4 +1,4 @@
-"""Every private name of torch that we rely on, so that a new release breaks one file."""
+"""Private names of torch that we rely on, gathered so that a new release breaks few files."""
 
 import contextlib
 import operator

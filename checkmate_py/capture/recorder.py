@@ -28,6 +28,7 @@ from ..ir import (
     tensors_in,
 )
 from ..ir.descriptions import describe
+from ..ir.kernels import is_lazy
 from ..ir.sizes import expression, layout_of
 from ..tracing.refusal import MOVE_IT_OUT, refusal, way_round_reading_values
 from ..tracing.tensors import with_history
@@ -314,7 +315,7 @@ class Recorder(_torch.TorchDispatchMode):
             before = self.latest.get(storage, storage)
             if Ref(before, view).layout.shape != layout_of(tensor).shape:
                 raise self.refuse(f"{op} resizes its `out` tensor", "Use the operator's result.")
-            if storage.source is not None and _is_lazy(self.fakes[storage.source]):
+            if storage.source is not None and is_lazy(self.fakes[storage.source]):
                 raise self.refuse(
                     "it edits a conjugated input in place", "Call resolve_conj() first."
                 )
@@ -365,10 +366,6 @@ class Recorder(_torch.TorchDispatchMode):
         finally:
             self.scopes.pop()
             self._entered.append((_torch.next_node_number(), self.scopes[-1]))
-
-
-def _is_lazy(tensor: Tensor) -> bool:
-    return tensor.is_conj() or tensor.is_neg()
 
 
 def _view_key(storage: Buffer | None, tensor: Tensor) -> tuple[Any, ...]:

@@ -2,7 +2,8 @@
 
 The first run draws from the shared generator, as in eager. Later runs draw from a copy of the state
 that it had then. Another thread may draw between the copy and the first run. Unless we can show
-that none did, the first run is redone from the copy, so that all runs agree.
+that none did, the first run is redone from the copy, so that all runs agree. Only an operator that
+takes no generator is rerun by rewinding the shared one.
 """
 
 import contextlib

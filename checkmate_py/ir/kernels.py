@@ -19,10 +19,14 @@ def restride(tensor: Tensor, stride: list[int]) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
 
 
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its values are the conjugates or the negatives of what its storage holds."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
 def conform(tensor: Tensor, stride: list[int]) -> Tensor:
     """`tensor`'s values at the start of a storage with the given strides, copied if need be."""
-    is_lazy = tensor.is_conj() or tensor.is_neg()
-    if tensor.stride() == tuple(stride) and not tensor.storage_offset() and not is_lazy:
+    if tensor.stride() == tuple(stride) and not tensor.storage_offset() and not is_lazy(tensor):
         return tensor
     copy = tensor.new_empty_strided(tensor.shape, stride)
     copy[None].copy_(tensor[None])  # to transpose a matrix, the CPU would take an unplanned buffer

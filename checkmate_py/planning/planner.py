@@ -76,15 +76,14 @@ class Planner:
     def _automatic(self, prepared: Prepared, sizes: Sizes) -> Solution:
         """Free memory is read before the optimizer's state has come to take its part, and again
         only on another device or when more weights are trained."""
-        device, needs = str(prepared.table.device), self.optimizer
-        is_first = self._room is None or self._room[0] != device
-        if self._room is not None and not is_first:
-            step = prepared.step
-            trained = sum(sizes(step.sources[each].layout.nbytes) for each in step.trained)
-            if is_first := trained > self._room[1].gradient_bytes:
-                needs = None  # it was read while they were frozen
-        if self._room is not None and not is_first:
-            _, room, budget = self._room
+        step, device, needs = prepared.step, str(prepared.table.device), self.optimizer
+        known = self._room if self._room and self._room[0] == device else None
+        trained = sum(sizes(step.sources[each].layout.nbytes) for each in step.trained)
+        if known and trained > known[1].gradient_bytes:
+            known = needs = None  # both were read while these weights were frozen
+        is_first = known is None
+        if known:
+            _, room, budget = known
         else:
             if prepared.table.cards:  # CUDA loads each kernel's code into the card at its first run
                 prepared.table.price(sizes, "estimate")
