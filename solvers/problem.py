@@ -14,8 +14,8 @@ class Operator:
     """One step of work, which reads some buffers and makes others.
 
     While it runs, its inputs, all its outputs and its workspace are in memory. The exception is
-    an input in `overwrites`: if this run is its last reader, an output takes its place and it is
-    not counted. Otherwise the operator works on a copy, and both are.
+    an input in `overwrites`: if this run is its last reader, an output takes its place or it is
+    freed early, and it is not counted. Otherwise the operator works on a copy, and both are.
     """
 
     name: str
@@ -33,6 +33,7 @@ class Problem:
 
     `results` are the buffers that stay alive to the end. `backward_start` is the index of the
     first operator of backward, if that is known. With `reorder`, first runs may leave their order.
+    Nothing may be rerun until every operator before `rerun_start` has had its first run.
     """
 
     operators: tuple[Operator, ...]
@@ -40,6 +41,7 @@ class Problem:
     results: frozenset[int] = frozenset()
     backward_start: int | None = None
     reorder: bool = False
+    rerun_start: int = 0
 
     def __post_init__(self) -> None:
         if any(size < 0 for size in self.sizes):
@@ -54,6 +56,10 @@ class Problem:
             raise InputError("a result is not a buffer of the problem")
         if not 0 <= (self.backward_start or 0) <= len(self.operators):
             raise InputError(f"backward_start {self.backward_start} is not an operator's index")
+        if not 0 <= self.rerun_start <= len(self.operators):
+            raise InputError(f"rerun_start {self.rerun_start} is not an operator's index")
+        if self.rerun_start and self.reorder:
+            raise InputError("rerun_start cannot be combined with reorder")
 
     def _check(self, operator: Operator, made: set[int]) -> None:
         buffers = operator.inputs + operator.outputs

@@ -7,11 +7,14 @@ from .simulator import simulate
 
 
 def forward_length(problem: Problem) -> int:
-    """Where backward starts or, if the problem does not say, just after the plain peak."""
+    """Where backward starts or, if the problem does not say, just after the plain peak.
+
+    Forward takes in at least the operators before `rerun_start`.
+    """
     if problem.backward_start is not None:
-        return problem.backward_start
+        return max(problem.backward_start, problem.rerun_start)
     memory = simulate(problem, problem.plain_schedule).memory
-    return memory.index(max(memory)) + 1 if memory else 0
+    return max(memory.index(max(memory)) + 1, problem.rerun_start) if memory else 0
 
 
 def complete(problem: Problem, kept_buffers: Iterable[int]) -> Schedule:
@@ -29,7 +32,8 @@ def complete_cuts(problem: Problem, kept: Mapping[int, Set[int]]) -> Schedule:
     """The schedule that holds only `kept[i]` after the first run of each operator i listed.
 
     Anything else is made again just before it is needed, and is then held up to the next such
-    point. What cannot be made again, or takes no room, is held in any case.
+    point. What cannot be made again, or takes no room, is held in any case. A point is ignored
+    if the operator after it comes before `rerun_start`.
     """
     operators, producers = problem.operators, problem.producers
     always = [
@@ -54,7 +58,7 @@ def complete_cuts(problem: Problem, kept: Mapping[int, Set[int]]) -> Schedule:
         provide([*operator.inputs, *kept.get(index, ()), *results], index)
         schedule.append(index)
         present.update(operator.outputs)
-        if index in kept:
+        if index in kept and index + 1 >= problem.rerun_start:
             present.intersection_update(kept[index])
     return without_unread_reruns(problem, schedule)
 

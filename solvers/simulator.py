@@ -57,6 +57,8 @@ def _check_first_runs(problem: Problem, schedule: Schedule) -> None:
         if index in seen:
             if not operator.rerunnable:
                 raise InputError(f"the schedule reruns {operator.name!r}, which may run only once")
+            if len(seen) < problem.rerun_start:
+                raise InputError(f"the schedule reruns {operator.name!r} before rerun_start")
         elif index != len(seen) and not problem.reorder:
             raise InputError(f"the schedule runs {operator.name!r} ahead of its turn")
         seen.add(index)

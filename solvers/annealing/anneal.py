@@ -104,7 +104,7 @@ class Annealer:
         index = 0
         while index < sweeps:
             if length > room:
-                line = timeline.allocate(*self._tables, current[:length], search.problem.reorder)
+                line = timeline.allocate(*self._tables, current[:length], search.problem)
                 line.state["random"] = self._random.getrandbits(63) | 1
                 current = np.resize(current, len(line.runs))
                 found, room = np.empty_like(current), length + length // 4

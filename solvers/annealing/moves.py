@@ -65,7 +65,9 @@ def _pick_run(line: Timeline, spare: bool) -> int:
     state = line.state[0]
     # Without reordering, reruns are few and `load` leaves them among the first runs.
     for _ in range(4 * _TRIES):
-        index = _between(line, state.blocks + 1, state.runs)
+        index = _between(line, state.blocks + 1 + state.rerun_start, state.runs)
+        if index == state.runs:
+            break
         run = line.runs[index]
         if run.linked and not run.pinned and (not spare or _is_spare(line, index)):
             return index
@@ -83,7 +85,7 @@ def _pick_read(line: Timeline) -> int:
     """A read whose buffer has been waiting for it, and could be made again instead."""
     shortest = _NEAR if _uniform(line) < 0.8 else STEP + 1
     for _ in range(_TRIES):
-        index = _between(line, len(line.buffers), line.state[0].uses)
+        index = _between(line, line.state[0].start_use, line.state[0].uses)
         if index == line.state[0].uses:
             break
         use = line.uses[index]
@@ -147,7 +149,9 @@ def _beside_an_input(line: Timeline, operator: int, read: int) -> int:
         use = uses[line.ports[_between(line, ports.ports, ports.outputs)].buffer].previous
         while _label(line, use) >= _label(line, read):
             use = uses[use].previous
-        if _label(line, use) > _label(line, uses[read].previous):
+        if _label(line, use) > max(
+            _label(line, uses[read].previous), line.state[0].start_label - 1
+        ):
             following = line.runs[uses[use].run].next
             while following <= line.state[0].blocks:
                 following = line.runs[following].next
@@ -216,7 +220,7 @@ def _exchange(line: Timeline, index: int, cost_limit: float) -> None:
         read = uses[_between(line, run.outputs, run.end)].next
         if uses[read].reads and _uniform(line) < 0.5:
             read = uses[read].next
-    if read < len(line.buffers) or not (
+    if read < line.state[0].start_use or not (
         uses[read].reads and line.runs[uses[read].run].linked and _can_remake(line, read)
     ):
         read = _pick_read(line)
@@ -229,7 +233,8 @@ def _shift(line: Timeline, index: int) -> None:
     """Move a run to another place between the runs that it reads from and its first reader."""
     state, runs, uses = line.state[0], line.runs, line.uses
     run = runs[index]
-    earliest, latest = line.operators[run.operator].first_label, state.blocks << state.block_bits
+    earliest = max(line.operators[run.operator].first_label, state.start_label)
+    latest = state.blocks << state.block_bits
     for use in range(run.uses, run.outputs):
         write = uses[use].previous
         while write >= len(line.buffers) and uses[write].reads:

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
+from ..problem import Problem
+
 # Nothing compiled allocates, and counting references to the arrays would take most of the time.
 compiled = numba.njit(_nrt=False, error_model="numpy")
 
@@ -47,9 +49,11 @@ _USE = _record(
 )  # fmt: skip
 _BLOCK = _record(change="i8", rise="i8", old_change="i8", old_rise="i8", stale="?")
 _EDIT = _record(label="i8", run="i4", previous="i4", linked="?")
+# A rerun needs a label above `start_label`. The runs up to there own the uses below `start_use`.
 _STATE = _record(
     cost="f8", random="u8", blocks="i8", block_bits="i8", length="i8", runs="i8", uses="i8",
     edits="i8", stale="i8", unmade="i8", old_cost="f8", old_runs="i8", old_uses="i8", reorder="?",
+    rerun_start="i8", start_label="i8", start_use="i8",
 )  # fmt: skip
 
 
@@ -69,13 +73,13 @@ class Timeline(NamedTuple):
 
 
 def allocate(
-    operators: Records, ports: Records, buffers: Records, schedule: np.ndarray, reorder: bool
+    operators: Records, ports: Records, buffers: Records, schedule: np.ndarray, problem: Problem
 ) -> Timeline:
     """An empty timeline with room for `schedule` to grow to twice its length."""
     uses = int((operators["end"] - operators["ports"])[schedule].sum())
     runs = 3 * len(schedule) + 2 * MAX_EDITS
     state = np.zeros(1, _STATE)
-    state["reorder"] = reorder
+    state["reorder"], state["rerun_start"] = problem.reorder, problem.rerun_start
     return Timeline(
         operators, ports, buffers,
         runs=np.zeros(runs, _RUN),
@@ -98,6 +102,7 @@ def load(line: Timeline, schedule: np.ndarray) -> None:
     state.blocks = ((len(schedule) - 1) >> bits) + 1
     state.runs, state.uses = state.blocks + 1, len(line.buffers)
     state.cost, state.length, state.stale, state.unmade = 0.0, 0, 0, 0
+    state.start_label, state.start_use = 0, state.uses
     for block in range(state.blocks + 1):
         head = runs[block]
         head.label, head.previous, head.next = block << state.block_bits, block - 1, block + 1
@@ -115,6 +120,8 @@ def load(line: Timeline, schedule: np.ndarray) -> None:
         if operator.count == 0 and not state.reorder:
             operator.first_label, runs[run].pinned = label, True
         _link(line, run, runs[(step >> bits) + 1].previous, label)
+        if step < state.rerun_start:
+            state.start_label, state.start_use = label, state.uses
     refresh(line)
     commit(line)
 

@@ -9,6 +9,9 @@ The exact program cuts after every operator and bounds the memory of every step:
 the schedules of Checkmate's form. The merged program has a few cuts, and bounds memory only there
 and between two that are neighbours. Every such schedule gives a solution of it at no more than its
 cost, so its optimum is a lower bound, but its solutions may overshoot between the cuts.
+
+A cut before `rerun_start` adds only a memory row. It holds what a first run before `rerun_start`
+has yet to read, and what is kept at the cut where reruns begin.
 """
 
 from bisect import bisect_left
@@ -16,7 +19,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from ..bounds import last_reads, least_memory
+from ..bounds import last_reads, last_reads_before, least_memory
 from ..problem import Problem, Schedule
 from ..reruns import complete_cuts
 from ..simulator import simulate
@@ -38,7 +41,8 @@ class Program:
         proceed: Callable[[], object] = lambda: True,
     ) -> None:
         self.problem, self.budget = problem, budget
-        self.cuts = sorted(problem.plain_schedule if cuts is None else set(cuts))
+        asked = set(problem.plain_schedule if cuts is None else cuts)
+        self.cuts = sorted({max(cut, problem.rerun_start - 1) for cut in asked})
         self.rows = RowBuilder()
         self.keep: list[dict[int, int]] = [{} for _ in self.cuts]
         self.rerun: list[dict[int, int]] = [{} for _ in self.cuts]
@@ -51,10 +55,16 @@ class Program:
                 return
             self._add_variables(stage)
             self._add_dependencies(stage)
-            self._bound_cut(stage)
+            self._bound_cut(self.cuts[stage], self.keep[stage])
             later = self._strengthen(stage, later)
             if self.cuts[stage + 1 : stage + 2] == [self.cuts[stage] + 1]:
                 self._bound_reruns(stage)
+        held_until = last_reads_before(problem, problem.rerun_start)
+        for cut in sorted(asked.difference(self.cuts)):
+            if not proceed():
+                return
+            keep = self.keep[0] | {b: TRUE for b, last in enumerate(held_until) if last > cut}
+            self._bound_cut(cut, {b: keep[b] for b in keep if problem.producers[b] <= cut})
         self.built = True
 
     def decode(self, values: np.ndarray, threshold: float = 0.5) -> Schedule:
@@ -157,10 +167,10 @@ class Program:
                     )
         return ever
 
-    def _bound_cut(self, stage: int) -> None:
+    def _bound_cut(self, cut: int, keep: dict[int, int]) -> None:
         """Bound the memory of the first run that ends at a cut."""
-        operator, sizes = self.problem.operators[self.cuts[stage]], self.problem.sizes
-        held = dict(self.keep[stage])
+        operator, sizes = self.problem.operators[cut], self.problem.sizes
+        held = dict(keep)
         held.update((b, TRUE) for b in operator.inputs if b not in operator.overwrites)
         held.update((b, TRUE) for b in operator.outputs)
         terms = [(literal, sizes[buffer]) for buffer, literal in held.items()]

@@ -33,7 +33,8 @@ def frontier(problem):
         if last < 0:
             return [] if live else [(0, 0)]
         found = []
-        for reruns in _subsets([i for i in range(last) if operators[i].rerunnable]):
+        earlier = range(last) if last >= problem.rerun_start else ()
+        for reruns in _subsets([i for i in earlier if operators[i].rerunnable]):
             needed, peak, cost = set(live), 0, 0
             for index in (last, *reversed(reruns)):
                 peak = max(peak, _memory(problem, operators[index], needed))

@@ -1,6 +1,7 @@
 """Seeded problems for the solvers' tests."""
 
 import random
+from dataclasses import replace
 
 from checkmate_py.solvers import Operator, Problem
 
@@ -67,3 +68,43 @@ def random_problem(seed: int, length: int = 7, size_unit: int = 1, cost_spread: 
         )
     results = frozenset(b for b in range(len(sizes)) if rng.random() < 0.1)
     return Problem(tuple(operators), tuple(sizes), results)
+
+
+def live_problem(seed: int, layers: int = 4) -> Problem:
+    """A small step as live mode poses it: markers in forward, and no reruns before backward."""
+    rng = random.Random(seed)
+    operators: list[Operator] = []
+    sizes: list[int] = []
+
+    def add(cost, inputs, output_sizes, **options):
+        outputs = tuple(range(len(sizes), len(sizes) + len(output_sizes)))
+        sizes.extend(output_sizes)
+        operators.append(Operator(f"op{len(operators)}", cost, tuple(inputs), outputs, **options))
+        return outputs
+
+    def some(buffers, chance):
+        return tuple(buffer for buffer in buffers if rng.random() < chance)
+
+    for _ in range(layers):
+        inputs = sorted({*range(len(sizes))[-1:], *some(range(len(sizes)), 0.1)})
+        made = [rng.randint(1, 9) for _ in range(rng.choice((1, 1, 2)))]
+        add(rng.randint(1, 9), inputs, made, workspace=rng.choice((0, 0, 6)))
+        if rng.random() < 0.5:
+            add(0, [rng.randrange(len(sizes))], [], rerunnable=False)
+    start, saved, gradient = len(operators), range(len(sizes)), ()
+    for layer in reversed([operator for operator in operators if operator.outputs]):
+        inputs = sorted({*gradient, *some(layer.outputs, 0.8), *some(saved, 0.1)})
+        made = [rng.randint(1, 9)] if rng.random() < 0.6 else []
+        options = {"workspace": rng.choice((0, 0, 9)), "overwrites": some(inputs, 0.7)}
+        gradient = add(rng.randint(1, 9), inputs, made, rerunnable=False, **options)
+    return Problem(tuple(operators), tuple(sizes), frozenset(gradient), start, rerun_start=start)
+
+
+def with_markers(problem: Problem, count: int = 2) -> Problem:
+    """`problem` with no reruns in forward, where `count` markers follow each operator."""
+    operators = []
+    for operator in problem.operators[: problem.backward_start]:
+        operators += [operator, *[Operator("marker", 0, operator.inputs, (), 0, False)] * count]
+    start = len(operators)
+    operators += problem.operators[problem.backward_start :]
+    return replace(problem, operators=tuple(operators), backward_start=start, rerun_start=start)

@@ -1,5 +1,7 @@
 """Every solver against an exhaustive search, on small random graphs."""
 
+from dataclasses import replace
+
 import pytest
 
 from checkmate_py import BudgetError
@@ -11,16 +13,15 @@ from checkmate_py.solvers.milp.integer import solve_integer, solve_program
 from checkmate_py.solvers.milp.program import Program
 from checkmate_py.solvers.search import Search
 from tests.solvers.exhaustive import frontier, price
-from tests.solvers.graphs import random_problem
+from tests.solvers.graphs import live_problem, random_problem
 
 EXTREME = {"size_unit": 2**47, "cost_spread": 10**12}
 BACKENDS = pytest.mark.parametrize("backend", [CPSAT, CBC], ids=lambda backend: backend.name)
 
 
-def cases(seeds, **options):
+def cases(problems):
     """Each budget at which the optimum changes, and the one just under it. None is impossible."""
-    for seed in seeds:
-        problem = random_problem(seed, 7 + seed % 2, **options)
+    for problem in problems:
         points = frontier(problem)
         optima = [None] + [cost for _, cost in points]
         plain_peak = simulate(problem, problem.plain_schedule).peak
@@ -30,17 +31,26 @@ def cases(seeds, **options):
                     yield problem, budget, optimum
 
 
+def with_late_reruns(seed):
+    if seed % 2:
+        return live_problem(seed)
+    return replace(random_problem(seed, 8), rerun_start=2 + seed // 2 % 7)
+
+
 @pytest.fixture(scope="module")
 def ordinary():
-    found = list(cases(range(30)))
+    found = list(cases(random_problem(seed, 7 + seed % 2) for seed in range(30)))
     assert sum(optimum is not None for _, _, optimum in found) > 30
     assert any(optimum is None and budget >= least_peak(p) for p, budget, optimum in found)
-    return found
+    late = list(cases(map(with_late_reruns, range(24))))
+    assert sum(optimum is not None for _, _, optimum in late) > 20
+    return found + late
 
 
 @pytest.fixture(scope="module")
 def extreme():
-    return list(cases([35, 38, 45, 56, 73, 80, 104, 133, 151, 192], **EXTREME))
+    seeds = [35, 38, 45, 56, 73, 80, 104, 133, 151, 192]
+    return list(cases(random_problem(seed, 7 + seed % 2, **EXTREME) for seed in seeds))
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
@@ -94,10 +104,10 @@ def test_any_cuts_give_a_bound(ordinary):
 
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_min_is_the_cheapest_plan_at_the_lowest_peak(solver):
-    for seed in range(15):
-        problem = random_problem(seed)
+    for problem in [*map(random_problem, range(15)), *map(with_late_reruns, range(8))]:
         result = solve(problem, "min", solver)
         points = frontier(problem)
+        assert least_peak(problem) <= min(result.peak, points[0][0])
         assert all(result.lower_bound <= cost for peak, cost in points if peak <= result.peak)
         if solver in ("cpsat", "cbc"):
             assert (result.peak, result.cost) <= points[0]

@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import pytest
 
 from checkmate_py.errors import InputError
 from checkmate_py.solvers import Operator, Problem, simulate
+from checkmate_py.solvers.bounds import least_peak
 from checkmate_py.solvers.reruns import complete
 from tests.solvers.exhaustive import price
 from tests.solvers.graphs import training_problem
@@ -50,6 +53,21 @@ def test_an_invalid_schedule_is_refused(schedule, message):
 def test_an_invalid_problem_is_refused(operator, sizes, message):
     with pytest.raises(InputError, match=message):
         Problem((operator,), sizes)
+
+
+def test_nothing_is_rerun_before_rerun_start():
+    assert simulate(replace(PROBLEM, rerun_start=2), (0, 1, 0, 2)).cost == 8
+    with pytest.raises(InputError, match="before rerun_start"):
+        simulate(replace(PROBLEM, rerun_start=3), (0, 1, 0, 2))
+    for options in ({"rerun_start": 4}, {"rerun_start": -1}, {"rerun_start": 1, "reorder": True}):
+        with pytest.raises(InputError, match="rerun_start"):
+            replace(PROBLEM, **options)
+
+
+def test_the_least_peak_counts_what_is_read_before_rerun_start():
+    first, second = Operator("first", 1, (), (0,)), Operator("second", 1, (), (1,))
+    problem = Problem((first, second, Operator("marker", 0, (0,), (), 0, False)), (10, 7))
+    assert [least_peak(replace(problem, rerun_start=start)) for start in (2, 3)] == [10, 17]
 
 
 def test_completing_reruns_each_dropped_operator_once():
