@@ -80,9 +80,11 @@ def greedy_segmentations(candidates: Sequence[int], sizes: Sequence[int]) -> lis
 def segmentations(problem: Problem, greedy: bool) -> Iterator[Segmentation]:
     """One method's segmentations of forward: by articulation points, then linearized."""
     forward = problem.operators[: forward_length(problem)]
-    edges = ((problem.producers[b], i) for i, step in enumerate(forward) for b in step.inputs)
+    steps = [i for i in range(len(forward)) if not _is_marker(problem, i)]
+    edges = ((problem.producers[b], i) for i in steps for b in forward[i].inputs)
     sizes = [sum(problem.sizes[buffer] for buffer in step.outputs) for step in forward]
-    for candidates in (articulation_points(len(forward), edges), linearized(len(forward))):
+    chain = [steps[place] for place in linearized(len(steps))]
+    for candidates in (articulation_points(len(forward), edges), chain):
         if greedy:
             yield from greedy_segmentations(candidates, sizes)
         else:
@@ -93,10 +95,16 @@ def kept_buffers(problem: Problem, ends: Segmentation) -> set[int]:
     """What one segment hands to a later one, and all of the last, which backward needs at once."""
     kept: set[int] = set()
     for start, stop in pairwise((0, *(end + 1 for end in ends), forward_length(problem))):
-        for operator in problem.operators[start:stop]:
-            kept.update(b for b in operator.inputs if problem.producers[b] < start)
+        for index in range(start, stop):
+            inputs = () if _is_marker(problem, index) else problem.operators[index].inputs
+            kept.update(b for b in inputs if problem.producers[b] < start)
     kept.update(b for operator in problem.operators[start:stop] for b in operator.outputs)
     return kept
+
+
+def _is_marker(problem: Problem, index: int) -> bool:
+    """Whether an operator only holds its inputs, at a time when nothing could be rerun anyway."""
+    return index < problem.rerun_start and not problem.operators[index].outputs
 
 
 def solve_chen(search: Search, greedy: bool) -> None:

@@ -10,7 +10,7 @@ import pytest
 from checkmate_py import BudgetError
 from checkmate_py.errors import InputError
 from checkmate_py.solvers import SOLVERS, Problem, simulate, solve
-from tests.solvers.graphs import training_problem
+from tests.solvers.graphs import training_problem, with_markers
 
 PROBLEM = training_problem(8)
 PEAK = simulate(PROBLEM, PROBLEM.plain_schedule).peak
@@ -112,3 +112,16 @@ def test_reordering_saves_reruns_and_proves_nothing(solver):
 def test_bad_arguments_name_their_cause(options, message):
     with pytest.raises(InputError, match=message):
         solve(**{"problem": PROBLEM, "budget": "50%"} | options)
+
+
+@pytest.mark.parametrize("solver", ["anneal", "chen_sqrt", "chen_greedy"])
+def test_markers_in_forward_cost_a_plan_little(solver):
+    problem = training_problem(12)
+    plain, marked = (solve(each, "50%", solver) for each in (problem, with_markers(problem)))
+    assert marked.cost <= 1.01 * plain.cost
+
+
+def test_a_hint_may_not_rerun_before_rerun_start():
+    problem = with_markers(training_problem(2))
+    with pytest.raises(InputError, match="before rerun_start"):
+        solve(problem, "90%", "anneal", hint=(0, *problem.plain_schedule))
