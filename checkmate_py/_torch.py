@@ -82,6 +82,15 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def backward_reaches(tensor: torch.Tensor) -> bool:
+    """Whether the backward that is now running has a use for the gradient of `tensor`."""
+    node = torch.autograd.graph.get_gradient_edge(tensor).node
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # it will not answer for a leaf that `autograd.grad` asks for
+        return True
+
+
 def schema(op: Any) -> torch.FunctionSchema:
     return op._schema
 
@@ -225,6 +234,14 @@ def attention_switches() -> tuple[Any, ...]:
         core._get_math_sdp_allow_fp16_bf16_reduction(),
         core._get_sdp_priority_order(),
     )
+
+
+def set_attention_switches(values: tuple[Any, ...]) -> None:
+    names = "use_flash", "use_mem_efficient", "use_math", "use_cudnn"
+    writers = [getattr(torch._C, f"_set_sdp_{name}") for name in names]
+    writers += [torch._C._set_math_sdp_allow_fp16_bf16_reduction, torch._C._set_sdp_priority_order]
+    for write, value in zip(writers, values, strict=True):
+        write(value)
 
 
 def choose_attention(query: torch.Tensor) -> None:

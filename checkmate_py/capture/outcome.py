@@ -21,6 +21,7 @@ class Outcome:
 
     `tensors` are the step's outputs, those that require grad first. `expected` lists the ones
     that should get a gradient: the result's `loss` if it has one, else all of the result.
+    `places` has the container and the key of each attribute.
 
     An object that forward made is made anew for each call. One that is `existing` is handed on
     itself, and is listed in `kept`. Forward ran on copies of its `arguments`, and each of those
@@ -41,7 +42,7 @@ class Outcome:
         def is_whole(value: Any) -> bool:
             return id(value) in places or value in existing
 
-        self._places = [(effect.container, effect.key) for effect in effects]
+        self.places = [(effect.container, effect.key) for effect in effects]
         self._edited = list(edited)
         values = [effect.value for effect in effects]
         found, self._spec = flatten((result, values, list(edited.values())), is_whole)
@@ -76,6 +77,23 @@ class Outcome:
             or tuple(range(self.differentiable))
         )
 
+    def outputs_in(
+        self, result: Any, sources: Sequence[Tensor], arguments: list[Any]
+    ) -> dict[int, Tensor] | None:
+        """The step's outputs, by index, among what a real forward has just left behind.
+
+        It is None if that forward left another number of tensors.
+        """
+        whole = set(map(id, self.kept + arguments))
+        values = [container.get(key, MISSING) for container, key in self.places]
+        left = result, values, [sources[source] for source in self._edited]
+        found = list(filter(torch.is_tensor, flatten(left, lambda each: id(each) in whole)[0]))
+        roles = [(kind, which) for kind, which in self._leaves if kind in ("output", "source")]
+        if len(found) != len(roles):
+            return None
+        pairs = zip(roles, found, strict=True)
+        return {which: tensor for (kind, which), tensor in pairs if kind == "output"}
+
     def deliver(
         self, outputs: Sequence[Tensor], sources: Sequence[Tensor], sizes: Sizes, call: Any = None
     ) -> Any:
@@ -88,7 +106,7 @@ class Outcome:
             for kind, which in self._leaves
         ]  # fmt: skip
         result, values, edited = unflatten(self._spec, found)
-        for (container, key), value in zip(self._places, values, strict=True):
+        for (container, key), value in zip(self.places, values, strict=True):
             if value is MISSING:
                 container.pop(key, None)
             else:

@@ -20,6 +20,9 @@ from ..passes import pipeline
 from ..solvers import Schedule, simulate
 
 _EXECUTABLES = 10
+# Copies are small up to this size plus this share of the weights' gradients. That takes in the
+# vectors of spectral norm.
+_SMALL_BYTES, _SMALL_SHARE = 2**14, 1 / 64
 
 
 class Prepared:
@@ -30,9 +33,11 @@ class Prepared:
         step: The step after the passes. Schedules list its calls.
         abstract: Whether the module has no real tensors, so that no kernel can be measured.
         weights: The module's real tensors, which measuring may read.
-        replayed: The sources that forward changes and that a second forward would need as they
-            were. One runs if backward brings gradients for other outputs than planned, so each
-            step holds a copy of them.
+        superseded: The sources that forward changes and that a second forward would need as they
+            were. One runs if backward brings gradients for other outputs than planned, or is
+            called with `create_graph=True`.
+        replayed: Those of which each step holds a copy. That is all of them if there are several
+            outputs or the copies are small, and otherwise none.
     """
 
     def __init__(
@@ -41,17 +46,9 @@ class Prepared:
         self.eager = pipeline.run(replace(captured, volatile=volatile), pipeline.AS_EAGER)
         self.step = pipeline.run(self.eager, pipeline.PASSES)
         self.volatile, self.abstract, self.weights = volatile, abstract, weights
-        calls = self.eager.forward
-        statistics = written_sources(call for call in calls if operators.statistics_of(call))
-        read = {
-            ref.buffer.source
-            for call in calls
-            for ref in call.refs
-            if call.outputs and ref not in operators.statistics_of(call)
-        }
-        counters = {s for s in volatile if not self.eager.sources[s].layout.shape} - read
-        several = captured.differentiable > 1
-        self.replayed = tuple(sorted(volatile - (statistics - read) - counters)) if several else ()
+        self.superseded = tuple(sorted(volatile & _read_sources(self.eager))) if volatile else ()
+        is_copied = captured.differentiable > 1 or _are_small(captured, self.superseded)
+        self.replayed = self.superseded if is_copied else ()
         reserve = [captured.sources[source].layout for source in self.replayed]
         self.table = Table(self.step, abstract, reserve, weights)
         if self.table.cards and not abstract:
@@ -107,3 +104,22 @@ class Prepared:
         )
         rows = [(each.shape, each.dtype, each.device.type) for each in layouts]
         return hashlib.sha256(repr((self.structure, rows)).encode()).hexdigest()
+
+
+def _read_sources(step: Step) -> set[int | None]:
+    """The sources whose contents serve for more than their own update, unlike a counter's."""
+    statistics = written_sources(call for call in step.forward if operators.statistics_of(call))
+    read = {ref.buffer.source for call in step.backward for ref in call.refs} - statistics
+    read.update(ref.buffer.source for ref in step.outputs)
+    for call in step.forward:
+        made = {buffer.source for buffer in call.made}
+        refs = (ref for ref in call.refs if ref not in operators.statistics_of(call))
+        read.update(ref.buffer.source for ref in refs if made != {ref.buffer.source})
+    return read
+
+
+def _are_small(step: Step, sources: tuple[int, ...]) -> bool:
+    """A size that varies with the input's shape does not count as small."""
+    copies = sum(step.sources[source].layout.nbytes for source in sources)
+    gradients = sum(step.sources[source].layout.nbytes for source in step.trained)
+    return isinstance(copies, int) and bool(copies <= _SMALL_BYTES + _SMALL_SHARE * gradients)

@@ -2,11 +2,13 @@
 
 With a single node every gradient would arrive at the end, too late for DistributedDataParallel to
 overlap its transfers and too many at once for gradient accumulation. Each piece instead hands
-over the gradients that are ready. An empty token links it to the next.
+over the gradients that are ready. An empty token links it to the next, and the token's gradient
+carries the backward that is under way.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,19 +20,37 @@ from ..capture.trace import Capture
 from ..ir import kernels, leaves, map_leaves, switches
 from ..planning.solution import Solution
 from ..tracing.refusal import refusal
+from .replay import Replay
 
 Pattern = tuple[int, ...]
 """The outputs that get a gradient."""
+
+
+_PASS, _KEPT = "_checkmate_pass", "_checkmate_kept"  # attributes of a token's gradient
+
+
+@dataclass
+class _Pass:
+    """One backward through the chain. Each step of `running` adds one piece to `handed`."""
+
+    running: Iterator[None] | None
+    handed: list[Sequence[Tensor | None]]
+    done: int = 0
 
 
 class Execution:
     """One forward, and the backward passes that follow it.
 
     `solution_for` gives the solution for gradients of other outputs than `solution` expects.
+    `replay` serves `create_graph=True`, which is refused without one.
     """
 
     def __init__(
-        self, solution: Solution, sources: list[Tensor], solution_for: Callable[[Pattern], Solution]
+        self,
+        solution: Solution,
+        sources: list[Tensor],
+        solution_for: Callable[[Pattern], Solution],
+        replay: Replay | None = None,
     ) -> None:
         prepared, executable = solution.prepared, solution.executable
         self._solution, self._solution_for = solution, solution_for
@@ -38,8 +58,7 @@ class Execution:
         self._step, self._sources, self._sizes = prepared.step, sources, solution.sizes.values
         self.device = prepared.table.device
         self._pieces: list[tuple[int, ...]] = list(executable.pieces)
-        self._running: Iterator[None] | None = None
-        self._handed: list[Sequence[Tensor | None]] = []
+        self._replay, self._can_replay = replay, replay is not None
         self._strides: list[Any] | None = None
         self._spent = False
         self.after_backward: Callable[[], None] | None = None
@@ -59,14 +78,19 @@ class Execution:
         token, source = None, self._sources.__getitem__
         for index in reversed(range(len(pieces))):
             token = _apply_piece(self, index, token, *map(source, pieces[index]))
-        return _apply_outputs(self, token)
+        # In autograd's sight, since writing an edited input back gives it another history.
+        self._before = {index: source(index).clone() for index in self._prepared.replayed}
+        if self._replay is None:
+            return _apply_outputs(self, token)
+        self._replay.before_forward(capture, self._prepared, self._sources)
+        outputs = _apply_outputs(self, token)
+        self._replay.after_forward()
+        return outputs
 
     def forward(self, ctx: Any) -> tuple[Tensor, ...]:
         step, sources, executable = self._step, self._sources, self._executable
         self._watched: Sequence[int] = executable.rereads
         with _torch.below_autograd(), _torch.autocast_off():
-            if step.differentiable > 1:
-                self._before = {index: sources[index].clone() for index in self._prepared.replayed}
             outputs, saved, self._states, self._record = executable.forward(
                 sources, self._sizes, None
             )
@@ -82,11 +106,12 @@ class Execution:
         ctx.mark_non_differentiable(*outputs[step.differentiable :])
         return tuple(outputs)
 
-    def begin_backward(self, ctx: Any, gradients: Sequence[Tensor | None]) -> None:
-        if torch.is_grad_enabled():
+    def begin_backward(self, ctx: Any, gradients: Sequence[Tensor | None]) -> Tensor:
+        """Set a backward going, and return the token's gradient for the first piece."""
+        if torch.is_grad_enabled() and not self._can_replay:
             raise refusal(
                 "double backward (create_graph=True) cannot pass through a plan",
-                "Call the original module for that term, or compute it inside forward.",
+                'Use mode="live", or call the original module for that term.',
             )
         tangents = {index: each for index, each in enumerate(gradients) if each is not None}
         if self._backward_state.dicts and (change := self._backward_state.change()):
@@ -107,25 +132,35 @@ class Execution:
         as_in_forward: Any = contextlib.nullcontext
         if switches.read() != self._switches:
             as_in_forward = partial(switches.set_to, self._switches)
-        if another_head or tangents.keys() != self._step.tangents.keys():
+        handed: list[Sequence[Tensor | None]] = []
+        if torch.is_grad_enabled():
+            assert self._replay is not None
+            running = self._hand_over(self._replay.gradients(tangents, self._before), handed)
+        elif another_head or tangents.keys() != self._step.tangents.keys():
             if recorded and _torch.versions(recorded) != self._record_versions:
                 raise _edited_error("an output")
             record = self._record if is_last else map_leaves(_copied, self._record)
             other = self._solution_for(tuple(tangents)) if tangents else None
-            self._running = self._backward_otherwise(other, tangents, record, as_in_forward)
+            running = self._backward_otherwise(other, tangents, record, handed, as_in_forward)
         else:
             self._check_versions(self._executable.rereads)
-            self._running = self._executable.backward(
+            running = self._executable.backward(
                 self._sources,
                 self._sizes,
                 self._fit_for_backward(saved, [] if is_last else recorded),
                 self._states,
                 _affordable(self._solution, tangents),
-                self._handed,
+                handed,
                 as_in_forward,
             )
         if is_last:
             self._record = []
+        return self._token(_Pass(running, handed))
+
+    def _token(self, carried: _Pass) -> Tensor:
+        token = torch.empty(0, dtype=torch.float32, device=self.device)
+        setattr(token, _PASS, carried)
+        return token
 
     def _recorded_tensors(self) -> list[Tensor]:
         return list(filter(torch.is_tensor, leaves(self._record))) if self._step.held else []
@@ -156,6 +191,7 @@ class Execution:
         solution: Solution | None,
         tangents: dict[int, Tensor],
         record: list[Any],
+        handed: list[Sequence[Tensor | None]],
         as_in_forward: Callable[[], Any],
     ) -> Iterator[None]:
         """What forward saved does not serve these outputs, so run it again, with no effects."""
@@ -169,7 +205,7 @@ class Execution:
             ]
             with switches.set_to(self._switches):
                 saved, states = executable.forward(sources, self._sizes, iter(record))[1:3]
-            given, handed = _affordable(solution, tangents), []  # type: ignore[var-annotated]
+            given = _affordable(solution, tangents)
             tangents.clear()
             record.clear()
             running = executable.backward(
@@ -177,24 +213,49 @@ class Execution:
             )
             for piece, _ in zip(executable.pieces, running, strict=True):
                 found.update(zip(piece, handed.pop(), strict=True))
+        yield from self._hand_over(found, handed)
+
+    def _hand_over(
+        self, found: dict[int, Tensor], handed: list[Sequence[Tensor | None]]
+    ) -> Iterator[None]:
         for piece in self._pieces:
-            self._handed.append([found.pop(source, None) for source in piece])
+            handed.append([found.pop(source, None) for source in piece])
             yield
 
-    def next_piece(self, index: int) -> list[Tensor | None]:
-        assert self._running is not None
+    def next_piece(self, index: int, token: Tensor | None) -> list[Tensor | None]:
+        """The gradient of the next piece's token, and then those of this piece's sources.
+
+        A zero-bubble pipeline runs a piece once for the input's gradient, keeps the gradient that
+        came to it, and runs it again from that for the weights'. So while the graph is retained,
+        `token` keeps the answer, which lives only as long as someone holds the token.
+        """
+        carried: _Pass | None = getattr(token, _PASS, None)
+        kept = vars(token).pop(_KEPT, None) if carried else None
+        if carried and kept and not self._spent:
+            if carried.running and carried.done == index + 1:  # the later pieces have yet to run
+                self._check_versions(self._executable.rereads)
+            return kept
+        if carried is None or carried.running is None or carried.done != index:
+            raise refusal("a part of a plan's backward is run out of its turn", 'Use mode="live".')
         with _torch.below_autograd(), _torch.autocast_off():
-            next(self._running)
-        gradients = list(self._handed.pop())
-        if index == len(self._pieces) - 1:
+            next(carried.running)
+        carried.done += 1
+        is_retained, following = _torch.keeps_graph(), None
+        if carried.done < len(self._pieces):
+            following = self._token(carried) if is_retained else token
+        else:
+            carried.running = None
             self._end_backward()
-        return gradients + [None] * (len(self._pieces[index]) - len(gradients))
+        answer = [following, *carried.handed.pop()]
+        answer += [None] * (1 + len(self._pieces[index]) - len(answer))
+        if is_retained:
+            setattr(token, _KEPT, answer)
+        return answer
 
     def _end_backward(self) -> None:
         """`autograd.grad` may stop before the last piece, and a retained loss holds the chain."""
-        self._running = None
         if self._spent and not self._awaited:
-            self._sources, self._before = [], {}
+            self._sources, self._before, self._replay = [], {}, None
 
 
 def _affordable(solution: Solution, tangents: dict[int, Tensor]) -> list[Tensor]:
@@ -231,9 +292,8 @@ class _Outputs(torch.autograd.Function):
         return execution.forward(ctx)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None]:
-        ctx.execution.begin_backward(ctx, gradients)
-        return None, None
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, Tensor]:
+        return None, ctx.execution.begin_backward(ctx, gradients)
 
 
 class _Piece(torch.autograd.Function):
@@ -244,8 +304,8 @@ class _Piece(torch.autograd.Function):
         return torch.empty(0, dtype=torch.float32, device=execution.device)
 
     @staticmethod
-    def backward(ctx: Any, token: None) -> tuple[Tensor | None, ...]:
-        return None, None, None, *ctx.execution.next_piece(ctx.index)
+    def backward(ctx: Any, token: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.execution.next_piece(ctx.index, token)
 
 
 _apply_outputs, _apply_piece = _torch.bare_apply(_Outputs), _torch.bare_apply(_Piece)

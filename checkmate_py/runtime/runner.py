@@ -3,6 +3,7 @@
 import threading
 import warnings
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ from ..tracing.refusal import refusal
 from . import cards, tenancy
 from .chain import Execution, Pattern
 from .plan import Plan
+from .replay import Replay
 
 _MOST_CAPTURES = 8
 _MOST_STEPS = 8  # for one capture: patterns of gradients
@@ -143,7 +145,8 @@ class Runner:
         elif entry not in known:
             solution = self._leaving_room(plan, entry.capture.held_bytes, _FOR_CAPTURE)
         solution_for = partial(self._solution_for, entry, invocation.geometry, prepared.step)
-        execution = Execution(solution, sources, solution_for)
+        replay = Replay(self.module, invocation, nullcontext)
+        execution = Execution(solution, sources, solution_for, replay)
         if room := plan.solution.room:
             tenancy.admit(execution, solution, room, sources)
         outputs = execution.start(entry.capture, invocation.switches)

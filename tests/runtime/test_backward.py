@@ -151,10 +151,8 @@ def test_a_second_backward_raises_as_in_eager():
         loss.backward()
 
 
-def test_double_backward_and_transforms_are_refused():
+def test_transforms_are_refused():
     planned, x = solve(mlp(), "80%"), rows(requires_grad=True)
-    with pytest.raises(UnsupportedError, match="double backward"):
-        torch.autograd.grad(planned(x).sum(), x, create_graph=True)
     with pytest.raises(UnsupportedError, match=r"torch\.func"):
         torch.func.grad(lambda x: planned(x).sum())(x)
 

@@ -1,0 +1,280 @@
+"""Serve `create_graph=True`, which a plan learns of too late, by running forward a second time.
+
+The module's own Python runs as it would have at the first call, and is then differentiated by
+eager autograd. It runs on a stand-in for each source that requires grad or that forward edits. So
+the real tensors are not edited again, and their hooks fire only when the chain hands the gradients
+on. The new graph leads through the stand-ins to the real sources, where a later backward adds it
+to whatever comes through the plan.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+from .. import _torch
+from ..capture.trace import Capture
+from ..errors import UnsupportedError
+from ..guards.guard import Invocation
+from ..guards.probes import PLAIN
+from ..guards.state import MISSING
+from ..ir import Step, leaves, map_leaves, operators, switches, written_sources
+from ..planning.prepared import Prepared
+from ..tracing.refusal import refusal
+from ..tracing.restoring import restored
+from ..tracing.tree import unflatten
+
+# What a custom backward uses to clip, normalize or quantize a gradient.
+_NOT_LINEAR = frozenset({
+    "abs", "amax", "amin", "ceil", "clamp", "clamp_max", "clamp_min", "eq", "floor", "ge", "gt",
+    "hardtanh", "kthvalue", "le", "linalg_vector_norm", "lt", "max", "maximum", "min", "minimum",
+    "ne", "norm", "pow", "relu", "round", "rsqrt", "sgn", "sign", "sort", "sqrt", "std", "tanh",
+    "topk", "trunc", "var",
+})  # fmt: skip
+
+
+def _unfaithful(reason: str) -> UnsupportedError:
+    return refusal(
+        f"double backward (create_graph=True) must run forward again, but {reason}",
+        'Use mode="live".',
+    )
+
+
+class _Conditions:
+    """What a capture's guard holds fixed, so that it need not be noted at every call."""
+
+    def __init__(self, module: nn.Module, step: Step) -> None:
+        self._training = {name: each.training for name, each in module.named_modules()}
+        self._switches, self._attention = switches.read(), _torch.attention_switches()
+        self._dtype = torch.get_default_dtype()
+        self._hooks = list(map(id, _torch.global_module_hooks()))
+        self._autocast = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in ("cpu", "cuda")
+        ]
+        draws = (
+            call for call in step.forward if operators.may_draw(call.op, call.args, call.kwargs)
+        )
+        self.generators = list(dict.fromkeys(map(operators.generator_for, draws)))
+        self.draws_on_card = any(each.device.type == "cuda" for each in self.generators)
+
+    @contextmanager
+    def imposed(self, module: nn.Module) -> Iterator[None]:
+        """Putting the training flags back is left to the caller."""
+        if list(map(id, _torch.global_module_hooks())) != self._hooks:
+            raise _unfaithful("the global module hooks have changed since")
+        for name, each in module.named_modules():
+            each.training = self._training.get(name, each.training)
+        with ExitStack() as stack:
+            stack.enter_context(switches.set_to(self._switches))
+            stack.callback(_torch.set_attention_switches, _torch.attention_switches())
+            _torch.set_attention_switches(self._attention)
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(self._dtype)
+            for kind, dtype, enabled in self._autocast:
+                if enabled or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled))
+            yield
+
+
+_conditions: weakref.WeakKeyDictionary[Capture, _Conditions] = weakref.WeakKeyDictionary()
+
+
+class Replay:
+    """One call of the plain `module`, which can be made again inside `around()`."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        invocation: Invocation,
+        around: Callable[[], AbstractContextManager[Any]],
+    ) -> None:
+        self._module, self._invocation, self._around = module, invocation, around
+
+    def before_forward(self, capture: Capture, prepared: Prepared, sources: list[Tensor]) -> None:
+        """Note what the first forward is about to change, holding no tensor but the sources."""
+        self._capture, self._prepared, self._sources = capture, prepared, sources
+        if (conditions := _conditions.get(capture)) is None:
+            conditions = _conditions[capture] = _Conditions(self._module, prepared.eager)
+        self._conditions, self._versions = conditions, _torch.versions(sources)
+        self._first_states = self._random_states()
+        self._attributes = []
+        held = {id(None), id(MISSING), *map(id, sources)} if capture.outcome.places else ()
+        for container, key in capture.outcome.places:
+            value = container.get(key, MISSING)
+            if all(id(leaf) in held or isinstance(leaf, PLAIN) for leaf in leaves(value)):
+                self._attributes.append((container, key, value))
+
+    def after_forward(self) -> None:
+        self._last_states = self._random_states()
+
+    def _random_states(self) -> list[torch.Generator]:
+        if self._conditions.draws_on_card and torch.cuda.is_current_stream_capturing():
+            return []  # a generator cannot be copied while a CUDA graph is recorded
+        return [each.clone_state() for each in self._conditions.generators]
+
+    def gradients(
+        self, tangents: dict[int, Tensor], before: dict[int, Tensor]
+    ) -> dict[int, Tensor]:
+        """The gradients that this backward wants, by source and with a history.
+
+        `before` has the earlier contents of the sources that are `Prepared.replayed`.
+        """
+        self._check(before)
+        stand_ins = [self._stand_in(index, before) for index in range(len(self._sources))]
+        # Taken now, since forward may edit a stand-in and so give it another edge.
+        edges = {index: get_gradient_edge(stand_ins[index]) for index in self._capture.receivers}
+        wanted = [
+            index
+            for index in edges
+            if index in self._prepared.volatile or _torch.backward_reaches(self._sources[index])
+        ]
+        if not wanted or not tangents:
+            return {}
+        found = torch.autograd.grad(
+            self._forward(stand_ins, tangents, edges.values()),
+            [edges[index] for index in wanted],
+            list(tangents.values()),
+            create_graph=True,
+            allow_unused=True,
+        )
+        return {index: each for index, each in zip(wanted, found, strict=True) if each is not None}
+
+    def _check(self, before: dict[int, Tensor]) -> None:
+        sources, volatile = self._sources, self._prepared.volatile
+        for index, (old, source) in enumerate(zip(self._versions, sources, strict=True)):
+            what = f"a weight, buffer or input of shape {list(source.shape)}"
+            if index in self._prepared.superseded and index not in before:
+                raise _unfaithful(f"forward edits {what}, which is too large to copy at every step")
+            is_detached = not source.requires_grad and index in self._capture.receivers
+            if is_detached or (index not in volatile and _torch.version(source) != old):
+                raise _unfaithful(f"{what} has been edited, frozen or detached since")
+        if len({_torch.storage_id(sources[index]) for index in volatile}) < len(volatile):
+            raise _unfaithful("forward edits a tensor that shares its memory with another")
+        if len(self._first_states) < len(self._conditions.generators):
+            raise _unfaithful("a CUDA graph cannot draw its random numbers twice")
+        if written_sources(self._prepared.eager.backward):
+            raise _unfaithful("a custom backward edits a buffer")
+        if name := _not_linear(self._prepared.eager):
+            raise _unfaithful(f"a custom backward uses {name}, and so cannot be run in two parts")
+
+    def _stand_in(self, index: int, before: dict[int, Tensor]) -> Tensor:
+        source = self._sources[index]
+        if index in self._prepared.volatile:
+            stand_in = before.get(index, source).clone()
+        elif source.requires_grad:
+            stand_in = source.view_as(source)
+        else:
+            return source
+        vars(stand_in).update(vars(source))
+        if isinstance(source, nn.Parameter):
+            _torch.pose_as_parameter(stand_in)
+        return stand_in
+
+    def _forward(
+        self, stand_ins: list[Tensor], indices: Iterable[int], edges: Iterable[GradientEdge]
+    ) -> list[Tensor]:
+        """Run forward with no effects, and return the step's outputs at `indices`."""
+        module, invocation, outcome = self._module, self._invocation, self._capture.outcome
+        with self._rewound():
+            current = self._capture.guard.sources(invocation)
+            if isinstance(current, str):
+                raise _unfaithful(f"{current} has changed since")
+            # By place, since the module may hold other tensors by now, as after `functional_call`.
+            table = dict(zip(map(id, current), stand_ins, strict=True))
+            tensors = [table.get(id(each), each) for each in invocation.tensors]
+            arguments: list[Any] = []
+            args, kwargs = unflatten(invocation.spec, tensors, arguments)
+            if Invocation.of(args, kwargs).geometry != invocation.geometry:
+                raise _unfaithful("forward edits an input whose layout a copy does not keep")
+            with self._around(), _Substitution(module, table):
+                result = module.forward(*args, **kwargs)
+            if not all(map(_same_state, self._conditions.generators, self._last_states)):
+                raise _unfaithful("another thread has drawn from its random generator meanwhile")
+            if (found := outcome.outputs_in(result, stand_ins, arguments)) is None:
+                raise _unfaithful("it then returns something else")
+        outputs = [found[index] for index in indices]
+        if _leads_to(outputs, [*current, *self._sources], edges):
+            raise _unfaithful("a custom Function gets a weight that is no module's attribute")
+        return outputs
+
+    @contextmanager
+    def _rewound(self) -> Iterator[None]:
+        """Everything as the first forward found it, and afterwards as it is now."""
+        generators = self._conditions.generators
+        with ExitStack() as stack:
+            stack.enter_context(restored(self._module, generators))
+            for container, key in self._capture.outcome.places:
+                stack.callback(_put, container, key, container.get(key, MISSING))
+            for container, key, value in self._attributes:
+                _put(container, key, value)
+            stack.enter_context(self._conditions.imposed(self._module))
+            for generator, state in zip(generators, self._first_states, strict=True):
+                generator.set_state(state.get_state())
+            yield
+
+
+class _Substitution(TorchFunctionMode):
+    """Swaps tensors for their stand-ins, by id, as they enter torch's functions.
+
+    `autograd.Function.apply` is not one of those, so the module is also given the stand-ins to
+    hold. Putting its own tensors back is left to the caller.
+    """
+
+    def __init__(self, module: nn.Module, table: dict[int, Tensor]) -> None:
+        super().__init__()
+        self._table = table
+        for attributes in map(vars, module.modules()):
+            for holder in (attributes, *(attributes[name] for name in _torch.MODULE_REGISTRIES)):
+                holder.update({name: table[id(v)] for name, v in holder.items() if id(v) in table})
+
+    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        table, kwargs = self._table, kwargs or {}
+        if any(table.get(id(leaf), leaf) is not leaf for leaf in leaves((args, kwargs))):
+            args, kwargs = map_leaves(lambda leaf: table.get(id(leaf), leaf), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _put(container: dict[Any, Any], key: Any, value: Any) -> None:
+    if value is MISSING:
+        container.pop(key, None)
+    else:
+        container[key] = value
+
+
+def _same_state(first: torch.Generator, second: torch.Generator) -> bool:
+    return torch.equal(first.get_state(), second.get_state())
+
+
+def _leads_to(outputs: list[Tensor], reals: list[Tensor], stops: Iterable[GradientEdge]) -> bool:
+    """Whether the history of `outputs` comes to one of `reals` other than through `stops`."""
+    ends = {get_gradient_edge(each).node for each in reals if each.requires_grad}
+    seen: set[Any] = {None, *(edge.node for edge in stops)}
+    pending: list[Any] = [each.grad_fn for each in outputs]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            if node in ends:
+                return True
+            seen.add(node)
+            pending += [each for each, _ in node.next_functions]
+    return False
+
+
+def _not_linear(step: Step) -> str | None:
+    """The name of an operator that is known to keep backward from being linear in its gradients.
+
+    A later backward goes partly through the plan and partly through the second forward, and only a
+    linear one adds up to eager's.
+    """
+    gradients = set(step.tangents.values())
+    for call in step.backward:
+        if any(ref.buffer in gradients for ref in call.refs):
+            if call.label in _NOT_LINEAR or operators.generator_of(call):
+                return call.label
+            gradients.update(call.made)
+    return None
