@@ -79,13 +79,19 @@ class Execution:
         for index in reversed(range(len(pieces))):
             token = _apply_piece(self, index, token, *map(source, pieces[index]))
         # In autograd's sight, since writing an edited input back gives it another history.
-        self._before = {index: source(index).clone() for index in self._prepared.replayed}
+        self._before = {index: source(index).clone() for index in self._copied_sources()}
         if self._replay is None:
             return _apply_outputs(self, token)
         self._replay.before_forward(capture, self._prepared, self._sources)
         outputs = _apply_outputs(self, token)
         self._replay.after_forward()
         return outputs
+
+    def _copied_sources(self) -> tuple[int, ...]:
+        """The boundary's workspace is the room for the copies. An old stored plan may have none."""
+        has_room = self._solution.prices.workspace_bytes[len(self._step.forward)] > 0
+        is_wanted = self._step.differentiable > 1 or (self._can_replay and has_room)
+        return self._prepared.replayed if is_wanted else ()
 
     def forward(self, ctx: Any) -> tuple[Tensor, ...]:
         step, sources, executable = self._step, self._sources, self._executable
@@ -195,7 +201,7 @@ class Execution:
         as_in_forward: Callable[[], Any],
     ) -> Iterator[None]:
         """What forward saved does not serve these outputs, so run it again, with no effects."""
-        found: dict[int, Tensor] = {}
+        found: dict[int, Any] = {}
         if solution is not None:
             executable, volatile = solution.executable, self._prepared.volatile
             self._check_versions([index for index in self._watched if index not in volatile])

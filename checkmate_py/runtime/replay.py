@@ -46,12 +46,12 @@ def _unfaithful(reason: str) -> UnsupportedError:
 
 
 class _Conditions:
-    """What a capture's guard holds fixed, so that it need not be noted at every call."""
+    """What is the same for every call that a capture serves, and so is noted only once."""
 
     def __init__(self, module: nn.Module, step: Step) -> None:
         self._training = {name: each.training for name, each in module.named_modules()}
         self._switches, self._attention = switches.read(), _torch.attention_switches()
-        self._dtype = torch.get_default_dtype()
+        self._dtype, self._device = torch.get_default_dtype(), torch.get_default_device()
         self._hooks = list(map(id, _torch.global_module_hooks()))
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
@@ -76,6 +76,7 @@ class _Conditions:
             _torch.set_attention_switches(self._attention)
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self._dtype)
+            stack.enter_context(self._device)  # backward runs without the default device
             for kind, dtype, enabled in self._autocast:
                 if enabled or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, enabled))
@@ -150,7 +151,7 @@ class Replay:
         for index, (old, source) in enumerate(zip(self._versions, sources, strict=True)):
             what = f"a weight, buffer or input of shape {list(source.shape)}"
             if index in self._prepared.superseded and index not in before:
-                raise _unfaithful(f"forward edits {what}, which is too large to copy at every step")
+                raise _unfaithful(f"forward edits {what}, of which this plan keeps no copy")
             is_detached = not source.requires_grad and index in self._capture.receivers
             if is_detached or (index not in volatile and _torch.version(source) != old):
                 raise _unfaithful(f"{what} has been edited, frozen or detached since")

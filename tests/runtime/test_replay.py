@@ -198,7 +198,7 @@ def test_a_large_input_that_forward_edits_is_not_copied():
     planned = solve(edits_its_input(), "1GiB")
     output = planned(rows())
     assert planned.plan.solution.prepared.replayed == ()
-    with pytest.raises(UnsupportedError, match=r'too large to copy.*mode="live"'):
+    with pytest.raises(UnsupportedError, match=r'keeps no copy.*mode="live"'):
         slope_of(output, list(planned.parameters()))
 
 
@@ -257,10 +257,9 @@ def test_the_second_forward_runs_inside_around(monkeypatch):
     assert entered == [True]
 
 
-def test_another_draw_during_the_second_forward_is_refused(monkeypatch, default_device):
+def test_another_draw_during_the_second_forward_is_refused(monkeypatch):
     def around():
-        if torch.rand(1).is_cuda:
-            pytest.skip("the stub's generator need not move")
+        torch.rand(1)
         return contextlib.nullcontext()
 
     monkeypatch.setattr(runner, "Replay", lambda module, call, _: Replay(module, call, around))
