@@ -10,6 +10,7 @@ from .errors import BudgetError, CheckmateError, InputError, UnsupportedError
 if TYPE_CHECKING:
     from .api import solve
     from .api.batch import MaxBatch, max_batch_size
+    from .api.limiting import within
     from .api.marking import mark_regions
     from .api.profiling import Profile, profile
     from .api.tradeoff import Frontier, frontier
@@ -37,6 +38,7 @@ _HOMES = {
     "profile": "api.profiling",
     "solve": "api",
     "verify": "api.verification",
+    "within": "api.limiting",
 }
 
 __all__ = [
@@ -59,6 +61,7 @@ __all__ = [
     "profile",
     "solve",
     "verify",
+    "within",
 ]
 
 sys.meta_path.insert(0, _moved.OldNames())

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_unflatten
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
@@ -40,6 +40,7 @@ __all__ = [
     "UnsupportedFakeTensorException",
     "UnsupportedOperatorException",
     "enable_python_dispatcher",
+    "tree_leaves",
 ]
 
 _VERSION = operator.attrgetter("_version")
@@ -49,6 +50,7 @@ SIGNS_OF_FAKES = ("faketensor", "fake tensor", "meta tensor", "data pointer", "d
 MODULE_CALL = "_call_impl"
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+FORWARD_PRE_HOOKS = "_forward_pre_hooks"
 COMPILED_CALL = "_compiled_call_impl"
 OPERATORS = (OpOverload, OpOverloadPacket)  # they cache things in their attributes as they are used
 
@@ -345,9 +347,7 @@ def intercept_functions(intercept: Callable[..., Any]) -> Iterator[None]:
 @contextlib.contextmanager
 def checkpoint_passes_through(applies: Callable[[], bool]) -> Iterator[None]:
     """Make the non-reentrant `torch.utils.checkpoint` a plain call wherever `applies()`."""
-    name = "_checkpoint_without_reentrant_generator"
-    if hasattr(torch.utils.checkpoint, f"{name}_impl"):
-        name += "_impl"
+    name = checkpoint_generator_name()
     original = getattr(torch.utils.checkpoint, name)
 
     def around_forward(*args: Any, **kwargs: Any) -> Any:
@@ -363,7 +363,7 @@ def cpu_allocations(function: Callable[[], Any]) -> tuple[Any, list[int]]:
     The legacy profiler is silent and belongs to one thread, so that, unlike `torch.profiler`, it
     can work beside a profiler that the user is running.
     """
-    if torch.autograd._profiler_enabled():
+    if is_profiling():
         with ThreadPoolExecutor(max_workers=1) as elsewhere:
             return elsewhere.submit(cpu_allocations, function).result()
     memory_only: Any = (ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
@@ -389,3 +389,133 @@ def versions_preserved(tensors: list[torch.Tensor]) -> contextlib.AbstractContex
     """Hide from autograd any edits of `tensors`, which the caller must undo."""
     counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
     return torch.autograd._unsafe_preserve_version_counter(counted)
+
+
+modes_off = torch._C._DisableTorchDispatch
+is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+lazy_clone = torch._lazy_clone
+running_node = torch._C._current_autograd_node
+dispatch_keys = torch._C._dispatch_keys
+ENGINE_CALL = "_engine_run_backward"
+CROSS_ENTROPY = torch._C._nn, "cross_entropy_loss"
+
+
+def checkpoint_generator_name() -> str:
+    """The generator that stands round forward in the non-reentrant `torch.utils.checkpoint`."""
+    name = "_checkpoint_without_reentrant_generator"
+    return f"{name}_impl" if hasattr(torch.utils.checkpoint, f"{name}_impl") else name
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def is_builtin_node(node: Any) -> bool:
+    """Whether its backward is one of torch's own formulas, and so calls only operators."""
+    return getattr(torch._C._functions, type(node).__name__, None) is type(node)  # type: ignore[attr-defined]
+
+
+def is_viewed(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor refers to `storage`."""
+    return torch._C._storage_Use_Count(storage._cdata) > 1  # type: ignore[attr-defined]
+
+
+def key_of(storage: torch.UntypedStorage) -> int:
+    """What `storage_id` gives for a tensor on `storage`."""
+    return storage._cdata  # type: ignore[attr-defined]
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    """Whether it is a parameter, or a view of one."""
+    return isinstance(base_of(tensor), torch.nn.Parameter)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether its storage and its geometry say all that there is to know of its values."""
+    return (
+        tensor.layout == torch.strided
+        and tensor.device.type in ("cpu", "cuda")
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and not (tensor._is_zerotensor() or dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
+        and torch._C._has_storage(tensor)
+    )
+
+
+def storages_behind(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    """The memory of a tensor that need not be ordinary. That of a subclass is its own affair."""
+    if dispatch_keys(tensor).has(torch._C.DispatchKey.Python) or tensor.is_meta:
+        return []
+    parts = [tensor] if torch._C._has_storage(tensor) and not tensor._is_zerotensor() else []
+    if tensor.layout == torch.sparse_coo:
+        parts = [tensor._indices(), tensor._values()]
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [each.untyped_storage() for each in parts]
+
+
+def is_composite(op: Any) -> bool:
+    """Whether it is made of other operators. Only where autograd is off does a mode see one."""
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def sharing_versions() -> contextlib.AbstractContextManager[Any]:
+    """Inside a dispatch mode, let `detach` share its tensor's version counter, as outside one."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+
+
+def dispatch_modes() -> list[Any]:
+    """From the outermost in."""
+    count = torch._C._len_torch_dispatch_stack()
+    return list(map(torch._C._get_dispatch_stack_at, range(count)))
+
+
+@contextlib.contextmanager
+def modes_set_to(modes: Sequence[Any]) -> Iterator[None]:
+    def replace(old: Sequence[Any], new: Sequence[Any]) -> None:
+        for mode in reversed(old):
+            torch._C._pop_torch_dispatch_stack(getattr(mode, "_mode_key", None))
+        for mode in new:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+    before = dispatch_modes()
+    replace(before, modes)
+    try:
+        yield
+    finally:
+        replace(modes, before)
+
+
+def saved_tensor_hooks_allowed() -> bool:
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()
+
+
+@contextlib.contextmanager
+def saved_tensor_hooks_lifted() -> Iterator[None]:
+    """Take the innermost pack and unpack hooks away for a while."""
+    hooks = torch._C._autograd
+    pair = hooks._top_saved_tensors_default_hooks(True)
+    hooks._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        hooks._push_saved_tensors_default_hooks(*pair)
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def current_stream() -> int:
+    return torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
+
+
+def requested_bytes(device: torch.device) -> tuple[dict[str, int], dict[str, dict[str, int]]]:
+    """The CUDA allocator's counters of bytes, and those of blocks by pool."""
+    statistics = torch.cuda.memory_stats_as_nested_dict(device)
+    return statistics["requested_bytes"]["all"], statistics["allocation"]

@@ -14,6 +14,8 @@ class InputError(CheckmateError, ValueError):
 class UnsupportedError(CheckmateError):
     """The module does something that a plan could not repeat faithfully."""
 
+    cause: str | None = None  # the message without its advice
+
 
 class BudgetError(CheckmateError):
     """No schedule within the budget was found.

@@ -16,8 +16,10 @@ from ..tracing.refusal import RejectedCallError
 
 M = TypeVar("M", bound=nn.Module)
 
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
 
-def plain_module(module: M) -> M:
+
+def plain_module(module: M, may_be_live: bool = False) -> M:
     """The module to capture: `module` itself, or its original if it is a planned one."""
     if isinstance(module, torch.export.ExportedProgram):
         raise InputError("cannot plan an ExportedProgram itself: pass its .module()")
@@ -26,7 +28,9 @@ def plain_module(module: M) -> M:
     if runner := runner_of(module):
         warn_of_dropped_forward(module)
         return runner.module  # type: ignore[return-value]
-    check_module(module)
+    is_wrapper = isinstance(module, _WRAPPERS)
+    if is_wrapper or isinstance(module, torch.fx.GraphModule) or not may_be_live:
+        check_module(module)
     return module
 
 

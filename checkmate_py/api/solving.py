@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
@@ -29,6 +29,7 @@ def solve(
     budget: int | float | str | Budget,
     solver: str = "cpsat",
     *,
+    mode: Literal["auto", "graph", "live"] = "auto",
     example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     costs: Costs = "profile",
@@ -51,6 +52,9 @@ def solve(
             weights, inputs or optimizer state. A share becomes bytes at the first plan.
             "auto" is what the device has free, less what the rest of training will take.
         solver: "cpsat", "cbc", "lp_rounding", "chen_sqrt", "chen_greedy", "anneal" or "marks".
+        mode: "graph" runs a captured graph in place of forward, and refuses what it cannot capture.
+            "live" runs forward itself at every step. "auto" takes the graph only where that is
+            sure to be right.
         example_inputs: The arguments of one call, as a tuple or a lone tensor. With no examples,
             the plan is made from the graph's own shapes, or else on the first call.
         example_kwargs: The keyword arguments of that call.
@@ -63,15 +67,14 @@ def solve(
 
     Raises:
         BudgetError: No plan within the budget was found.
-        UnsupportedError: The module does something that a plan could not repeat.
+        UnsupportedError: The module does something that a graph could not repeat.
         CheckmateError: An argument is not one that is accepted.
     """
-    module = plain_module(module)
-    wanted = parse_budget(budget)
-    options = Options(solver, costs, time_limit, seed, _folder(cache_dir))
+    planner = make_planner(
+        budget, mode, solver, costs, time_limit, seed, plan, cache_dir, optimizer
+    )
+    module = plain_module(module, may_be_live=mode != "graph")
     warm_up_for(module)
-    planner = Planner(wanted, options, _stored(plan))
-    planner.optimizer = optimizer_needs(optimizer, wanted)
     planned = wrap(module, planner)
     runner = runner_of(planned)
     assert runner is not None
@@ -91,6 +94,31 @@ def solve(
                 raise RejectedCallError(f"{error} Keywords go in example_kwargs.") from error
             raise
     return planned
+
+
+def make_planner(
+    budget: object,
+    mode: str,
+    solver: str,
+    costs: Costs,
+    time_limit: float,
+    seed: int,
+    plan: object,
+    cache_dir: object,
+    optimizer: object,
+) -> Planner:
+    if mode not in ("auto", "graph", "live"):
+        raise InputError(f'unknown mode {mode!r}: choose "auto", "graph" or "live"')
+    wanted = parse_budget(budget)
+    options, given = Options(solver, costs, time_limit, seed, _folder(cache_dir)), _stored(plan)
+    if given is not None and mode not in ("auto", given.mode):
+        raise InputError(
+            f'{given.origin} was made with mode="{given.mode}", and cannot serve a step with'
+            f' mode="{mode}": plan again'
+        )
+    planner = Planner(wanted, options, given)
+    planner.mode, planner.optimizer = mode, optimizer_needs(optimizer, wanted)
+    return planner
 
 
 def optimizer_needs(optimizer: object, budget: Budget) -> optimizers.Needs | None:

@@ -14,7 +14,7 @@ from .. import _torch
 from ..budget import format_bytes
 from ..costs import memory
 from ..errors import InputError
-from ..runtime.module import runner_for, wrap
+from ..runtime.module import runner_for, runner_of, wrap
 from ..tracing.restoring import restored
 from ..tracing.tensors import with_history
 from ..tracing.tree import flatten, generators_in, loss_of, unflatten
@@ -60,17 +60,20 @@ def verify(planned: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
         raise InputError("verify takes the module that checkmate_py.solve returned")
     module = runner.module
     with torch.inference_mode(False), torch.enable_grad():
-        if not runner.has_captured(*_fresh_call(args, kwargs)):
+        if runner.live.reason or not runner.has_captured(*_fresh_call(args, kwargs)):
             planner = copy.copy(runner.planner)
             planner.always_recompute = True
             planned = wrap(module, planner)
-        last = runner.plan
+            twin = runner_of(planned)
+            assert twin is not None
+            twin.live.take_after(runner.live)
+        last = runner.graph_plan
         try:
             _observe(planned, module, args, kwargs)  # plans, outside the measurement
             got = _observe(planned, module, args, kwargs)
             want = _observe(module, module, args, kwargs)
         finally:
-            runner.plan = last
+            runner.graph_plan = last
     differences = (_largest_difference(a, b) for a, b in zip(want[:3], got[:3], strict=True))
     outputs, gradients, buffers = differences
     return Verification(outputs, gradients, buffers, got.peak_bytes, want.peak_bytes)

@@ -6,13 +6,12 @@ not, so capture would record arithmetic that eager never does.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
 
 from .. import _torch
 from ..ir import leaves, operators
@@ -22,7 +21,7 @@ aten = torch.ops.aten
 Gradients = tuple[Any, ...]
 
 # These want eigenvalues or singular values, and find the vectors only for the sake of a gradient.
-_SPECTRA = {
+SPECTRA = {
     "cond", "eigvals", "eigvalsh", "matrix_norm", "matrix_rank", "norm", "nuclear_norm", "svdvals",
 }  # fmt: skip
 _MEAN = 1  # as torch numbers the reductions of a loss
@@ -44,7 +43,7 @@ def eager_forward(func: Any, args: Any, kwargs: Any) -> contextlib.AbstractConte
     name = getattr(func, "__name__", "").partition(".")[0].removeprefix("linalg_")
     if name in ("cross_entropy", "cross_entropy_loss"):
         return _SumOfClassWeights()
-    if name in _SPECTRA:
+    if name in SPECTRA:
         tensors = (leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor))
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
             return _NoVectors()
@@ -81,19 +80,25 @@ class _SumOfClassWeights(_torch.TorchDispatchMode):
         return result
 
 
+def nodes_behind(roots: Iterable[Any]) -> list[Any]:
+    """The nodes of an autograd graph, in an order that depends only on its form."""
+    found = list(dict.fromkeys(each for each in roots if each is not None))
+    seen = {None, *found}
+    for node in found:
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                found.append(following)
+    return found
+
+
 @contextlib.contextmanager
-def eager_backward(roots: Sequence[GradientEdge]) -> Iterator[None]:
-    """While this lasts, the autograd nodes behind `roots` give the gradients that eager's give."""
-    pending: list[Any] = list({edge.node for edge in roots})
-    seen = {None, *pending}
+def eager_backward(nodes: Iterable[Any]) -> Iterator[None]:
+    """While this lasts, these autograd nodes give the gradients that eager's give."""
     with contextlib.ExitStack() as stack:
-        while pending:
-            node = pending.pop()
+        for node in nodes:
             if mend := _BACKWARDS.get(node.name()):
                 stack.enter_context(node.register_hook(partial(_mended, mend, node)))
-            following = {each for each, _ in node.next_functions} - seen
-            seen |= following
-            pending += following
         yield
 
 

@@ -24,7 +24,7 @@ from ..tracing.tree import flatten, generators_in, unflatten
 from . import interrupts
 from .blame import Witness
 from .existing import Existing, reachable
-from .formulas import eager_backward
+from .formulas import eager_backward, nodes_behind
 from .outcome import Outcome
 from .recorder import Recorder
 from .sandbox import call_forward, clear_tainted_caches, sandbox
@@ -45,7 +45,9 @@ class _Retrace(Exception):
         self.precautions = precautions
 
 
-def capture(module: nn.Module, invocation: Invocation, earlier: Shapes | None = None) -> "Capture":
+def capture(
+    module: nn.Module, invocation: Invocation, earlier: Shapes | None = None, careful: bool = False
+) -> "Capture":
     """Dimensions that have varied since the `earlier` capture stay free, if torch can trace so."""
     check_module(module)
     return interrupts.deferred(partial(_freest_capture, module, invocation, earlier))
@@ -149,6 +151,8 @@ class Capture:
         self.guard = Guard(invocation, (watcher, late), recorder.reals, recorder.reads_offsets)
         self._source_count = len(recorder.sources)
         recorder.reals.clear()
+
+    doubt = None
 
     def step(self, pattern: tuple[int, ...]) -> Step:
         """The step in which the outputs in `pattern` get gradients."""
@@ -302,7 +306,8 @@ class Capture:
             retain_graph=outcome.differentiable > 1,  # for another choice of outputs
             allow_unused=True,
         )
-        with self._tracing(watcher), _torch.autocast_off(), eager_backward(edges):
+        nodes = nodes_behind(edge.node for edge in edges)
+        with self._tracing(watcher), _torch.autocast_off(), eager_backward(nodes):
             gradients = interrupts.stoppable(differentiate)
         _check_no_effects(watcher)
         received = zip(self.receivers, gradients, strict=True)

@@ -29,16 +29,21 @@ def flops(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> 
 
 def estimate_ns(kernel: Kernel, results: dict[tuple[int, ...], Layout]) -> int:
     """`results` holds what the call returns or writes, each by its place in the return value."""
-    machine, known = _MACHINES[kernel.device.type], describe(kernel.op)
+    known = describe(kernel.op)
     if not known.moves_data:
-        return machine.launch_ns
+        return roofline_ns(kernel.device, 0, 0)
     layouts = [*kernel.layouts, *results.values()]
     moved = sum(math.prod(layout.shape) * layout.dtype.itemsize for layout in layouts)
     work = 0
     if known.flops:
         args, kwargs = kernel.arguments(lambda operand: _meta(operand.layout))
         work = flops(kernel.op, args, kwargs, _returned(results))
-    return max(work // machine.flops_per_ns, moved // machine.bytes_per_ns, machine.launch_ns)
+    return roofline_ns(kernel.device, work, moved)
+
+
+def roofline_ns(device: torch.device, work: int, moved_bytes: int) -> int:
+    machine = _MACHINES[device.type]
+    return max(work // machine.flops_per_ns, moved_bytes // machine.bytes_per_ns, machine.launch_ns)
 
 
 def _meta(layout: Layout) -> torch.Tensor:

@@ -30,6 +30,24 @@ def watch(work: Callable[[], Any], device: torch.device) -> Usage:
     return Usage(result, peak - start, end - start)
 
 
+def cuda_peak_bound(work: Callable[[], Any], device: torch.device) -> Usage:
+    """Like `cuda_scratch_bound`, for work inside a step, whose peak statistics are the user's.
+
+    Without resetting those, all of its temporaries must be taken to live at once.
+    """
+    bytes_before, blocks_before = _torch.requested_bytes(device)
+    result = work()
+    bytes_after, blocks_after = _torch.requested_bytes(device)
+    kept = bytes_after["current"] - bytes_before["current"]
+    freed = bytes_after["freed"] - bytes_before["freed"]
+    scratch = min(freed, bytes_after["peak"] - bytes_after["current"])
+    if freed:
+        pools = "small_pool", "large_pool"
+        small, large = (blocks_after[p]["freed"] - blocks_before[p]["freed"] for p in pools)
+        scratch += allocator.current().most_in_all(scratch, small, large)
+    return Usage(result, kept + scratch, kept)
+
+
 def block_bytes(nbytes: int, device: torch.device) -> int:
     """The most that the allocator of `device` may count for a request of `nbytes`."""
     return allocator.current().most(nbytes) if device.type == "cuda" else nbytes

@@ -13,6 +13,7 @@ from .step import (
     Write,
     announce,
     boundary,
+    hold,
     leaves,
     map_leaves,
     tensors_in,
@@ -21,5 +22,5 @@ from .step import (
 
 __all__ = [
     "Buffer", "Call", "Dim", "Layout", "Output", "Ref", "Step", "Twin", "View", "Write",
-    "announce", "boundary", "leaves", "map_leaves", "tensors_in", "written_sources",
+    "announce", "boundary", "hold", "leaves", "map_leaves", "tensors_in", "written_sources",
 ]  # fmt: skip

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import flop_registry
 from .. import _torch
 from ..errors import InputError
 from . import filling, grouped, kernels, slices
-from .step import announce, boundary
+from .step import announce, boundary, hold
 
 aten = torch.ops.aten
 
@@ -72,7 +72,11 @@ def _rnn_flops(factor: int, x: Tensor, *args: Any, **kwargs: Any) -> int:
     return factor * math.prod(x.shape[:-1]) * sum(each.numel() for each in weights)
 
 
-_PURE_NAMESPACES = ("aten", "prims", "torchvision")
+_PURE_NAMESPACES = ("aten", "prims", "torchvision", "checkmate_py")
+# These unpack frozen weights, or multiply by them. What reads them could not be rerun otherwise.
+_PURE_ELSEWHERE = re.compile(
+    r"bitsandbytes\.(dequantize_(4bit|blockwise)|gem[mv]_4bit|int8_vectorwise_dequant)\.\w+"
+)
 # They keep dropout state of their own, or write statistics that their schemas do not declare.
 _STATEFUL = {"_cudnn_rnn", "miopen_rnn", "batch_norm_update_stats"}
 # On CUDA these add atomically, so a second run may round differently. The list is the forward
@@ -87,7 +91,7 @@ _RNN = re.compile(r"(mkldnn_rnn_layer|cudnn_rnn)(_backward)?")
 
 _PURE = Description(is_pure=True)
 _OURS: dict[Any, Description] = {
-    **dict.fromkeys((announce, boundary, kernels.normalize, kernels.restride), _PURE),
+    **dict.fromkeys((announce, boundary, hold, kernels.normalize, kernels.restride), _PURE),
     **dict.fromkeys((kernels.unpool, kernels.widen_mask, slices.add_), _PURE),
     kernels.convolution_backward: replace(_PURE, flops=flop_registry[aten.convolution_backward]),
     kernels.draw_mask: replace(
@@ -138,6 +142,7 @@ def describe(op: Any) -> Description:
         return _OURS.get(op, Description())
     name = op.__name__.partition(".")[0]
     is_pure = op in allowed or (op.namespace in _PURE_NAMESPACES and name not in _STATEFUL)
+    is_pure |= bool(_PURE_ELSEWHERE.fullmatch(str(op)))
     is_random, flops = (
         torch.Tag.nondeterministic_seeded in op.tags,
         flop_registry.get(op.overloadpacket),

@@ -151,7 +151,7 @@ class Call:
     @property
     def is_marker(self) -> bool:
         """Whether it only says when buffers appear, and runs no kernel."""
-        return self.op is announce or self.op is boundary
+        return self.op is announce or self.op is boundary or self.op is hold
 
     @property
     def made(self) -> list[Buffer]:
@@ -214,7 +214,10 @@ class Step:
     @property
     def trained(self) -> list[int]:
         """The sources that are weights and get a gradient."""
-        return [source for source in self.gradients if source >= self.inputs]
+        return list(filter(self.is_weight, self.gradients))
+
+    def is_weight(self, source: int) -> bool:
+        return source >= self.inputs
 
     @cached_property
     def calls(self) -> tuple[Call, ...]:
@@ -243,6 +246,10 @@ def boundary(*outputs: Any) -> None:
 
 def announce() -> None:
     """Stands for the part of the next call's `first` form that is never repeated."""
+
+
+def hold(*tensors: Any) -> None:
+    """Says that the user's Python has held these tensors until now."""
 
 
 def leaves(value: Any) -> Iterator[Any]:

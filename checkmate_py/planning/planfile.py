@@ -12,6 +12,8 @@ from ..files import read_bounded, write_atomically
 from ..solvers import Result
 
 FORMAT, VERSION = "checkmate_py plan", 2
+# How the fingerprint of a live plan begins: one from a recorded step, and one from a capture.
+LIVE, FORECAST = "live:", "live:forecast:"
 MAX_FILE_BYTES = 64 * 2**20
 
 _TEXTS = ("fingerprint", "kernels", "environment", "costs", "solver")
@@ -36,6 +38,10 @@ class StoredPlan:
     baseline_peak_bytes: int
     origin: str = "the given plan"
     kernels: str = ""
+
+    @property
+    def mode(self) -> str:
+        return "live" if self.fingerprint.startswith(LIVE) else "graph"
 
 
 def write(stored: StoredPlan, path: str | os.PathLike[str]) -> None:

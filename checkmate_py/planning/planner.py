@@ -33,6 +33,7 @@ class Planner:
     for, if that is not Adam.
     """
 
+    mode = "auto"
     optimizer: Needs | None = None
     _room: tuple[str, Room, int] | None = None  # a device, its room, the budget so far
 
@@ -49,6 +50,16 @@ class Planner:
     def __setstate__(self, state: dict[str, Any]) -> None:
         earlier = state.pop("_in_hand", ())  # as release 7d8214f pickled it
         vars(self).update(state, in_hand=Schedules(state.get("in_hand", earlier)))
+
+    @property
+    def given_mode(self) -> str | None:
+        """That of the plan that was given, until it has been used."""
+        return None if self._given is None else self._given.mode
+
+    def settle_share(self) -> None:
+        """A given plan says what a share comes to."""
+        if self._given is not None and self.budget.share is not None:
+            self.budget = Budget(size=int(self.budget.resolve(self._given.baseline_peak_bytes)))
 
     def plan(self, prepared: Prepared, sizes: Sizes) -> Solution:
         if self.budget.auto:
@@ -145,10 +156,18 @@ class Planner:
     def _adopt_given(
         self, stored: StoredPlan, wanted: Budget, prepared: Prepared, sizes: Sizes
     ) -> Solution | None:
-        """None for a plan of format version 1 that a mended rewrite or price may have outdated."""
+        """None for a plan of format version 1 that a mended rewrite or price may have outdated.
+
+        So it is for a live plan that does not suit the step, which has run by the time we know.
+        """
+        if stored.fingerprint.startswith(planfile.FORECAST):
+            return None
         try:
             return _adopt(stored, wanted, prepared, sizes)
         except (InputError, BudgetError) as error:
+            if prepared.mode == "live":
+                warnings.warn(f"checkmate_py replaces the given plan: {error}", stacklevel=2)
+                return None
             budget = wanted.resolve(stored.baseline_peak_bytes)
             if stored.kernels or (budget != "min" and stored.result.peak > budget):
                 raise

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -40,6 +41,8 @@ class Prepared:
             outputs or the copies are small, and otherwise none.
     """
 
+    mode: Literal["graph", "live"] = "graph"
+
     def __init__(
         self, captured: Step, volatile: frozenset[int], abstract: bool, weights: Weights
     ) -> None:
@@ -61,6 +64,10 @@ class Prepared:
         self, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
     ) -> Executable:
         return compile_executable(self.step, lower(self.table, schedule, restrided, roomy))
+
+    @property
+    def can_be_timed(self) -> bool:
+        return not self.abstract
 
     @cached_property
     def output_aliases(self) -> list[tuple[int, Callable[[Tensor], Tensor]]]:

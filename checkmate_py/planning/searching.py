@@ -54,7 +54,7 @@ class Priced:
         cls, prepared: Prepared, sizes: Sizes, costs: Costs, prices: Prices | None = None
     ) -> "Priced":
         progress.report("measuring operators")
-        costs = "estimate" if prepared.abstract else costs
+        costs = costs if prepared.can_be_timed else "estimate"
         prices = prices or prepared.table.price(sizes, costs)
         return cls(prepared, sizes, costs, prices, prepared.table.problem(prices))
 

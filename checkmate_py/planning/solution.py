@@ -64,7 +64,8 @@ class Solution:
         step = self.prepared.step
         sizes = [self.sizes(source.layout.nbytes) for source in step.sources]
         trained = sum(sizes[source] for source in step.trained)
-        return Besides(sum(sizes[step.inputs :]), sum(sizes[: step.inputs]), 2 * trained)
+        weights = sum(size for source, size in enumerate(sizes) if step.is_weight(source))
+        return Besides(weights, sum(sizes) - weights, 2 * trained)
 
     @property
     def prices(self) -> Prices:

@@ -7,12 +7,14 @@ from ..costs import allocator
 from ..planning.history import History
 from ..planning.room import EXPANDABLE
 from ..planning.solution import Solution
+from ..text import printable
 
 _KINDS_SHOWN = 4
 _WORTH_A_HINT = 0.05  # of the budget
 
 
-def rows(solution: Solution) -> dict[str, str]:
+def rows(solution: Solution, reason: str | None = None) -> dict[str, str]:
+    """`reason` is why the plan is a live one."""
     step, result, room = solution.prepared.step, solution.result, solution.room
     baseline, budget = solution.baseline_peak_bytes, solution.budget_bytes
     weights, inputs, adam = map(format_bytes, solution.besides)
@@ -24,6 +26,7 @@ def rows(solution: Solution) -> dict[str, str]:
         "Gap": f"{result.gap:.2%} to the proved lower bound ({result.status})",
         "Solver": "none: no search was needed" if result.solver == "none" else result.solver,
         "Recomputed": _reruns(solution),
+        "Mode": f"live, because {printable(reason)}" if reason else solution.prepared.mode,
         "Counted": "activations, kernel workspace, outputs and new gradients",
         "Not counted": f"weights ({weights}), inputs ({inputs}), optimizer state ({adam} for Adam)",
     }

@@ -109,12 +109,13 @@ class _SharingRunner(Runner):
     """It plans within the budget of `base`, and shows its plans there."""
 
     def __init__(self, module: nn.Module, base: Runner) -> None:
-        self._base, last = base, base.plan
-        super().__init__(module, base.planner)
-        base.plan = last
+        self._base, last = base, base.graph_plan
+        super().__init__(module, base.planner, base.live)
+        base.graph_plan = last
 
-    plan = property(
-        lambda self: self._base.plan, lambda self, plan: setattr(self._base, "plan", plan)
+    graph_plan = property(
+        lambda self: self._base.graph_plan,
+        lambda self, plan: setattr(self._base, "graph_plan", plan),
     )
 
 
@@ -127,8 +128,10 @@ class Route:
         self._only_wraps: dict[tuple[Any, ...], bool] = {}  # by the kind of call
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        kind, failure = self._kind(args, kwargs), None
-        if kind not in self._only_wraps:
+        kind, failure, live = self._kind(args, kwargs), None, self._base.live
+        if live.reason:
+            return self.runner(args, kwargs)
+        if kind not in self._only_wraps and not live.is_careful:  # it may run a part twice
             with suppress(_IsReplacement):
                 return self._run_outside(kind, args, kwargs, may_stop=True)
         if not self._only_wraps.get(kind):
@@ -160,15 +163,23 @@ class Route:
         if self._base.calls != calls:
             self._only_wraps.setdefault(kind, True)
             if lookout and lookout.has_trained_outside:
-                warnings.warn(
-                    "checkmate_py: the forward that was assigned to this module calls the planned"
-                    " one, and also uses weights itself. That part is not planned or counted, so"
-                    " steps may be over the budget. Put both parts in one module, and plan that",
-                    stacklevel=2,
-                )
+                self._trained_outside()
         elif any(getattr(leaf, "requires_grad", False) for leaf in flatten(result)[0]):
             self._went_round(kind, failure)
         return result
+
+    def _trained_outside(self) -> None:
+        outcome = "steps may be over the budget. Put both parts in one module, and plan that"
+        if self._base.live.may_change:
+            self._base.live.turn_on("the forward that was assigned uses weights outside the plan")
+            outcome = (
+                "this step may be over the budget. Later steps run live, and are counted whole"
+            )
+        warnings.warn(
+            "checkmate_py: the forward that was assigned to this module calls the planned one, and"
+            f" also uses weights itself. That part is not planned or counted, so {outcome}",
+            stacklevel=2,
+        )
 
     def _kind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Only the switches, since a wrapper may take text or a step count that never repeats."""
@@ -187,6 +198,8 @@ class Route:
 
     def plans_itself(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether the function replaces the earlier forward for this call. It is not run."""
+        if self._base.live.reason:
+            return True
         if self._only_wraps.get(self._kind(args, kwargs)):
             return False
         if self.runner.has_captured(args, kwargs):

@@ -17,11 +17,11 @@ import torch
 from torch import nn
 
 from .. import _torch
-from ..capture.sandbox import capturing
 from ..errors import UnsupportedError
 from ..planning.planner import Planner
 from .assigned import Route, note_call
-from .runner import Runner
+from .methods import watched_methods
+from .runner import Runner, is_planned_call
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -102,7 +102,7 @@ class _Assignment:
         planned, rest = (args[0], args[1:]) if self.owner is None else (self.owner, args)
         if runner := runner_of(planned):
             note_call(runner)
-            if torch.is_grad_enabled() and not capturing():
+            if is_planned_call(rest):
                 return self.route(planned)(rest, kwargs)
         return self.__wrapped__(*args, **kwargs)
 
@@ -201,7 +201,18 @@ def _subclass(base: type[nn.Module]) -> type:
             "a planned module cannot be replicated by DataParallel. Use DistributedDataParallel."
         )
 
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """A live step takes in the module's own hooks, in which FSDP gathers its weights."""
+        plain_call = getattr(base, _torch.MODULE_CALL)
+        if not torch.compiler.is_dynamo_compiling() and vars(self)[_torch.FORWARD_PRE_HOOKS]:
+            live = getattr(self, _RUNNER).live
+            if is_planned_call(args) and (reason := live.reason_now()):
+                return live.run(reason, plain_call, (self, *args), kwargs)
+        return plain_call(self, *args, **kwargs)
+
     members = {
+        **watched_methods(base, lambda self: getattr(self, _RUNNER).module),
+        _torch.MODULE_CALL: call,
         "__slots__": (_RUNNER, _OVERRIDE, _ROUTES),
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,

@@ -21,6 +21,7 @@ class Plan:
     """What `solve` chose. Print it for a summary; it is not made by hand.
 
     Attributes:
+        mode: "graph" if a captured graph runs in place of forward, and "live" if forward does.
         peak_bytes: The most that the planned forward and backward hold at once.
         baseline_peak_bytes: Eager's peak, simulated from the step as it was captured.
         budget_bytes: The budget that it was planned for.
@@ -30,8 +31,8 @@ class Plan:
         solver: The methods that found or bounded it, or "none" if no search was needed.
     """
 
-    def __init__(self, solution: Solution) -> None:
-        self.solution = solution
+    def __init__(self, solution: Solution, reason: str | None = None) -> None:
+        self.solution, self.mode, self._reason = solution, solution.prepared.mode, reason
         self.peak_bytes, self.budget_bytes = solution.peak_bytes, solution.budget_bytes
         self.overhead, self.gap = solution.overhead, solution.result.gap
         self.status, self.solver = solution.result.status, solution.result.solver
@@ -42,7 +43,11 @@ class Plan:
 
     @cached_property
     def graph_module(self) -> torch.fx.GraphModule:
-        """Forward and backward as one graph. A recompute node has `meta["recompute_of"]`."""
+        """Forward and backward as one graph. A recompute node has `meta["recompute_of"]`.
+
+        That of a live plan is for reading, not for running: each stretch of autograd's own backward
+        is a single node.
+        """
         chosen = self.solution
         lowered = lower(
             chosen.prepared.table, chosen.result.schedule, chosen.restrided, chosen.roomy
@@ -74,5 +79,17 @@ class Plan:
         return f"<Plan: peak {format_bytes(self.peak_bytes)}, {self.overhead:+.1%} time>"
 
     def __str__(self) -> str:
-        lines = (f"{name:<13}{text}" for name, text in summary.rows(self.solution).items())
+        rows = summary.rows(self.solution, self._reason)
+        lines = (f"{name:<13}{text}" for name, text in rows.items())
         return "\n".join(line.replace("\n", "\n" + " " * 13) for line in lines)
+
+
+class Shown:
+    """Gives the same `Plan` for as long as the solution is the same."""
+
+    _last: Plan | None = None
+
+    def plan(self, solution: Solution | None, reason: str | None) -> Plan | None:
+        if solution is not None and (self._last is None or self._last.solution is not solution):
+            self._last = Plan(solution, reason)
+        return self._last

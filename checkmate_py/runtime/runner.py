@@ -3,7 +3,6 @@
 import threading
 import warnings
 import weakref
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,11 +16,12 @@ from ..capture.sandbox import capturing
 from ..capture.trace import Capture, capture
 from ..costs import threads
 from ..costs.kernel import Weights
-from ..errors import BudgetError, InputError
+from ..errors import BudgetError, InputError, UnsupportedError
 from ..guards.guard import Invocation, volatile_sources
 from ..guards.overlap import check_copied_inputs
 from ..guards.shapes import Geometry, Shapes
 from ..ir import Step, operators
+from ..live.watching import is_live
 from ..planning import progress
 from ..planning.history import History
 from ..planning.planner import Planner
@@ -30,6 +30,8 @@ from ..planning.solution import Solution
 from ..tracing.refusal import refusal
 from . import cards, tenancy
 from .chain import Execution, Pattern
+from .liveness import Liveness
+from .methods import planned_spans
 from .plan import Plan
 from .replay import Replay
 
@@ -37,6 +39,7 @@ _MOST_CAPTURES = 8
 _MOST_STEPS = 8  # for one capture: patterns of gradients
 _MOST_GEOMETRIES = 512  # for one capture
 _REPLANS_BEFORE_WARNING = 5
+_CAPTURES_BEFORE_LIVE = 6
 
 _FOR_CUBLAS = (
     "cuBLAS's workspace, on a new stream or thread",
@@ -91,6 +94,10 @@ class _Miss(NamedTuple):
     earlier: Shapes | None
 
 
+class _GoneLive(Exception):
+    """A capture has shown that forward itself must run."""
+
+
 def _put(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
     cache[key] = value
     if len(cache) > limit:
@@ -98,11 +105,15 @@ def _put(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
 
 
 def capture_call(
-    module: nn.Module, invocation: Invocation, earlier: Shapes | None = None, first: bool = True
+    module: nn.Module,
+    invocation: Invocation,
+    earlier: Shapes | None = None,
+    first: bool = True,
+    careful: bool = False,
 ) -> tuple[Capture, list[Tensor]]:
     """The capture, and its sources for this call. A `first` call must have a backward."""
     progress.report("capturing the step")
-    captured = capture(module, invocation, earlier)
+    captured = capture(module, invocation, earlier, careful)
     if first and not captured.receivers:
         raise NothingToDifferentiateError
     sources = captured.guard.sources(invocation)
@@ -118,22 +129,37 @@ def weights_among(sources: list[Tensor], invocation: Invocation) -> Weights:
 
 
 class Runner:
-    def __init__(self, module: nn.Module, planner: Planner) -> None:
-        self.module, self.planner = module, planner
-        self.plan: Plan | None = None
+    def __init__(self, module: nn.Module, planner: Planner, live: Liveness | None = None) -> None:
+        self.module, self.planner, self.live = module, planner, live or Liveness(module, planner)
+        self.graph_plan: Plan | None = None
         self._entries: list[_Entry] = []  # the last used comes first
         self._lock = threading.RLock()
-        self._replans = 0
+        self._replans = self._captures = 0
         self.calls = 0  # of any forward of the planned module, from any thread
 
+    @property
+    def plan(self) -> Plan | None:
+        return self.live.plan if self.live.was_last else self.graph_plan
+
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled() or capturing() or _being_traced(args):
+        if not is_planned_call(args):
             return self.module.forward(*args, **kwargs)
+        if (spans := planned_spans.get()) is None:
+            return self._call(args, kwargs)
+        first = _torch.next_node_number()
+        result = self._call(args, kwargs)
+        spans.append(range(first, _torch.next_node_number()))
+        return result
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         taken, known = threads.taken_bytes(), self._entries
         if self.plan is None:  # the module may have been moved to a card since `solve`
             cards.warm_up_for(self.module)
-        invocation = Invocation.of(args, kwargs)
-        (entry, sources), plan = self._prepare(invocation)
+        found = self._graph_for(args, kwargs)
+        if isinstance(found, str):
+            return self.live.run(found, self.module.forward, args, kwargs)
+        invocation, (entry, sources), plan = found
+        self.live.was_last = False
         if plan is None or entry.capture.abstract:
             return self.module.forward(*args, **kwargs)
         solution, outcome = plan.solution, entry.capture.outcome
@@ -145,7 +171,8 @@ class Runner:
         elif entry not in known:
             solution = self._leaving_room(plan, entry.capture.held_bytes, _FOR_CAPTURE)
         solution_for = partial(self._solution_for, entry, invocation.geometry, prepared.step)
-        replay = Replay(self.module, invocation, nullcontext)
+        too_late = partial(self.live.too_late, solution.peak_bytes)
+        replay = None if self.planner.mode == "graph" else Replay(self.module, invocation, too_late)
         execution = Execution(solution, sources, solution_for, replay)
         if room := plan.solution.room:
             tenancy.admit(execution, solution, room, sources)
@@ -173,7 +200,40 @@ class Runner:
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Plan for this call without making it."""
         with torch.inference_mode(False):
-            self._prepare(Invocation.of(args, kwargs))
+            if self.planner.mode != "live":
+                self._graph_for(args, kwargs)
+                return
+            try:
+                invocation = Invocation.of(args, kwargs)
+                captured, sources = capture_call(self.module, invocation, careful=True)
+                entry = _Entry(
+                    captured, captured.outcome.expected, weights_among(sources, invocation)
+                )
+                self.live.foresee(*self._first_step(entry, invocation, sources))
+            except UnsupportedError:  # the first step will say, and `plan` is None until then
+                pass
+
+    def _graph_for(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Invocation, _Match, Plan | None] | str:
+        """The graph that serves this call, or else why it must run live."""
+        if reason := self.live.reason_now():
+            return reason
+        try:
+            invocation = Invocation.of(args, kwargs)
+            return invocation, *self._prepare(invocation)
+        except _GoneLive:
+            return str(self.live.reason)
+        except UnsupportedError as error:
+            if not self.live.may_change or _is_abstract(self.module):
+                raise
+            return self.live.after_refusal(error)
+
+    def _first_step(
+        self, entry: _Entry, invocation: Invocation, sources: list[Tensor]
+    ) -> tuple[Prepared, Any]:
+        volatile = volatile_sources(sources, entry.capture.written)
+        return self._step(entry, invocation.geometry, (entry.pattern, volatile, False))
 
     def has_captured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         with self._lock:
@@ -193,8 +253,8 @@ class Runner:
             if not entry.capture.receivers:
                 return match, None
             volatile = volatile_sources(sources, entry.capture.written)
-            self.plan = self._plan_forward(entry, invocation.geometry, volatile)
-            return match, self.plan
+            self.graph_plan = self._plan_forward(entry, invocation.geometry, volatile)
+            return match, self.graph_plan
 
     def _find(self, invocation: Invocation) -> _Match | _Miss:
         geometry, entries = invocation.geometry, self._entries
@@ -217,11 +277,25 @@ class Runner:
         change, earlier = miss
         cards.check_may_plan()
         with progress.shown():
-            captured, sources = capture_call(self.module, invocation, earlier, self.plan is None)
+            is_first, live = self.plan is None, self.live
+            careful = live.is_careful and not _is_abstract(self.module)
+            captured, sources = capture_call(self.module, invocation, earlier, is_first, careful)
             entry = _Entry(captured, captured.outcome.expected, weights_among(sources, invocation))
             if captured.receivers:
+                self._captures += 1
+                is_watched = live.may_change and not captured.abstract
+                doubt = captured.doubt if is_watched else None
+                cause = doubt
+                if is_watched and self._captures == _CAPTURES_BEFORE_LIVE:
+                    cause = doubt or f"it kept being captured again, last since {change} changed"
+                if cause and live.replaces_graph(
+                    cause, *self._first_step(entry, invocation, sources)
+                ):
+                    raise _GoneLive
                 volatile = volatile_sources(sources, captured.written)
                 plan = self._plan_forward(entry, invocation.geometry, volatile, counts=False)
+                if doubt:
+                    live.warn_of_graph(doubt)
                 if captured.shapes.symbols:
                     self._compile_ahead(plan.solution)
         self._entries = [entry, *self._entries][:_MOST_CAPTURES]
@@ -299,7 +373,7 @@ class Runner:
                 )
             else:
                 _warn_of_second_forward(plan.solution)
-            entry.pattern, self.plan = pattern, plan
+            entry.pattern, self.graph_plan = pattern, plan
             return plan.solution
 
     def _count_replan(self, change: str) -> None:
@@ -326,6 +400,15 @@ def _warn_of_second_forward(plan: Solution) -> None:
             " Later steps with the same outputs will not.",
             stacklevel=2,
         )
+
+
+def is_planned_call(args: tuple[Any, ...]) -> bool:
+    """Under another limit, that one governs."""
+    return torch.is_grad_enabled() and not (capturing() or _being_traced(args) or is_live())
+
+
+def _is_abstract(module: nn.Module) -> bool:
+    return any(each.is_meta or isinstance(each, _torch.FakeTensor) for each in module.parameters())
 
 
 def _being_traced(args: tuple[Any, ...]) -> bool:

@@ -30,7 +30,10 @@ class RejectedCallError(InputError, RuntimeError):
 
 def refusal(cause: str, way_round: str, error: BaseException | None = None) -> UnsupportedError:
     """An error naming the user's line: where `error` was raised, or else where we are now."""
-    return UnsupportedError(f"cannot plan this step: {cause}{users_line(error)}. {way_round}")
+    cause += users_line(error)
+    refused = UnsupportedError(f"cannot plan this step: {cause}. {way_round}")
+    refused.cause = cause
+    return refused
 
 
 def way_round_reading_values() -> str:

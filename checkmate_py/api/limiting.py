@@ -1,0 +1,98 @@
+"""`within`: a budget for any code at all."""
+
+import contextlib
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import nn
+
+from ..budget import Budget
+from ..costs import threads
+from ..costs.kernel import indexed
+from ..costs.table import Costs
+from ..errors import InputError
+from ..live.limit import Limit
+from ..planning.planner import Planner
+from ..runtime.plan import Plan, Shown
+from .solving import make_planner
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Within:
+    """What `within` returns: a context manager and a decorator, for use again and again."""
+
+    def __init__(self, planner: Planner) -> None:
+        self._planner, self._limit, self._shown = planner, Limit(planner), Shown()
+        self._thread = threading.local()
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan last made or followed. It is None until a first backward has ended."""
+        return self._shown.plan(self._limit.adviser.solution, "it is under within")
+
+    def __enter__(self) -> "Within":
+        stack = contextlib.ExitStack()
+        stack.enter_context(self._limit.applied())
+        vars(self._thread).setdefault("stacks", []).append(stack)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._thread.stacks.pop().__exit__(*error)
+
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        if isinstance(function, nn.Module) or not callable(function):
+            raise InputError(
+                f"within decorates a function or a method, not a {type(function).__name__}: give a"
+                " module to solve, or call it under `with`"
+            )
+        if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+            raise InputError(
+                "within cannot decorate a generator or a coroutine, whose body runs after the call"
+                " has returned: use `with` inside it"
+            )
+
+        @functools.wraps(function)
+        def limited(*args: P.args, **kwargs: P.kwargs) -> T:
+            with self._limit.applied():
+                return function(*args, **kwargs)
+
+        return torch.compiler.disable(limited, recursive=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model that holds one can be copied and pickled. The copy plans anew."""
+        return Within, (self._planner,)
+
+
+def within(
+    budget: int | float | str | Budget,
+    solver: str = "cpsat",
+    *,
+    costs: Costs = "profile",
+    time_limit: float = 30,
+    seed: int = 0,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+) -> Within:
+    """Return a context manager and decorator under which any training code stays within `budget`.
+
+    The code runs for real, and gives eager's results. The budget covers all that is allocated
+    inside, and the backward that follows, inside or outside. Make one and use it at every step,
+    since it plans from the steps that it has seen. The arguments are those of `solve`.
+
+    Raises:
+        BudgetError: From the code inside, as soon as it is known that the step cannot fit. If that
+            is learnt only in backward, there is a warning instead.
+    """
+    options = solver, costs, time_limit, seed, plan, cache_dir, optimizer
+    planner = make_planner(budget, "live", *options)
+    if torch.cuda.is_initialized():
+        threads.warm_up([indexed(torch.device("cuda"))])
+    return Within(planner)

@@ -1,0 +1,1 @@
+"""Run the user's own forward, and control only what autograd keeps of it."""

@@ -1,0 +1,106 @@
+"""Decide which live steps to plan for, plan them, and keep the guides that result."""
+
+import threading
+import warnings
+from collections import deque
+from dataclasses import replace
+from typing import Literal
+
+from ..budget import Budget, format_bytes
+from ..errors import BudgetError
+from ..ir.sizes import Sizes
+from ..planning import progress
+from ..planning.planner import Planner
+from ..planning.solution import Solution
+from .episode import Episode
+from .guide import Guide
+from .meter import Ceiling, Reading
+
+_MOST_GUIDES = 16
+_RECENT_STEPS = 64
+_PLANS_WITHOUT_WAITING = 3
+
+
+class Adviser:
+    """The first step is planned for, and so is one that comes again or that no guide suits. After
+    a few plans, each waits twice as many steps as the one before.
+
+    Attributes:
+        guides: The last used comes first.
+        solution: The one last made or followed.
+        refusal: Why the last step that was planned for cannot fit, if it cannot.
+        on_overflow: What a forward does that cannot fit.
+    """
+
+    def __init__(self, planner: Planner) -> None:
+        self.planner, self.wants_record = planner, True
+        if planner.given_mode == "live":
+            planner.settle_share()
+        self.guides: list[Guide] = []
+        self.solution: Solution | None = None
+        self.refusal: BudgetError | None = None
+        self.on_overflow: Literal["raise", "warn"] = "raise"
+        self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_STEPS)
+        self._plans = self._steps_to_wait = 0
+        self._lock = threading.RLock()
+
+    def ceiling(self) -> Ceiling:
+        budget, last = self.planner.budget, self.solution
+        if budget.size is not None:
+            return Ceiling(budget.size, on_overflow=self.on_overflow)
+        if budget.share is not None:
+            return Ceiling(share=float(budget.share))
+        if budget.auto and last is not None:  # it has headroom, so a step may still get through
+            return Ceiling(last.budget_bytes, on_overflow="warn")
+        return Ceiling(aim_bytes=max((each.solution.peak_bytes for each in self.guides), default=0))
+
+    def learn(self, episode: Episode, reading: Reading) -> None:
+        """A step has ended."""
+        with self._lock:
+            guide, signature = episode.match, (episode.signature, episode.backward)
+            self._steps_to_wait -= 1
+            if guide is None:
+                is_wanted = not self.guides or signature in self._recent or reading.is_strained
+                self._recent.append(signature)
+                self.wants_record = is_wanted and self._steps_to_wait <= 0
+                if self.wants_record and episode.record is not None:
+                    with progress.shown():
+                        guide = self._plan(episode, reading)
+            if guide is not None:
+                others = (each for each in self.guides if each is not guide)
+                self.guides, self.solution = [guide, *others][:_MOST_GUIDES], guide.solution
+                self.wants_record = False
+            last = self.solution
+            if last and self.planner.budget == Budget() and reading.peak_bytes > last.budget_bytes:
+                # "min" is the least that the step could do with.
+                self.solution = replace(last, budget_bytes=reading.peak_bytes)
+
+    def _plan(self, episode: Episode, reading: Reading) -> Guide:
+        planner, record, sizes = self.planner, episode.record, Sizes()
+        assert record is not None
+        recorded = record.finish([each for each in episode.alive() if each.saves])
+        self._plans += 1
+        self._steps_to_wait = 2 ** max(self._plans - _PLANS_WITHOUT_WAITING, 0) - 1
+        was_open = planner.budget.size is None and planner.budget != Budget()
+        if planner.budget.share is not None:
+            size = planner.budget.resolve(max(recorded.baseline_memory(sizes)))
+            planner.budget = Budget(size=int(size))
+        refusal = None
+        try:
+            solution = planner.plan(recorded, sizes)
+        except BudgetError as error:
+            refusal, lowest = error.with_traceback(None), planner.lowest(recorded, sizes)
+            solution = replace(lowest, budget_bytes=planner.budget.size or lowest.budget_bytes)
+        is_over = reading.peak_bytes > solution.budget_bytes
+        if was_open and is_over and not planner.budget.auto:
+            warnings.warn(
+                f"checkmate_py: this first step has taken {format_bytes(reading.peak_bytes)}, and"
+                f" shows that the budget comes to {format_bytes(solution.budget_bytes)}, so it was"
+                f" over the budget. {'No plan meets it' if refusal else 'Later steps will not be'}.",
+                stacklevel=2,
+            )
+        guide = Guide.of(solution, record, episode.base, episode.trail, episode.backward)
+        # A plan reruns only in backward, so a forward that takes gradients may fit without one.
+        guide.fits, guide.refusal = refusal is None, refusal if is_over else None
+        self.refusal = guide.refusal
+        return guide

@@ -1,0 +1,190 @@
+"""Stand round each backward that passes through a live step. The backward itself is autograd's."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from .. import _torch
+from ..capture.formulas import eager_backward, nodes_behind
+from .keys import is_ordinary
+from .tape import Tape
+from .watching import Watch, watch_in_force
+
+
+class Pending(Protocol):
+    """A tape whose backward may yet come, as its limit offers it."""
+
+    tape: Tape
+    counts_outside: bool
+
+    def is_forward_running(self) -> bool: ...
+    def resumed(self) -> contextlib.AbstractContextManager[Any]: ...
+    def finish(self, has_failed: bool) -> None: ...
+
+
+def run_backward(
+    pending: Sequence[Pending], engine: Callable[..., Any], roots: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """`args` begin with the gradients, `retain_graph`, `create_graph` and the inputs."""
+    run, watch = partial(engine, roots, *args, **kwargs), watch_in_force()
+    if not pending or (watch is not None and watch.is_backward):
+        return run()
+    with _torch.function_modes_off():
+        starts = [each.grad_fn if isinstance(each, Tensor) else each.node for each in roots]
+    nodes = nodes_behind(starts)
+    owners = _owners(pending, nodes)
+    if not (involved := list(dict.fromkeys(owners.values()))):
+        return run()
+    running = next((each for each in pending if each.is_forward_running()), None)
+    is_inner = running is not None and (
+        running not in involved
+        or running.tape.scopes.depth > 0
+        or not running.counts_outside
+        or not kwargs.get("accumulate_grad")
+    )
+    with contextlib.ExitStack() as stack:
+        for each in involved:
+            stack.enter_context(_watched(each.tape))
+        if args[2] or is_inner:  # it is a part of forward, since more will be made from it
+            host = running or involved[0]
+            stack.enter_context(host.resumed())
+            stack.enter_context(eager_backward(nodes))
+            host.tape.contents.episode.has_inner_backward = True
+            return run()
+        form = hash((*(node.name() for node in nodes), args[1], len(args[3])))
+        weights = [node for node in nodes if hasattr(node, "variable")]
+        with _torch.function_modes_off():
+            added = sum(node.variable.grad is not None for node in weights)
+        is_plain = all(map(_torch.is_builtin_node, nodes))
+        quiet = [stack.enter_context(_turned(each, form, added, is_plain)) for each in involved]
+        modes = [each for each in _torch.dispatch_modes() if each is not watch]
+        if not all(quiet):
+            stack.enter_context(eager_backward(nodes))
+            _add_hooks(stack, nodes, starts, owners, weights)
+            modes.append(Watch(_Finder(owners, involved), is_backward=True))
+        del nodes, starts, weights
+        with _torch.modes_set_to(modes):
+            return run()
+
+
+def _owners(pending: Sequence[Pending], nodes: list[Any]) -> dict[int, Pending]:
+    """By number, for the nodes that a tape saw made."""
+    numbers = set(map(_torch.node_number, nodes))
+    owners: dict[int, Pending] = {}
+    for each in pending:
+        for span in each.tape.spans:
+            few, many = sorted((span, numbers), key=len)
+            owners.update((number, each) for number in few if number in many)
+    return owners
+
+
+class _Finder:
+    """The tape that the running node counts towards. A gradient is stored, and FSDP's last work is
+    done, for the tape that came before."""
+
+    def __init__(self, owners: dict[int, Pending], involved: list[Pending]) -> None:
+        self._tapes = {number: each.tape for number, each in owners.items()}
+        self._others = next((each.tape for each in involved if each.counts_outside), None)
+        self._only = self._others if len(involved) == 1 else None
+        self._last = involved[0].tape
+
+    def __call__(self) -> Tape | None:
+        if self._only is not None:
+            return self._only
+        node = _torch.running_node()
+        if node is None or hasattr(node, "variable"):
+            return self._last
+        tape = self._tapes.get(_torch.node_number(node), self._others)
+        self._last = tape or self._last
+        return tape
+
+
+@contextlib.contextmanager
+def _watched(tape: Tape) -> Iterator[None]:
+    tape.watchers += 1
+    try:
+        yield
+    finally:
+        tape.watchers -= 1
+        if not tape.saves:
+            tape.on_empty(tape)
+
+
+@contextlib.contextmanager
+def _turned(pending: Pending, form: int, added: int, is_plain: bool) -> Iterator[bool]:
+    """Yields whether this very backward has been watched before, and went as planned."""
+    tape = pending.tape
+    contents, meter = tape.contents, tape.meter
+    contents.seal()
+    episode, is_quiet, has_failed = contents.episode, False, True
+    if episode.opening is not None:
+        episode.turn(form)
+        if episode.record is not None:
+            episode.record.turn()
+    contents.release()
+    guide, held, reading = episode.match, tape.ledger.held_bytes, meter.reading
+    may_prove = is_plain and episode.has_turned and episode.follows and not reading.is_unplanned
+    if may_prove and guide is not None:
+        is_quiet = held <= guide.proofs.get(added, -1)
+    meter.in_backward = True
+    try:
+        yield is_quiet
+        has_failed = False
+        went_well = reading.is_regular and not (reading.is_unplanned or reading.is_over)
+        if may_prove and went_well and not is_quiet and guide is not None:
+            guide.proofs[added] = held
+    finally:
+        meter.in_backward = False
+        for value in contents.values():  # a part of the graph may never be used
+            if not value.saves and value.run is not None:
+                value.storage = None
+        pending.finish(has_failed)
+
+
+def _add_hooks(
+    stack: contextlib.ExitStack,
+    nodes: list[Any],
+    starts: list[Any],
+    owners: dict[int, Pending],
+    weights: list[Any],
+) -> None:
+    def owner(node: Any) -> Pending | None:
+        return None if node is None else owners.get(_torch.node_number(node))
+
+    outside = (node for node in nodes if owner(node) is None)
+    entries = {*starts, *(each for node in outside for each, _ in node.next_functions)}
+    for node in entries:
+        if pending := owner(node):
+            stack.enter_context(node.register_prehook(partial(_count_arrivals, pending.tape)))
+    for pending in dict.fromkeys(owners.values()):
+        for node in weights if pending.tape.contents.episode.record is not None else ():
+            hook = partial(_note_gradient, pending.tape, node.variable)
+            stack.enter_context(node.register_prehook(hook))
+
+
+def _count_arrivals(tape: Tape, gradients: Sequence[Tensor | None]) -> None:
+    ledger, record = tape.ledger, tape.contents.episode.record
+    with tape.lock, _torch.function_modes_off():
+        for each in gradients:
+            if each is not None and is_ordinary(each):
+                storage = each.untyped_storage()
+                if _torch.key_of(storage) not in ledger.blocks:
+                    tape.meter.make_room(ledger.size(storage.nbytes(), storage.device))
+                    block = ledger.enter(storage)
+                    if record is not None:
+                        record.arrive(block, each)
+
+
+def _note_gradient(tape: Tape, weight: Tensor, gradients: Sequence[Tensor | None]) -> None:
+    record, gradient = tape.contents.episode.record, gradients[0]
+    with tape.lock, _torch.function_modes_off():
+        if (
+            record is not None
+            and gradient is not None
+            and all(map(is_ordinary, (weight, gradient)))
+        ):
+            block = tape.ledger.blocks.get(_torch.storage_id(gradient))
+            record.gradient(weight, block, is_added=weight.grad is not None)

@@ -1,0 +1,222 @@
+"""Keep track of which value each storage holds, whoever writes it.
+
+A kernel that is called through a pointer writes where no dispatch mode sees. So each storage that
+the tape makes is *armed*: marked copy-on-write, with nothing to share it with. Taking a writable
+pointer to it, from Python or from C++, removes the mark and copies nothing. A storage that has lost
+its mark is *exposed*: it is kept as it is, and no rerun reads it.
+"""
+
+import weakref
+from collections.abc import Iterator
+
+from torch import Tensor, UntypedStorage
+
+from .. import _torch
+from ..ir import Call, announce
+from .episode import Episode
+from .ledger import Block
+from .meter import Meter
+from .scopes import Site
+from .values import Cell, Value, whole
+
+_SMALL_SOURCE_BYTES = 4096
+
+
+class Contents:
+    def __init__(self, on_card: bool) -> None:
+        self.episode = Episode(0, (), None)
+        self._older: list[weakref.ref[Value]] = []  # those of earlier episodes
+        self._armed: list[Block] = []
+        values = weakref.WeakMethod(self.values)  # a cycle would wait for the garbage collector
+        self.meter = Meter(on_card, lambda: (values() or tuple)())
+        self.ledger = self.meter.ledger
+
+    @property
+    def count(self) -> int:
+        return self.episode.base + len(self.episode.values)
+
+    def values(self) -> Iterator[Value]:
+        return filter(None, (each() for each in (*self._older, *self.episode.values)))
+
+    def begin(self, episode: Episode) -> None:
+        self._older, self.episode = list(map(weakref.ref, self.values())), episode
+
+    def cell_of(self, tensor: Tensor) -> Cell:
+        block = self.ledger.blocks.get(_torch.storage_id(tensor))
+        if block is None:
+            block = self.ledger.enter(tensor.untyped_storage(), counts=False)
+        cell: Cell | None = block.cell
+        if cell is None:
+            size = tensor.untyped_storage().nbytes()
+            block.cell = cell = Cell(Value(-1, block, size))
+            cell.is_small = size <= _SMALL_SOURCE_BYTES and not _torch.is_weight(tensor)
+            return cell
+        value = cell.value
+        if value.run is None and value.number >= 0 and not value.saves and _torch.is_weight(tensor):
+            self._disown(cell, block)  # FSDP has gathered it
+        elif value.is_armed:
+            if not _torch.is_copy_on_write(tensor):
+                self.found_written(cell, block)
+        elif value.block is not block or value.is_edited():
+            self.found_written(cell, block, exposes=False)
+        return cell
+
+    def new_value(self, block: Block, size: int, site: Site) -> Value:
+        value = Value(self.count, block, size)
+        self.episode.add(value, site)
+        self.meter.now = value.number
+        return value
+
+    def arm(self, cell: Cell, tensor: Tensor) -> None:
+        value = cell.value
+        if value.size and not cell.is_exposed:
+            assert value.block is not None
+            try:
+                _torch.lazy_clone(tensor)
+            except RuntimeError:  # the memory is not that of torch's allocator
+                cell.is_exposed = True
+                return
+            value.is_armed = True
+            self._armed.append(value.block)
+
+    def arm_again(self, cell: Cell, tensor: Tensor) -> None:
+        """Some of torch's own kernels take a writable pointer to what they only read."""
+        value = cell.value
+        _torch.lazy_clone(tensor)
+        if value.backup is not None:
+            value.backup = None
+            value.back_up()
+
+    def vacate(self, cell: Cell) -> None:
+        """Its storage is about to be written. Copy the value if a rerun could not do without."""
+        value = cell.value
+        storage = value.find()
+        value.disarm()
+        is_planned = self.episode.follows and value.is_kept
+        if value.run is not None:
+            is_needed = is_planned
+        else:
+            is_needed = bool(value.readers) and not value.free_dependents(value.size - 1)
+            is_needed = is_needed and next(value.followers(), None) is not None
+        if is_needed and storage is not None:
+            self.copy(value, storage)
+        else:
+            value.leave()
+
+    def copy(self, value: Value, storage: UntypedStorage) -> None:
+        self.meter.make_room(self.ledger.size(storage.nbytes(), storage.device))
+        copy = whole(storage).clone().untyped_storage()
+        value.move_to(block := self.ledger.enter(copy))
+        if value.number < self.episode.base:
+            self.appear(block)
+
+    def appear(self, block: Block, tensor: Tensor | None = None) -> None:
+        if self.episode.record is not None:
+            self.episode.record.appear(block, tensor)
+
+    def succeed(self, cell: Cell, block: Block, site: Site) -> Value:
+        """The value that a write has left in the storage of `cell`."""
+        old, storage = cell.value, block()
+        assert storage is not None
+        size = storage.nbytes()
+        if size != old.size:
+            self.ledger.recount(block, self.ledger.size(size, storage.device))
+        if old.number < 0:
+            cell.value = Value(-1, block, size)
+            if size != old.size:
+                self.appear(block)
+            return cell.value
+        cell.value = new = self.new_value(block, size, site)
+        new.saves, old.saves = old.saves, 0
+        return new
+
+    def found_written(self, cell: Cell, block: Block, exposes: bool = True) -> None:
+        old = cell.value
+        if old.backup is not None:
+            old.move_to(self.ledger.enter(copy := old.backup.untyped_storage()))
+            copy.data_ptr()
+            self.meter.notice(self.ledger.held_bytes, "a tensor was copied for a raw pointer")
+        elif old.run is not None or old.is_armed:
+            old.leave()
+        self.episode.note(exposes)
+        cell.is_exposed |= exposes
+        new = self.succeed(cell, block, None)
+        if new.saves:
+            new.storage = block()
+        if self.episode.record is not None and new.number >= 0:
+            call = Call(announce, ())
+            self.episode.record.call(call, False, None, None, [(old, new, None)])
+
+    def _disown(self, cell: Cell, block: Block) -> None:
+        old = cell.value
+        old.disarm()
+        if self.episode.record is not None:
+            self.episode.record.disown(old)
+        old.storage, old.number = None, -1
+
+    def keep(self, value: Value, is_marked: bool = False) -> None:
+        """It is not to be made again."""
+        if value.run is not None:
+            value.become_leaf()
+        if self.episode.record is not None:
+            self.episode.record.keep(value, is_marked)
+
+    def before_resize(self, storage: UntypedStorage, nbytes: int, is_fsdps: bool) -> None:
+        block = self.ledger.blocks.get(_torch.key_of(storage))
+        block = block or self.ledger.enter(storage, counts=False)
+        self.meter.reading.is_regular = False
+        if is_fsdps and block.cell is None and not self.meter.in_backward:
+            block.cell = Cell(Value(-1, block, nbytes))
+        if (cell := block.cell) is not None:
+            if is_fsdps and cell.value.run is None and not cell.value.saves:
+                self._disown(cell, block)
+                cell.is_lent, cell.value.size = True, max(cell.value.size, nbytes)
+                if not nbytes:
+                    self._cut_off(cell.value)
+            elif not cell.is_exposed:
+                self.vacate(cell)
+                self.found_written(cell, block)
+        self.meter.make_room(self.ledger.size(nbytes, storage.device))
+
+    def after_resize(self, storage: UntypedStorage) -> None:
+        block = self.ledger.blocks.get(_torch.key_of(storage))
+        block = block or self.ledger.enter(storage, counts=False)
+        if block.cell is not None and block.cell.is_exposed:
+            block.cell.value.size = max(block.cell.value.size, storage.nbytes())
+        self.ledger.recount(block, self.ledger.size(storage.nbytes(), storage.device))
+        self.appear(block)
+
+    def _cut_off(self, weight: Value) -> None:
+        """FSDP gathers a unit's weights again only for that unit's backward. What the user still
+        holds of the unit's results may be needed before that, and so is kept."""
+        pending, seen = [weight], set()
+        while pending:
+            for each in list(pending.pop().followers()):
+                if each not in seen:
+                    seen.add(each)
+                    if (storage := each.find()) is not None and _torch.is_viewed(storage):
+                        self.keep(each)
+                    else:
+                        pending.append(each)
+
+    def seal(self) -> None:
+        """Forward is over for now. What the user still holds is watched by its version."""
+        armed, self._armed = self._armed, []
+        with _torch.modes_off(), _torch.function_modes_off():
+            for block in armed:
+                cell, storage = block.cell, block()
+                if cell is None or storage is None or not (value := cell.value).is_armed:
+                    continue
+                if not _torch.is_copy_on_write(whole(storage)):
+                    self.found_written(cell, block)
+                    continue
+                value.disarm()
+                if value.witness is not None and _torch.is_viewed(storage):
+                    value.version = _torch.version(value.witness)
+                else:
+                    value.witness = None
+
+    def release(self) -> None:
+        """From now on a value lives only as long as autograd needs it."""
+        for block in list(self.ledger.blocks.values()):
+            block.cell = None

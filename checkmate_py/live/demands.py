@@ -1,0 +1,199 @@
+"""The memory that a call takes, learnt by watching it the first time that its kernel is met.
+
+Until then its results are foreseen on meta tensors, and its workspace is guessed generously.
+"""
+
+import gc
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from ..costs import allocator, estimate, memory
+from ..ir import draws, leaves, map_leaves, operators, tensors_in
+from .traits import Traits
+
+_MOST_KERNELS = 4096
+_CPU = torch.device("cpu")
+_WRAPPED_NUMBERS_BYTES = 64  # Python's numbers reach a kernel as small tensors
+# Workspace over the bytes read and made. A convolution may unfold its input, and a sort its keys.
+_USUAL_GUESS, _LARGE_GUESS, _MARGIN = 2.0, 10.0, 1.25
+_HUNGRY = ("conv", "rnn", "sort", "topk", "unique", "isin", "linalg", "fft", "embedding_bag")
+
+
+@dataclass(slots=True)
+class Demand:
+    """`is_sure` if every call of the same kernel takes this much."""
+
+    device: torch.device
+    output_bytes: int
+    workspace_bytes: int
+    estimate_ns: int
+    is_sure: bool
+    time_ns: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.output_bytes + self.workspace_bytes
+
+
+known: dict[Hashable, Demand] = {}
+"""By kernel. The tape makes the keys."""
+
+_shares: dict[Hashable, float] = {}  # the highest that each kind of call has shown
+
+
+def remember(key: Hashable, demand: Demand) -> None:
+    if len(known) >= _MOST_KERNELS:
+        for old in list(known)[: _MOST_KERNELS // 4]:
+            known.pop(old, None)
+    known[key] = demand
+
+
+class FirstCall:
+    """A call whose demand is not known. It needs `least_bytes`, and `safe_bytes` should do."""
+
+    def __init__(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._traits, self._args, self._kwargs = traits, args, kwargs
+        tensors = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
+        self._tensors = tensors = list(filter(_torch.is_ordinary, tensors))
+        devices = (kwargs.get("device"), *(each.device for each in tensors))
+        self.device = next((d for d in devices if d is not None and d.type == "cuda"), _CPU)
+        forms = [(each.dtype, each.dim(), each.is_contiguous()) for each in tensors]
+        self._kind = traits.op, self.device.type, *forms
+        self._read_bytes = sum(each.nbytes for each in tensors)
+        made = self._foreseen_bytes()
+        self.least_bytes = made or 0
+        made = self._read_bytes if made is None else made
+        self.safe_bytes = (
+            made + int(self._share() * (self._read_bytes + made)) + self._extra_bytes()
+        )
+
+    def _foreseen_bytes(self) -> int | None:
+        def on_meta(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return torch.empty_strided(
+                    leaf.shape, leaf.stride(), dtype=leaf.dtype, device="meta"
+                )
+            return None if isinstance(leaf, torch.Generator) else leaf
+
+        traits, kwargs = self._traits, self._kwargs
+        if traits.depends_on_values(self._args) or traits.is_asynchronous:
+            return None
+        is_factory = not self._tensors or "device" in kwargs
+        try:
+            args, kwargs = map_leaves(on_meta, (self._args, kwargs))
+            if is_factory:
+                kwargs = kwargs | {"device": torch.device("meta")}
+                kwargs.pop("pin_memory", None)
+            result = traits.call(*args, **kwargs)
+        except (
+            Exception
+        ):  # it has no shape function, or the real call is about to say what is wrong
+            return None
+        given = {_torch.storage_id(t) for t in leaves((args, kwargs)) if isinstance(t, Tensor)}
+        made = (each for _, each in tensors_in(result) if each.layout == torch.strided)
+        sizes = (t.untyped_storage().nbytes() for t in made if _torch.storage_id(t) not in given)
+        return sum(memory.block_bytes(size, self.device) for size in sizes)
+
+    def _share(self) -> float:
+        traits, seen = self._traits, _shares.get(self._kind)
+        is_hungry = any(part in traits.op.__name__ for part in _HUNGRY)
+        if seen is not None:  # such a kernel may choose another method at another size
+            return max(seen * _MARGIN, _USUAL_GUESS * (is_hungry or traits.varies))
+        if is_hungry or traits.varies or not traits.known.is_pure:
+            return _LARGE_GUESS
+        is_uniform = traits.is_pointwise and len({each.dtype for each in self._tensors}) == 1
+        return 0 if is_uniform or not traits.known.moves_data else _USUAL_GUESS
+
+    def _extra_bytes(self) -> int:
+        if self.device.type == "cuda":
+            return allocator.LARGEST_SMALL * (not self._traits.is_pointwise)
+        return _WRAPPED_NUMBERS_BYTES + 2 * draws.CPU_STATE_BYTES * self._traits.known.is_random
+
+    def run(self, call: Callable[[], Any]) -> tuple[Any, Demand]:
+        traits, device = self._traits, self.device
+        given = {_torch.storage_id(each): each.untyped_storage().nbytes() for each in self._tensors}
+        is_profiled = device.type == "cpu" and _torch.is_profiling()
+        peak, collects = None, gc.isenabled()
+        gc.disable()  # old tensors that it freed would be taken for the kernel's own
+        try:
+            if is_profiled:
+                peak = self._tried_bytes()
+                result, ns = _timed(call)
+            else:
+                watch = memory.watch if device.type == "cpu" else memory.cuda_peak_bound
+                (result, ns), peak, kept = watch(partial(_timed, call), device)
+        finally:
+            if collects:
+                gc.enable()
+        with _torch.modes_off():
+            outputs = [each for _, each in tensors_in(result)]
+            storages = {_torch.key_of(s): s for t in outputs for s in _torch.storages_behind(t)}
+            sizes = [
+                each.nbytes()
+                for key, each in storages.items()
+                if each.device.type == device.type and given.get(key) != each.nbytes()
+            ]
+            estimate_ns = self._estimate_ns(result, outputs)
+        moved = self._read_bytes + sum(sizes)
+        if peak is None:
+            workspace = moved
+        else:
+            workspace = max(peak - (max(kept, 0) if device.type == "cuda" else sum(sizes)), 0)
+            _shares[self._kind] = max(_shares.get(self._kind, 0), workspace / max(moved, 1))
+        workspace += self._extra_bytes() * (device.type == "cpu")
+        is_sure = peak is not None and not traits.depends_on_values(self._args)
+        made = sum(memory.block_bytes(size, device) for size in sizes)
+        return result, Demand(device, made, workspace, estimate_ns, is_sure, ns)
+
+    def _tried_bytes(self) -> int | None:
+        """A thread has one profiler, and here it is the user's. So the call is tried beforehand on
+        another thread, if that changes nothing."""
+        traits, args, kwargs = self._traits, self._args, self._kwargs
+        op, has_grad = traits.call, torch.is_grad_enabled()
+        if not traits.known.is_pure:
+            return None
+        if traits.reshapes:
+            return 0
+        if traits.known.is_random and operators.is_random(traits.op, args, kwargs):
+            if traits.known.steered is None:
+                return None
+            op = partial(traits.known.steered, torch.Generator())
+        if written := traits.written(args, kwargs):
+            if traits.is_pointwise and len({each.dtype for each in self._tensors}) == 1:
+                return 0
+            if not all(map(_torch.is_ordinary, written)):
+                return None
+
+        def copied(leaf: Any) -> Any:
+            if not any(leaf is each for each in written):
+                return leaf
+            return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype).copy_(leaf)
+
+        with _torch.modes_off():
+            args, kwargs = map_leaves(copied, (args, kwargs))
+
+        def trial() -> None:
+            with torch.set_grad_enabled(has_grad), _torch.below_autograd():
+                op(*args, **kwargs)
+
+        return memory.watch(trial, _CPU).peak
+
+    def _estimate_ns(self, result: Any, outputs: list[Tensor]) -> int:
+        known, args, kwargs = self._traits.known, self._args, self._kwargs
+        tensors = [each for each in leaves((args, kwargs, outputs)) if isinstance(each, Tensor)]
+        if not known.moves_data or not all(map(_torch.is_ordinary, tensors)):
+            return estimate.roofline_ns(self.device, 0, 0)
+        work = estimate.flops(self._traits.op, args, kwargs, result)
+        return estimate.roofline_ns(self.device, work, sum(each.nbytes for each in tensors))
+
+
+def _timed(call: Callable[[], Any]) -> tuple[Any, int]:
+    start = time.perf_counter_ns()
+    return call(), time.perf_counter_ns() - start

@@ -1,0 +1,113 @@
+"""One step on a tape, from its first operator to the end of a backward, and the plan it follows."""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from . import remaking
+from .guide import Guide
+from .meter import Meter
+from .record import Record
+from .scopes import Site
+from .values import Value
+
+
+class Episode:
+    """While it is the very step that a guide was made for, it does as that says. Otherwise it
+    keeps all that fits, and the nearest guide only says what to drop first.
+
+    Attributes:
+        base: The number of its first value.
+        match: The guide for which it has been the same step so far.
+        opening: Dies when autograd lets go of the first forward. None until something is saved.
+        drops_spare: Drop what the nearest guide drops even if it fits, as `verify` wants.
+        follows: Whether it does just what `match` says.
+    """
+
+    def __init__(self, base: int, guides: Sequence[Guide], record: Record | None) -> None:
+        self.base, self.record, self._guides = base, record, guides
+        self.values: list[weakref.ref[Value]] = []
+        self.trail: list[int] = []
+        self.signature = self.backward = 0
+        self.has_turned = self.has_inner_backward = self.drops_spare = False
+        self.opening: weakref.ref[Any] | None = None
+        self._set_match(next(iter(guides), None))
+        advice = next((each for each in guides if each.solution.overhead > 0), None)
+        self._keeps_by_site = {} if advice is None else advice.keeps_by_site
+        self._stages, self._node_number = 0, -1
+
+    def _set_match(self, guide: Guide | None) -> None:
+        self.match, self.follows = guide, guide is not None and guide.fits
+
+    def note(self, event: Hashable) -> None:
+        place = len(self.trail)
+        self.signature = signature = hash((self.signature, event))
+        self.trail.append(signature)
+        if self.match is not None and self.match.trail[place : place + 1] != [signature]:
+            same = (each for each in self._guides if each.trail[place : place + 1] == [signature])
+            self._set_match(next(same, None))
+
+    def add(self, value: Value, site: Site) -> None:
+        if self.follows:
+            assert self.match is not None
+            value.is_kept = value.number - self.base in self.match.kept
+            value.is_spare = not value.is_kept
+        elif (keeps := self._keeps_by_site.get(site)) is not None:
+            value.is_kept, value.is_spare = keeps, not keeps
+        self.values.append(weakref.ref(value))
+
+    def holds(self, value: Value) -> bool:
+        """Whether to hold a value that autograd has saved."""
+        drops = self.follows or self.drops_spare
+        return value.run is None or not (drops and value.is_spare)
+
+    def alive(self) -> list[Value]:
+        return [value for each in self.values if (value := each()) is not None]
+
+    def check_forward(self) -> None:
+        """Refuse a step that is known not to fit, before its backward begins."""
+        guide = self.match
+        if guide is not None and guide.refusal and len(guide.trail) == len(self.trail):
+            error = guide.refusal
+            raise type(error)(str(error), error.smallest_found, error.proved_impossible)
+
+    def turn(self, backward: int) -> None:
+        self.backward, self.has_turned, earlier = backward, True, self.match
+        same = (
+            each
+            for each in self._guides
+            if each.backward == backward and each.trail[-1:] == self.trail[-1:]
+        )
+        self._set_match(next(same, None))
+        if self.follows and self.match is not earlier:
+            assert self.match is not None
+            for value in self.alive():
+                if value.number - self.base not in self.match.kept:
+                    value.let_go()
+
+    def enters(self, node_number: int) -> bool:
+        """Whether this is another autograd node than the one that last asked for a value."""
+        last, self._node_number = self._node_number, node_number
+        return last != node_number
+
+    def begin_stage(self, first: Value, meter: Meter) -> None:
+        if not self.follows:
+            return
+        assert self.match is not None
+        stages, index = self.match.stages, self._stages
+        self._stages += 1
+        if index >= len(stages) or stages[index].first != first.number - self.base:
+            self.follows, meter.reading.is_unplanned = False, True
+            return
+        for wanted, dying in stages[index].moves:
+            missing = (v for each in wanted if (v := self.values[each]()) and v.find() is None)
+            if value := next(missing, None):
+                runs = remaking.missing_runs(value)
+                if isinstance(runs, list):  # FSDP may not have gathered the weights yet
+                    spent = {self.base + each for each in dying}
+                    remaking.remake(value, runs, meter.ledger, meter.make_room, spent)
+                meter.reading.is_unplanned |= not isinstance(runs, list) or len(runs) > 1
+                del runs
+            for each in dying:
+                if value := self.values[each]():
+                    value.let_go()

@@ -1,0 +1,78 @@
+"""Choose what to drop when a step is about to pass its budget.
+
+This is the rule of Dynamic Tensor Rematerialization (Kirisame et al., ICLR 2021): drop the value
+that is cheapest to make again, for its size and for how long it has been idle. It proves nothing.
+It carries a first step and a changed one, and stands behind the plan in all others.
+"""
+
+import heapq
+import math
+import weakref
+from collections.abc import Callable, Iterable
+
+from .. import _torch
+from .values import Run, Value
+
+_CHOICES_BEFORE_RANKING_AGAIN = 32
+
+_Score = tuple[bool, float]
+
+
+class Evictor:
+    def __init__(self, values: Callable[[], Iterable[Value]]) -> None:
+        self._values, self._choices_left = values, 0
+        self._ranked: list[tuple[_Score, int, weakref.ref[Value]]] = []
+
+    def drop_one(self, now: int) -> Value | None:
+        """Return the value that was dropped. `now` is the number of the value that the step is at."""
+        for ranks_again in self._choices_left <= 0, True:
+            if ranks_again:
+                held = filter(_may_drop, self._values())
+                self._ranked = [(_score(v, now), v.number, weakref.ref(v)) for v in held]
+                self._choices_left = _CHOICES_BEFORE_RANKING_AGAIN
+                heapq.heapify(self._ranked)
+            if value := self._next(now):
+                self._choices_left -= 1
+                value.storage = None
+                return value
+        return None
+
+    def _next(self, now: int) -> Value | None:
+        """Dropping a value makes its neighbours dearer, so each is priced again in its turn."""
+        while self._ranked:
+            then, number, known = heapq.heappop(self._ranked)
+            if (value := known()) is None or not _may_drop(value):
+                continue
+            if (score := _score(value, now)) > then:
+                heapq.heappush(self._ranked, (score, number, known))
+            elif score[1] < math.inf:
+                return value
+        return None
+
+
+def _may_drop(value: Value) -> bool:
+    return (
+        value.storage is not None
+        and value.run is not None
+        and not value.locks
+        and value.block is not None
+        and value.block.nbytes > 0
+        and not _torch.is_viewed(value.storage)
+    )
+
+
+def _score(value: Value, now: int) -> _Score:
+    assert value.run is not None
+    runs: set[Run] = {value.run}
+    pending = [value.run]
+    while pending:
+        for each in pending.pop().inputs:
+            if each.run is None:
+                if each.is_edited():
+                    return True, math.inf
+            elif each.run not in runs and each.find() is None:
+                runs.add(each.run)
+                pending.append(each.run)
+    needed = [each.run for each in value.dependents()[0] if each.saves and each.run]
+    cost = sum(run.demand.estimate_ns for run in runs.union(needed))
+    return not value.is_spare, cost / value.size / math.sqrt(abs(now - value.number) + 1)

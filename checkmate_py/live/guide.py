@@ -1,0 +1,74 @@
+"""A solution, turned into what a live step does: keep these values, and rerun those there."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..errors import BudgetError
+from ..planning.solution import Solution
+from ..solvers import simulate
+from .record import Record
+from .scopes import Site
+
+
+class Move(NamedTuple):
+    """Have one of `wanted` made again, if there are any, and then let go of `dying`."""
+
+    wanted: tuple[int, ...]
+    dying: frozenset[int]
+
+
+class Stage(NamedTuple):
+    """What to do when autograd asks for the value `first`."""
+
+    first: int
+    moves: tuple[Move, ...]
+
+
+@dataclass(eq=False)
+class Guide:
+    """Values are numbered from the start of their step.
+
+    Attributes:
+        trail: The step's signature after each event of forward, by which it is recognized.
+        backward: The signature of its autograd graph.
+        fits: Whether the solution is within the budget. If not, it is only advice.
+        refusal: What to raise for this step, if it has been seen not to fit in any way.
+        keeps_by_site: For a step that is like this one, but not the same.
+        proofs: By how many gradients were already there, the bytes at the start of a backward that
+            was watched and went just as planned. One like it need not be watched.
+    """
+
+    solution: Solution
+    trail: list[int]
+    backward: int
+    kept: frozenset[int]
+    keeps_by_site: dict[Site, bool]
+    stages: list[Stage]
+    fits: bool = True
+    refusal: BudgetError | None = None
+    proofs: dict[int, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, solution: Solution, record: Record, base: int, trail: list[int], backward: int
+    ) -> "Guide":
+        table, schedule = solution.prepared.table, solution.result.schedule
+        problem, turn = table.problem(solution.prices), len(table.step.forward)
+        frees = simulate(problem, schedule).frees
+        numbers = {table.index[each]: number - base for number, each in record.buffers.items()}
+
+        def numbered(buffers: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(numbers[each] for each in buffers if each in numbers)
+
+        dropped = {each for dying in frees[: turn + 1] for each in dying}
+        stages, moves = [], []
+        for index, dying in zip(schedule[turn + 1 :], frees[turn + 1 :], strict=True):
+            operator = problem.operators[index]
+            if index > turn and (reads := numbered(operator.inputs)):
+                stages.append(Stage(reads[0], tuple(moves)))
+                moves = []
+            wanted = () if index > turn else numbered(operator.outputs)
+            moves.append(Move(wanted, frozenset(numbered(dying))))
+        kept = frozenset(number for buffer, number in numbers.items() if buffer not in dropped)
+        by_site = {site: table.index[each] not in dropped for each, site in record.sites.items()}
+        return cls(solution, trail, backward, kept, by_site, stages)

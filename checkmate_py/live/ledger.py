@@ -1,0 +1,78 @@
+"""The memory that a step holds, storage by storage. Each one reports its own end."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from .. import _torch
+from ..costs.memory import block_bytes
+
+
+class Block(weakref.ref):  # type: ignore[type-arg]
+    """A weak reference to a storage, with the bytes that it is counted for.
+
+    `cell` is what the tape knows of its contents.
+    """
+
+    __slots__ = ("cell", "key", "nbytes")
+    cell: Any
+    key: int
+    nbytes: int
+
+
+class Ledger:
+    """It counts the accelerator's memory once it has seen one, and until then the host's.
+
+    Attributes:
+        held_bytes: All that is counted now, `lasting_bytes` included.
+        lasting_bytes: What the step has taken outside any storage that we can see.
+        freed: If it is a list, each counted block is added to it when its storage goes.
+    """
+
+    def __init__(self, on_card: bool) -> None:
+        self.on_card, self.held_bytes, self.lasting_bytes = on_card, 0, 0
+        self.blocks: dict[int, Block] = {}
+        self.freed: list[Block] | None = None
+
+    def enter(self, storage: UntypedStorage, counts: bool = True) -> Block:
+        block = Block(storage, self._forget)
+        block.key, block.cell = _torch.key_of(storage), None
+        block.nbytes = self.size(storage.nbytes(), storage.device) if counts else 0
+        self.blocks[block.key] = block
+        self.held_bytes += block.nbytes
+        return block
+
+    def size(self, nbytes: int, device: torch.device) -> int:
+        if self.on_card:
+            return block_bytes(nbytes, device) if device.type == "cuda" else 0
+        return nbytes if device.type == "cpu" else 0
+
+    def recount(self, block: Block, nbytes: int) -> None:
+        if block.nbytes and self.freed is not None:
+            self.freed.append(block)
+        self.held_bytes += nbytes - block.nbytes
+        block.nbytes = nbytes
+
+    def take(self, nbytes: int) -> None:
+        self.held_bytes += nbytes
+        self.lasting_bytes += nbytes
+
+    def write_off(self, keeps: set[int]) -> None:
+        """Stop counting what is there, but for the blocks with these keys."""
+        self.take(-self.lasting_bytes)
+        for block in list(self.blocks.values()):
+            if block.key not in keeps:
+                self.recount(block, 0)
+
+    def close(self) -> None:
+        for block in list(self.blocks.values()):
+            block.cell = None
+        self.blocks.clear()
+
+    def _forget(self, block: Block) -> None:
+        block.cell = None
+        if self.blocks.get(block.key) is block:
+            del self.blocks[block.key]
+            self.recount(block, 0)

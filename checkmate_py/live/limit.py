@@ -1,0 +1,187 @@
+"""`Limit`: a context in which any code runs for real, and which holds it to a budget."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from ..costs.kernel import indexed
+from ..errors import UnsupportedError
+from ..planning.planner import Planner
+from ..tracing import marks
+from . import backward, patches, saving
+from .adviser import Adviser
+from .episode import Episode
+from .keys import is_ordinary
+from .record import Record
+from .scopes import Names, Scopes
+from .tape import Tape, Token
+from .watching import Watch, is_live
+
+_MOST_SPANS = 1024
+
+_THREAD = threading.local()
+
+
+def _sessions() -> dict["Limit", "_Session"]:
+    """This thread's. Autograd numbers its nodes by thread, and a tape knows its own by number."""
+    return vars(_THREAD).setdefault("sessions", {})
+
+
+def _run_backward(engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return backward.run_backward(list(_sessions().values()), engine, *args, **kwargs)
+
+
+_WHILE_PENDING = patches.Patches(
+    (torch.autograd, _torch.ENGINE_CALL, _run_backward),
+    (torch.UntypedStorage, "resize_", patches.resize),
+)
+
+
+class Limit:
+    """It covers what is allocated inside it, and the backward of that.
+
+    With a `root`, it stands for calls of that module, and a loss outside them is not counted.
+    """
+
+    def __init__(self, planner: Planner, root: nn.Module | None = None) -> None:
+        self.adviser, self.names, self.counts_outside = Adviser(planner), Names(root), root is None
+        self.on_card = False
+
+    @contextlib.contextmanager
+    def applied(self, beside_bytes: int = 0) -> Iterator[None]:
+        """`beside_bytes` of the budget have gone already, so nothing is learnt from this step."""
+        if is_live():
+            yield
+            return
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise UnsupportedError(
+                "a live step cannot be recorded in a CUDA graph, since it decides what to recompute"
+                ' as it runs. Use mode="graph".'
+            )
+        session = _sessions().get(self) or _Session(self)
+        with session.entered():
+            if beside_bytes:
+                session.begin_beside(beside_bytes)
+            yield
+            session.tape.contents.episode.check_forward()
+
+
+class _Session:
+    """A limit's tape on one thread, from the first forward until autograd holds nothing of it."""
+
+    def __init__(self, limit: Limit) -> None:
+        self._limit, self.counts_outside, self._home = limit, limit.counts_outside, _sessions()
+        self.tape = Tape(limit.names, limit.on_card, self._close_if_idle)
+        self._first_node: int | None = None  # while forward runs
+        self._is_step_open = False
+        self._home[limit] = self
+        _WHILE_PENDING.hold()
+
+    def is_forward_running(self) -> bool:
+        return self._first_node is not None
+
+    def resumed(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self.is_forward_running() else self.entered(True)
+
+    @contextlib.contextmanager
+    def entered(self, joins: bool = False) -> Iterator[None]:
+        tape, has_failed = self.tape, True
+        with contextlib.ExitStack() as stack:
+            stack.callback(lambda: self._leave(has_failed))
+            self._first_node = _torch.next_node_number()
+            tape.spans[:] = [*tape.spans[-_MOST_SPANS:], range(self._first_node, 2**62)]
+            if not joins and not self._is_step_alive():
+                self._begin(is_fresh=True)
+            tape.set_modes(tuple(_torch.dispatch_modes()))
+            if tape.ledger.on_card:
+                tape.stream = _torch.current_stream()
+                tape.meter.warm_up(indexed(torch.device("cuda")))
+            patches.IN_FORWARD.hold()
+            stack.callback(patches.IN_FORWARD.release)
+            stack.callback(marks.listener.reset, marks.listener.set(self._mark))
+            # The user's own hooks say where saved tensors go, and ours would hide them.
+            if _torch.saved_tensor_hooks_allowed() and not _torch.has_saved_tensor_hooks():
+                hooks = partial(saving.pack, tape), saving.unpack
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+            with Watch(lambda: tape, is_backward=False):
+                yield
+            has_failed = False
+
+    def _is_step_alive(self) -> bool:
+        """Whether a forward of this step still awaits its backward, so that the next joins it."""
+        opening = self.tape.contents.episode.opening
+        return self._is_step_open and opening is not None and opening() is not None
+
+    def _begin(self, is_fresh: bool) -> None:
+        """With `is_fresh`, what earlier steps have left with the user is no longer counted."""
+        tape, adviser = self.tape, self._limit.adviser
+        contents, ledger = tape.contents, tape.ledger
+        contents.release()
+        ledger.freed = None
+        if is_fresh:
+            ledger.write_off({v.block.key for v in contents.values() if v.block is not None})
+        record = Record(ledger) if adviser.wants_record and (is_fresh or self._is_inside) else None
+        contents.begin(Episode(contents.count, adviser.guides, record))
+        contents.episode.drops_spare, tape.forward_token = adviser.planner.always_recompute, Token()
+        tape.scopes, self._is_step_open = Scopes(self._limit.names), is_fresh or self._is_inside
+        tape.meter.restart(adviser.ceiling())
+        if record is not None or not ledger.on_card:
+            tape.meter.time_calls()
+
+    def begin_beside(self, nbytes: int) -> None:
+        contents, meter = self.tape.contents, self.tape.meter
+        self.tape.ledger.freed = None
+        contents.begin(Episode(contents.count, (), None))
+        meter.restart(replace(meter.ceiling, on_overflow="warn"))
+        meter.ledger.take(nbytes)
+
+    @property
+    def _is_inside(self) -> bool:
+        return self._first_node is not None
+
+    def finish(self, has_failed: bool) -> None:
+        tape = self.tape
+        episode, self._limit.on_card = tape.contents.episode, tape.ledger.on_card
+        try:
+            if episode.has_turned and not has_failed:
+                self._limit.adviser.learn(episode, tape.meter.reading)
+        finally:
+            self._begin(is_fresh=False)
+
+    def _leave(self, has_failed: bool) -> None:
+        tape, episode = self.tape, self.tape.contents.episode
+        try:
+            tape.spans[-1] = range(tape.spans[-1].start, _torch.next_node_number())
+            tape.contents.seal()
+            self._limit.on_card = tape.ledger.on_card
+            if has_failed:
+                self._is_step_open = False
+            elif episode.has_inner_backward and not tape.saves:  # it was all done inside
+                episode.turn(0)
+                if episode.record is not None:
+                    episode.record.turn()
+                self._limit.adviser.learn(episode, tape.meter.reading)
+        finally:
+            self._first_node, tape.forward_token = None, Token()
+            self._close_if_idle(tape)
+
+    def _mark(self, tensor: Tensor) -> None:
+        with _torch.modes_off(), _torch.function_modes_off():
+            if is_ordinary(tensor):
+                self.tape.contents.keep(self.tape.contents.cell_of(tensor).value, is_marked=True)
+
+    def _close_if_idle(self, tape: Tape) -> None:
+        is_idle = not (tape.saves or tape.watchers or self._is_inside)
+        if is_idle and self._home.get(self._limit) is self:
+            del self._home[self._limit]
+            tape.ledger.close()
+            tape.contents.begin(Episode(0, (), None))
+            tape.on_empty = lambda tape: None
+            _WHILE_PENDING.release()

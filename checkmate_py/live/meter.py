@@ -1,0 +1,172 @@
+"""Hold a step to its budget: make room before each call, and say so when there is none."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from .. import _torch
+from ..budget import format_bytes
+from ..costs import allocator, threads
+from ..errors import BudgetError
+from ..tracing.refusal import users_line
+from . import demands
+from .demands import Demand, FirstCall
+from .eviction import Evictor
+from .ledger import Ledger
+from .traits import Traits
+from .values import Value
+
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """A step may not pass `most_bytes`. Until that is known, it aims at a `share` of what eager
+    would hold, or without one at the least that it can do with, but not below `aim_bytes`."""
+
+    most_bytes: float = math.inf
+    share: float | None = None
+    aim_bytes: int = 0
+    on_overflow: Literal["raise", "warn"] = "raise"
+
+
+@dataclass
+class Reading:
+    """What one step has come to.
+
+    Attributes:
+        floor_bytes: The most that it held with nothing left to drop.
+        saved_bytes: All that autograd has saved, dropped or not.
+        is_unplanned: It dropped or remade something that no plan told it to.
+        is_strained: It dropped something that the nearest plan keeps.
+        is_regular: The same operators would surely take the same memory again.
+    """
+
+    peak_bytes: int = 0
+    floor_bytes: int = 0
+    saved_bytes: int = 0
+    largest_bytes: int = 0
+    is_over: bool = False
+    is_unplanned: bool = False
+    is_strained: bool = False
+    is_regular: bool = True
+
+
+class Meter:
+    """`now` is the number of the value that the step has come to."""
+
+    def __init__(self, on_card: bool, values: Callable[[], Iterable[Value]]) -> None:
+        self.ledger, self._evictor = Ledger(on_card), Evictor(values)
+        self.now, self.in_backward = 0, False
+        self.restart(Ceiling())
+
+    def restart(self, ceiling: Ceiling) -> None:
+        self.ceiling, self.reading = ceiling, Reading()
+        self._is_timing, self._aim = False, self._aim_now()
+
+    def time_calls(self) -> None:
+        self._is_timing = True
+
+    def call(
+        self, traits: Traits, key: Hashable, call: Call, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Any, Demand]:
+        demand = demands.known.get(key)
+        if demand is None or not demand.is_sure:
+            return self._first_call(traits, key, call, args, kwargs)
+        self.make_room(self.counted(demand.total_bytes, demand.device))
+        if not self._is_timing:
+            return call(), demand
+        start = time.perf_counter_ns()
+        result = call()
+        demand.time_ns = min(demand.time_ns, time.perf_counter_ns() - start)
+        return result, demand
+
+    def counted(self, nbytes: int, device: torch.device) -> int:
+        if device.type != "cuda":
+            return 0 if self.ledger.on_card else nbytes
+        if not self.ledger.on_card:
+            self.ledger.write_off(set())
+            self.ledger.on_card = True
+            self.warm_up(device)
+        return nbytes
+
+    def warm_up(self, card: torch.device) -> None:
+        """cuBLAS's workspace for a new thread or stream comes out of this step's budget."""
+        if not self.in_backward:
+            taken = threads.taken_bytes()
+            allocator.refresh()
+            threads.warm_up([card])
+            self.ledger.take(threads.taken_bytes() - taken)
+
+    def _first_call(
+        self, traits: Traits, key: Hashable, call: Call, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Any, Demand]:
+        with _torch.modes_off():
+            first = FirstCall(traits, args, kwargs)
+        device = first.device
+        hoped = self.counted(first.safe_bytes, device)
+        self.make_room(self.counted(first.least_bytes, device), hoped)
+        held = self.ledger.held_bytes
+        result, demand = first.run(call)
+        demands.remember(key, demand)
+        self.reading.is_regular &= demand.is_sure
+        needed = self.counted(demand.total_bytes, device)
+        if held + hoped > self._aim:
+            self._reach_floor(held + needed)
+        else:
+            self.notice(held + needed, f"{traits.op} took far more than its like")
+        return result, demand
+
+    def make_room(self, needed_bytes: int, hoped_bytes: int = 0) -> None:
+        ledger, reading = self.ledger, self.reading
+        wanted = max(needed_bytes, hoped_bytes)
+        if ledger.held_bytes + wanted > self._aim:
+            self._aim = self._aim_now()
+            while ledger.held_bytes + wanted > self._aim:
+                if (dropped := self._evictor.drop_one(self.now)) is None:
+                    self._reach_floor(ledger.held_bytes + needed_bytes)
+                    break
+                reading.is_unplanned = True
+                reading.is_strained |= not dropped.is_spare
+        if ledger.held_bytes + needed_bytes > reading.peak_bytes:
+            reading.peak_bytes = ledger.held_bytes + needed_bytes
+
+    def notice(self, held_bytes: int, cause: str) -> None:
+        """Memory has been taken with no room made for it."""
+        reading, most = self.reading, self.ceiling.most_bytes
+        reading.peak_bytes = max(reading.peak_bytes, held_bytes)
+        if held_bytes > most and not reading.is_over:
+            reading.is_over = True
+            warnings.warn(
+                f"checkmate_py: this step has taken {format_bytes(held_bytes)}, which is over the"
+                f" budget of {format_bytes(most)}: {cause}{users_line()}.",
+                stacklevel=2,
+            )
+
+    def _reach_floor(self, held_bytes: int) -> None:
+        reading, most = self.reading, self.ceiling.most_bytes
+        reading.floor_bytes = max(reading.floor_bytes, held_bytes)
+        if held_bytes > most and not self.in_backward and self.ceiling.on_overflow == "raise":
+            raise BudgetError(
+                f"the budget of {format_bytes(most)} is too small: forward needs"
+                f" {format_bytes(held_bytes)} ({held_bytes} bytes) with all dropped that can be"
+                f" recomputed{users_line()}. Backward may need more. Raise the budget, use a"
+                ' smaller batch, or give "min" to learn what would do.',
+                held_bytes,
+            )
+        self.notice(held_bytes, "nothing that can be recomputed was left to drop")
+
+    def _aim_now(self) -> float:
+        ceiling, reading = self.ceiling, self.reading
+        if ceiling.most_bytes < math.inf:
+            return ceiling.most_bytes
+        if ceiling.share is not None:  # eager holds at least all that it saves
+            return max(ceiling.share * reading.saved_bytes, reading.floor_bytes)
+        # Without room for about sqrt(n) values, the reruns would grow with the square of n.
+        room = math.sqrt(reading.saved_bytes * reading.largest_bytes)
+        return max(ceiling.aim_bytes, reading.floor_bytes + room)

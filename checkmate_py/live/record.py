@@ -1,0 +1,329 @@
+"""Write down a live step as a `Step`, for the solvers.
+
+Forward is listed call by call, with a `hold` wherever the user's Python lets go of a tensor.
+Backward is autograd's own, and we can act in it only when it asks for a saved tensor. So it is
+listed in *stages*, each from one autograd node that does so to the next.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from ..ir import Buffer, Call, Layout, Output, Ref, View, Write, announce, hold, map_leaves
+from ..ir.sizes import layout_of
+from .demands import Demand
+from .ledger import Block, Ledger
+from .recorded import Recorded, RecordedStep
+from .scopes import Site
+from .values import Value
+
+_PLAIN = (int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+@dataclass
+class _Stage:
+    """`top_bytes` is the most that it held beside the tape's values, and `end_bytes` the last."""
+
+    name: str
+    scope: str
+    reads: list[Buffer] = field(default_factory=list)
+    made: list[Buffer] = field(default_factory=list)
+    freed: list[Buffer] = field(default_factory=list)
+    demands: list[Demand] = field(default_factory=list)
+    top_bytes: int = 0
+    end_bytes: int = 0
+
+
+class Record:
+    """Storages that hold no value of the tape, such as gradients, are *loose*: their lives are
+    facts that no plan changes.
+
+    Attributes:
+        buffers: Those of the tape's values, by number.
+        sites: Where each of those was made.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, ledger.freed = ledger, []
+        self.buffers: dict[int, Buffer] = {}
+        self.sites: dict[Buffer, Site] = {}
+        self._calls: list[Call] = []
+        self._demands: list[Demand | None] = []
+        self._sizes: dict[Buffer, int] = {}
+        self._open: dict[Buffer, Block] = {}  # the values that the user may still hold
+        self._loose: dict[int, tuple[Block, Buffer]] = {}
+        self._loose_bytes = 0
+        self._sources: dict[int, tuple[Block, Buffer]] = {}
+        self._source_list: list[Buffer] = []
+        self._weights: dict[Buffer, Tensor | None] = {}
+        self._leaves: set[Buffer] = set()
+        self._marked: set[Buffer] = set()
+        self._stages: list[_Stage] = []
+        self._tangents: list[Buffer] = []
+        self._gradients: dict[int, Buffer] = {}
+        self._outputs: list[Buffer] = []
+        for block in list(ledger.blocks.values()):
+            self.appear(block)
+
+    def refs(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The arguments of a call that is about to run."""
+        self._settle()
+        return map_leaves(self._ref, (args, kwargs))
+
+    def _ref(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf if isinstance(leaf, (*_PLAIN, torch.Generator)) else None
+        if not _torch.is_ordinary(leaf):
+            return None
+        block, layout = self._ledger.blocks[_torch.storage_id(leaf)], layout_of(leaf)
+        buffer = self.buffers.get(block.cell.value.number) or self._source(block, leaf)
+        if layout == buffer.layout:
+            return Ref(buffer)
+        geometry = list(layout.shape), list(layout.stride), layout.offset
+        return Ref(
+            buffer, View(None, torch.ops.aten.as_strided.default, geometry, {}, None, layout)
+        )
+
+    def _source(self, block: Block, tensor: Tensor) -> Buffer:
+        if id(block) not in self._sources:
+            base = _torch.base_of(tensor)
+            buffer = Buffer(layout_of(base), 0, source=len(self._source_list))
+            self._sources[id(block)] = block, buffer
+            self._source_list.append(buffer)
+            if _torch.is_weight(tensor):
+                self._weights[buffer] = base
+        return self._sources[id(block)][1]
+
+    def call(
+        self,
+        call: Call,
+        repeats: bool,
+        demand: Demand | None,
+        site: Site,
+        made: Sequence[tuple[tuple[int, ...] | Value, Value, Tensor | None]],
+        loose: Sequence[Block] = (),
+    ) -> None:
+        """Each of `made` has its place in the result, or else the value that it replaced."""
+        outputs, writes = [], []
+        for place, (origin, value, tensor) in enumerate(made):
+            assert value.block is not None
+            before = self.buffers.get(origin.number) if isinstance(origin, Value) else None
+            if before is None:
+                buffer = self._buffer(value.block, tensor)
+                outputs.append(Output(buffer, () if isinstance(origin, Value) else origin))
+            else:
+                buffer = replace(before, nbytes=value.size)
+                self._sizes[buffer] = value.block.nbytes
+                self._open.pop(before, None)
+                writes.append(Write(before, buffer))
+                if all(ref.buffer is not before for ref in call.refs):
+                    call = replace(call, args=(*call.args, Ref(before)))
+            self.buffers[value.number], self._open[buffer] = buffer, value.block
+            self.sites[buffer] = site, place
+        outputs += [Output(self._loosen(block)) for block in loose if block.nbytes]
+        rerunnable = repeats and bool(made) and not loose
+        self._leaves.update(() if rerunnable else (self.buffers[v.number] for _, v, _ in made))
+        self._add(
+            replace(call, outputs=(*outputs,), writes=(*writes,), rerunnable=rerunnable), demand
+        )
+
+    def may_rerun(self, value: Value) -> bool:
+        """Whether a plan could have it made again, whatever the plan now followed does."""
+        return (
+            self.buffers.get(value.number) is not None
+            and self.buffers[value.number] not in self._leaves
+        )
+
+    def _add(self, call: Call, demand: Demand | None = None) -> None:
+        self._calls.append(call)
+        self._demands.append(demand)
+
+    def _buffer(self, block: Block, tensor: Tensor | None = None) -> Buffer:
+        storage = block()
+        assert storage is not None
+        flat = Layout((storage.nbytes(),), (1,), 0, torch.uint8, storage.device)
+        buffer = Buffer(flat if tensor is None else layout_of(tensor), storage.nbytes())
+        self._sizes[buffer] = block.nbytes
+        return buffer
+
+    def _loosen(self, block: Block, tensor: Tensor | None = None) -> Buffer:
+        buffer = self._buffer(block, tensor)
+        self._loose[id(block)] = block, buffer
+        self._loose_bytes += block.nbytes
+        return buffer
+
+    def appear(self, block: Block, tensor: Tensor | None = None) -> None:
+        """A loose storage has been taken."""
+        if not block.nbytes or block() is None:
+            return
+        self._settle()
+        buffer = self._loosen(block, tensor)
+        if self._stages:
+            self._stages[-1].made.append(buffer)
+            self.reach(0)
+        elif self._calls and self._calls[-1].announces:
+            self._calls[-1] = replace(
+                self._calls[-1], outputs=(*self._calls[-1].outputs, Output(buffer))
+            )
+        else:
+            self._add(Call(announce, (), outputs=(Output(buffer),), rerunnable=False))
+
+    def disown(self, value: Value) -> None:
+        """Its storage has turned out to be a weight's."""
+        if (buffer := self.buffers.pop(value.number, None)) and buffer in self._open:
+            block = self._open.pop(buffer)
+            self._leaves.add(buffer)
+            self._loose[id(block)] = block, buffer
+            self._loose_bytes += self._sizes[buffer]
+
+    def keep(self, value: Value, is_marked: bool = False) -> None:
+        """It may not be made again."""
+        if buffer := self.buffers.get(value.number):
+            self._leaves.add(buffer)
+            self._marked.update([buffer] * is_marked)
+
+    def _settle(self) -> None:
+        """Note what has been let go of since the last call."""
+        gone, freed = [], self._ledger.freed
+        while freed:
+            if found := self._loose.pop(id(freed.pop()), None):
+                gone.append(found[1])
+                self._loose_bytes -= self._sizes[found[1]]
+        if self._stages:
+            self._stages[-1].freed += gone
+            return
+        for buffer, block in list(self._open.items()):
+            if (storage := block()) is None or not _torch.is_viewed(storage):
+                del self._open[buffer]
+                last = self._calls[-1]
+                if buffer not in last.made and all(ref.buffer is not buffer for ref in last.refs):
+                    gone.append(buffer)
+        if gone:
+            scope = self._calls[-1].scope
+            self._add(Call(hold, tuple(map(Ref, gone)), scope=scope, rerunnable=False))
+
+    def turn(self) -> None:
+        """Backward begins. What the user holds now is taken to be held to the end."""
+        self._settle()
+        self._outputs = list(self._open)
+        self.stage("backward", "")
+
+    def stage(self, name: str, scope: str) -> None:
+        self._end_stage()
+        self._stages.append(_Stage(name, scope, top_bytes=self._loose_bytes))
+
+    def _end_stage(self) -> None:
+        if self._stages:
+            self._settle()
+            self._stages[-1].end_bytes = self._loose_bytes
+
+    def read(self, value: Value) -> None:
+        if (buffer := self.buffers.get(value.number)) is None:
+            return
+        if self._stages:
+            self._stages[-1].reads.append(buffer)
+        else:  # forward takes a gradient of its own
+            self._leaves.add(buffer)
+            self._add(Call(hold, (Ref(buffer),), rerunnable=False))
+            if value.block is not None:
+                self._open[buffer] = value.block
+
+    def before_call(self) -> None:
+        self._settle()
+
+    def reach(self, nbytes: int, demand: Demand | None = None) -> None:
+        """A call of backward has taken `nbytes`, beside what was there before it."""
+        stage = self._stages[-1]
+        stage.top_bytes = max(stage.top_bytes, self._loose_bytes + nbytes)
+        stage.demands += [demand] if demand else []
+
+    def arrive(self, block: Block, tensor: Tensor) -> None:
+        """A gradient comes in from outside."""
+        self.appear(block, tensor)
+        if len(self._stages) == 1 and id(block) in self._loose:
+            self._tangents.append(self._stages[0].made.pop())
+
+    def gradient(self, weight: Tensor, block: Block | None, is_added: bool) -> None:
+        """One that is added to an earlier gradient is planned for as if it were new."""
+        own = self._ledger.blocks.get(_torch.storage_id(weight))
+        if own is not None and (found := self._loose.get(id(block))):
+            source = self._source(own, weight).source
+            assert source is not None
+            self._gradients[source] = found[1]
+            if is_added:
+                del self._loose[id(block)]
+
+    def finish(self, unread: Sequence[Value]) -> Recorded:
+        """The `unread` values are still saved, by parts of the graph that backward did not reach."""
+        self._end_stage()
+        self._ledger.freed = None
+        stages = self._stages
+        fixed = self._leaves.union(self._outputs)
+        forward = [
+            replace(call, rerunnable=False) if not fixed.isdisjoint(call.made) else call
+            for call in self._calls
+        ]
+        freed = {each for stage in stages for each in stage.freed}
+        backward, dying = [], {}
+        for stage in stages:
+            passing = set(stage.made).intersection(stage.freed)
+            gone = [each for each in stage.freed if each not in passing]
+            outputs = tuple(Output(each) for each in stage.made if each not in passing)
+            refs = tuple(map(Ref, dict.fromkeys(stage.reads + gone)))
+            call = Call(_named(stage.name), refs, {}, outputs, (), stage.scope, rerunnable=False)
+            backward.append(call)
+            dying[call] = gone
+        lasting = {each for stage in stages for each in stage.made}.union(self._tangents) - freed
+        lasting.update(buffer for _, buffer in self._loose.values())
+        lasting |= _leaves_behind([self.buffers.get(each.number) for each in unread], forward)
+        sources = self._source_list
+        step = RecordedStep(
+            sources=tuple(sources),
+            symbols=(),
+            forward=tuple(forward),
+            outputs=tuple(map(Ref, self._outputs)),
+            differentiable=1,
+            tangents=dict(enumerate(self._tangents)),
+            backward=tuple(backward),
+            gradients={s: Ref(each) for s, each in self._gradients.items() if each not in freed},
+            marked=frozenset(self._marked),
+            lasting=frozenset(lasting),
+            weights=frozenset(each.source for each in self._weights if each.source is not None),
+        )
+        on_card, beside = self._ledger.on_card, self._ledger.lasting_bytes
+        demands = [[each] if each else [] for each in self._demands]
+        workspaces = [
+            each.workspace_bytes if each and (each.device.type == "cuda") == on_card else 0
+            for each in self._demands
+        ]
+        demands += [[], *(stage.demands for stage in stages)]
+        workspaces += [0, *(max(stage.top_bytes - stage.end_bytes, 0) for stage in stages)]
+        workspaces = [each + beside for each in workspaces]
+        weights = {each.source: tensor for each, tensor in self._weights.items()}
+        return Recorded(step, self._sizes, demands, workspaces, dying, weights)
+
+
+def _leaves_behind(buffers: list[Buffer | None], forward: list[Call]) -> set[Buffer]:
+    """What must be held so that these can be had at any time."""
+    needed, leaves = set(buffers), set()
+    for call in reversed(forward):
+        if wanted := needed.intersection(call.made):
+            if call.rerunnable:
+                needed.update(ref.buffer for ref in call.refs)
+            else:
+                leaves |= wanted
+    return leaves  # type: ignore[return-value]
+
+
+@functools.lru_cache(maxsize=1024)
+def _named(name: str) -> Callable[..., Any]:
+    def stage(*tensors: Any) -> None:
+        """Stands for a stretch of autograd's own backward."""
+
+    stage.__name__ = stage.__qualname__ = "".join(c if c.isalnum() else "_" for c in name)
+    return stage

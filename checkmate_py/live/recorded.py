@@ -1,0 +1,108 @@
+"""A recorded step in the form that the planner, the summary and the figures take a captured one."""
+
+import hashlib
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..costs import measure
+from ..costs.kernel import indexed
+from ..costs.table import Costs, Prices, Table
+from ..ir import Buffer, Call, Step
+from ..ir.sizes import Sizes
+from ..planning.planfile import LIVE
+from ..planning.prepared import Prepared
+from ..solvers import Operator, Problem
+from .demands import Demand
+
+
+@dataclass(frozen=True, eq=False)
+class RecordedStep(Step):
+    """The `lasting` buffers outlive the step, and the sources in `weights` are parameters."""
+
+    lasting: frozenset[Buffer] = frozenset()
+    weights: frozenset[int] = frozenset()
+
+    def is_weight(self, source: int) -> bool:
+        return source in self.weights
+
+    @cached_property
+    def results(self) -> frozenset[Buffer]:
+        return self.lasting.union(ref.buffer for ref in (*self.outputs, *self.gradients.values()))
+
+
+class RecordedTable(Table):
+    """Its prices were observed as the step ran. `dying` has what each stage of backward frees."""
+
+    def __init__(
+        self,
+        step: Step,
+        sizes: Mapping[Buffer, int],
+        demands: Sequence[Sequence[Demand]],
+        workspaces: Sequence[int],
+        dying: Mapping[Call, Sequence[Buffer]],
+    ) -> None:
+        self.step, self.abstract, self._dying = step, False, dying
+        self.buffers = [buffer for call in step.calls for buffer in call.made]
+        self.index = {buffer: index for index, buffer in enumerate(self.buffers)}
+        devices = dict.fromkeys(indexed(buffer.layout.device) for buffer in self.buffers)
+        self.cards = [each for each in devices if each.type == "cuda"]
+        self.device = self.cards[0] if self.cards else torch.device("cpu")
+        self._estimated = tuple(sum(each.estimate_ns for each in row) for row in demands)
+        self._timed = tuple(sum(each.time_ns for each in row) for row in demands)
+        self._bytes = tuple(workspaces), tuple(sizes[each] for each in self.buffers)
+
+    @cached_property
+    def outline(self) -> tuple[Operator, ...]:
+        """A stage's workspace is measured from its end, by when what it frees has gone."""
+        return tuple(
+            replace(operator, overwrites=tuple(self.index[each] for each in self._dying[call]))
+            if call in self._dying
+            else operator
+            for call, operator in zip(self.step.calls, super().outline, strict=True)
+        )
+
+    def problem(self, prices: Prices) -> Problem:
+        problem = super().problem(prices)
+        return replace(problem, rerun_start=len(self.step.forward) + 1)
+
+    def price(self, sizes: Sizes, costs: Costs) -> Prices:
+        times = self._timed if costs == "profile" else self._estimated
+        return Prices(times, *self._bytes, frozenset())
+
+    def kernels_hash(self, sizes: Sizes) -> str:
+        return hashlib.sha256(repr(self._bytes).encode()).hexdigest()
+
+    def chooses_by_trial(self) -> bool:
+        return False
+
+
+class Recorded(Prepared):
+    mode = "live"
+
+    def __init__(
+        self,
+        step: Step,
+        sizes: Mapping[Buffer, int],
+        demands: Sequence[Sequence[Demand]],
+        workspaces: Sequence[int],
+        dying: Mapping[Call, Sequence[Buffer]],
+        weights: Mapping[Any, Any],
+    ) -> None:
+        self.step = self.eager = step
+        self.table = self.eager_table = RecordedTable(step, sizes, demands, workspaces, dying)
+        self.abstract, self.volatile, self.replayed = False, frozenset(), ()
+        self.weights = {source: weakref.ref(each) for source, each in weights.items()}
+        self.environment = measure.environment(self.table.device)
+
+    @property
+    def can_be_timed(self) -> bool:
+        """A card runs behind the host, and a live step never waits for it."""
+        return not self.table.cards
+
+    def fingerprint(self, sizes: Sizes) -> str:
+        return LIVE + super().fingerprint(sizes)

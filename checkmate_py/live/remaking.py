@@ -1,0 +1,163 @@
+"""Make dropped values again, in the order in which forward made them, and without recursion."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from .. import _torch
+from ..ir import switches
+from .ledger import Ledger
+from .values import Operand, Run, Setting, Value, whole
+
+MakeRoom = Callable[[int], None]
+
+
+def is_at_hand(value: Value) -> bool:
+    """Whether a rerun can read it now. One that was edited since is made afresh."""
+    if value.run is not None and value.is_edited():
+        value.leave()
+    storage = value.find()
+    return storage is not None and storage.nbytes() >= value.size and not value.is_edited()
+
+
+def missing_runs(target: Value) -> list[Run] | Value:
+    """The runs that lead to `target`, or else a value on the way that is lost."""
+    runs: set[Run] = set()
+    pending = [target]
+    while pending:
+        value = pending.pop()
+        if not is_at_hand(value) and value.run not in runs:
+            if value.run is None:
+                return value
+            runs.add(value.run)
+            pending += value.run.inputs
+    return sorted(runs, key=lambda run: run.number)
+
+
+def lost_error(value: Value) -> RuntimeError:
+    if value.is_edited() or value.find() is None:
+        return RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace"
+            f" operation: a weight, buffer or input of {value.size} bytes changed between forward"
+            " and backward, and checkmate_py needs it to recompute a tensor"
+        )
+    return RuntimeError(
+        "checkmate_py cannot recompute a tensor, because the storage of one that it was made from"
+        " has been freed. Under FSDP, a unit's weights are there only during its own backward"
+    )
+
+
+def remake(
+    target: Value,
+    runs: list[Run],
+    ledger: Ledger,
+    make_room: MakeRoom,
+    dying: Container[int] | None = None,
+) -> None:
+    """A plan gives the numbers of the values that are `dying`, and drops all else by itself.
+    With no plan, what is made on the way stays only if autograd has saved it."""
+    uses = Counter(each for run in runs for each in run.inputs)
+    uses[target] += 1
+    held = {each: each.find() for each in uses}  # the user may let go of one at any time
+    passing: set[Value] = set()
+    for each in uses:
+        each.locks += 1
+    try:
+        with _torch.function_modes_off(), _torch.autocast_off(), _torch.below_autograd():
+            for run in runs:
+                last = [each for each in run.inputs if uses[each] == 1]
+                spent = last if dying is None else [v for v in last if v.number in dying]
+                made = _rerun(run, ledger, make_room, spent)
+                for value in made if dying is None else ():
+                    if not (value.saves or value.is_kept):
+                        passing.add(value)
+                        if not uses[value]:
+                            value.storage = None
+                uses.subtract(run.inputs)
+                for value in last:
+                    value.locks -= 1
+                    del held[value]
+                    if value in passing:
+                        value.storage = None
+    finally:
+        for each in held:
+            each.locks -= 1
+
+
+def _rerun(run: Run, ledger: Ledger, make_room: MakeRoom, spent: list[Value]) -> list[Value]:
+    storages: dict[Value, Any] = {each: each.find() for each in run.inputs}
+    edited = [origin for origin, _ in run.made if isinstance(origin, Value)]
+    copied = [
+        each
+        for each in edited
+        if each not in spent or each.run is None or _torch.is_viewed(storages[each])
+    ]
+    demand = run.demand
+    needed = demand.total_bytes if (demand.device.type == "cuda") == ledger.on_card else 0
+    make_room(needed + sum(ledger.size(each.size, demand.device) for each in copied))
+
+    def tensor(leaf: Any) -> Any:
+        if type(leaf) is not Operand:
+            return leaf
+        if leaf.value is None:
+            options = {"dtype": leaf.dtype, "device": demand.device}
+            return torch.empty_strided(leaf.shape, leaf.stride, **options).fill_(1)  # type: ignore[arg-type]
+        return leaf.on(storages[leaf.value])
+
+    with _torch.modes_off():
+        for each in edited:
+            if each in copied:
+                storages[each] = whole(storages[each]).clone().untyped_storage()
+            else:
+                each.leave()
+        args, kwargs = _filled(tensor, run.args), _filled(tensor, run.kwargs)
+    with _as_then(run.setting), torch.set_grad_enabled(run.has_grad):
+        start = time.perf_counter_ns()
+        if run.draw is None:
+            result = run.traits.call(*args, **kwargs)
+        else:
+            result = run.draw.run(run.traits.op, args, kwargs)
+        demand.time_ns = min(demand.time_ns, time.perf_counter_ns() - start)
+    made = []
+    for origin, known in run.made:
+        if (value := known()) is not None and value.run is run and value.find() is None:
+            storage = storages[origin] if isinstance(origin, Value) else _at(result, origin)
+            if storage.nbytes() != value.size:
+                raise RuntimeError(
+                    f"checkmate_py ran {run.traits.op} a second time, and got a result of another"
+                    " size. Its results must depend on its arguments alone"
+                )
+            value.move_to(ledger.blocks.get(_torch.key_of(storage)) or ledger.enter(storage))
+            made.append(value)
+    return made
+
+
+def _filled(tensor: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _filled(tensor, each) for key, each in value.items()}
+    if type(value) is list:
+        return [_filled(tensor, each) for each in value]
+    return tensor(value)
+
+
+def _at(result: Any, path: tuple[int, ...]) -> UntypedStorage:
+    for index in path:
+        result = result[index]
+    return result.untyped_storage()
+
+
+@contextlib.contextmanager
+def _as_then(setting: Setting) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_torch.modes_set_to(setting.modes))
+        if switches.read() != setting.switches:
+            stack.enter_context(switches.set_to(setting.switches))
+        if (dtype := torch.get_default_dtype()) != setting.default_dtype:
+            stack.callback(torch.set_default_dtype, dtype)
+            torch.set_default_dtype(setting.default_dtype)
+        yield

@@ -1,0 +1,141 @@
+"""What autograd is given in place of each tensor that it saves, and how it gets the tensor back."""
+
+import warnings
+import weakref
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from . import remaking
+from .keys import is_ordinary
+from .tape import Tape, Token
+from .values import Cell, Operand, Value, whole, witness_of
+
+
+class Saved:
+    """`tensor` is the saved one if there is no `cell`, and otherwise a witness of its version."""
+
+    __slots__ = ("cell", "forward", "geometry", "scope", "tape", "tensor", "version")
+    cell: Cell | None
+    forward: Token
+    geometry: Operand
+    scope: str
+    tape: Tape
+    tensor: Tensor
+    version: int
+
+    def __del__(self) -> None:
+        tape, cell = self.tape, self.cell
+        if cell is not None:
+            value = cell.value
+            value.saves -= 1
+            # Once backward has begun it may serve a rerun, and goes with the last that needs it.
+            is_listed = value.block is not None and value.block.cell is not None
+            if not value.saves and is_listed and not (value.is_kept and value.run is not None):
+                value.storage = None
+        tape.saves -= 1
+        if not tape.saves:
+            tape.on_empty(tape)
+
+
+def pack(tape: Tape, tensor: Tensor) -> Saved:
+    cell = None
+    with _torch.function_modes_off():
+        version = _torch.version(tensor)
+        if not is_ordinary(tensor):
+            held = tensor if tensor.grad_fn is None else tensor.detach()
+        else:
+            with _torch.modes_off():
+                cell = None if tape.meter.in_backward else tape.contents.cell_of(tensor)
+                if cell is None or cell.value.number < 0:
+                    cell = None
+                    held = tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
+                else:
+                    held = witness_of(tensor)
+                    place = tensor.shape, tensor.stride(), tensor.dtype, tensor.storage_offset()
+                    _hold(tape, cell.value)
+    saved = Saved()
+    saved.tape, saved.cell, saved.tensor, saved.version = tape, cell, held, version
+    tape.saves += 1
+    saved.forward = tape.forward_token
+    if tape.contents.episode.opening is None:
+        tape.contents.episode.opening = weakref.ref(saved.forward)
+    if cell is not None:
+        cell.value.saves += 1
+        saved.geometry, saved.scope = Operand(None, *place), tape.scopes.name
+    return saved
+
+
+def _hold(tape: Tape, value: Value) -> None:
+    episode, reading = tape.contents.episode, tape.meter.reading
+    episode.note(max(value.number - episode.base, -1))
+    if tape.is_on_side_stream():  # a rerun there would have to wait for the main stream
+        tape.contents.keep(value)
+    if episode.holds(value):
+        value.storage = value.find()
+    if not value.saves and value.block is not None:
+        reading.saved_bytes += value.block.nbytes
+        reading.largest_bytes = max(reading.largest_bytes, value.block.nbytes)
+
+
+def unpack(saved: Saved) -> Tensor:
+    tape, cell = saved.tape, saved.cell
+    with _torch.function_modes_off():
+        if (version := _torch.version(saved.tensor)) != saved.version:
+            shape = list(saved.tensor.shape if cell is None else saved.geometry.shape)
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an"
+                f" inplace operation: a tensor of shape {shape} is at version {version}; expected"
+                f" version {saved.version} instead"
+            )
+        if cell is None:
+            return saved.tensor
+        with tape.lock:
+            storage = _fetch(tape, cell, saved.scope)
+            with _torch.modes_off():
+                return saved.geometry.on(storage)
+
+
+def _fetch(tape: Tape, cell: Cell, scope: str) -> torch.UntypedStorage:
+    contents, meter, value, node = tape.contents, tape.meter, cell.value, _torch.running_node()
+    episode, meter.now = contents.episode, value.number
+    is_staged = meter.in_backward and episode.has_turned and value.number >= episode.base
+    if is_staged and node is not None and episode.enters(_torch.node_number(node)):
+        if episode.record is not None:
+            episode.record.stage(node.name(), scope)
+        episode.begin_stage(value, meter)
+    elif node is not None and not tape.watchers:
+        warnings.warn(
+            "checkmate_py: this backward was not started by torch.autograd on the thread that ran"
+            " forward, so its memory is not watched, and it may be over the budget",
+            stacklevel=2,
+        )
+    if (storage := value.find()) is None:
+        meter.reading.is_unplanned = True
+        if isinstance(runs := remaking.missing_runs(value), Value):
+            raise remaking.lost_error(runs)
+        remaking.remake(value, runs, meter.ledger, meter.make_room)
+        del runs
+        storage = value.find()
+    assert storage is not None and value.block is not None
+    if storage.nbytes() < value.size:
+        raise remaking.lost_error(value)
+    if episode.record is not None and (is_staged or not episode.has_turned):
+        episode.record.read(value)
+    if node is not None and not _torch.is_builtin_node(node) and any(value.followers()):
+        return _copy_for_custom_backward(tape, value, storage)
+    if not meter.in_backward and tape.watchers:  # the tape is noting this backward's operators
+        value.block.cell = cell
+    return storage
+
+
+def _copy_for_custom_backward(
+    tape: Tape, value: Value, storage: torch.UntypedStorage
+) -> torch.UntypedStorage:
+    """Fused kernels write their gradients over what they saved, which a rerun may yet read."""
+    tape.meter.make_room(tape.ledger.size(value.size, storage.device))
+    with _torch.modes_off():
+        copy = whole(storage).clone().untyped_storage()
+    tape.contents.appear(tape.ledger.enter(copy))
+    return copy

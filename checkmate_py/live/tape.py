@@ -1,0 +1,284 @@
+"""Note each operator of forward so that it can be run again, and stand in for what autograd saves."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from ..ir import Call, operators, switches, tensors_in
+from ..ir.draws import Draw
+from .contents import Contents
+from .keys import Arguments, is_ordinary
+from .ledger import Block
+from .scopes import Names, Scopes
+from .traits import Traits
+from .values import Cell, Operand, Run, Setting, Value, witness_of
+
+aten = torch.ops.aten
+
+_NUMBER_BYTES = 16  # autograd saves one of Python's numbers as a tensor, and tells no hook
+_RESIZING = ("resize_", "resize_as_", "set_")
+
+_Made = list[tuple[Any, Value, Tensor | None]]
+
+
+class Token:
+    """Stands for one forward. Whatever autograd saves in it holds this."""
+
+
+class Tape:
+    """One thread's steps under one limit, for as long as autograd holds anything of them.
+
+    Attributes:
+        saves: How many references autograd holds.
+        spans: The numbers of the autograd nodes that were made under it.
+        watchers: How many running backwards know of it.
+    """
+
+    def __init__(self, names: Names, on_card: bool, on_empty: Callable[["Tape"], None]) -> None:
+        self.contents = Contents(on_card)
+        self.meter, self.ledger = self.contents.meter, self.contents.ledger
+        self.scopes, self.on_empty = Scopes(names), on_empty
+        self.saves = self.watchers = 0
+        self.forward_token = Token()
+        self.spans: list[range] = []
+        self.lock = threading.RLock()  # each device has a thread of its own in backward
+        self.stream: int | None = None
+        self.set_modes(())
+
+    def set_modes(self, modes: tuple[Any, ...]) -> None:
+        """These are the user's dispatch modes, through which a rerun passes as its first run did."""
+        self._setting = Setting(switches.read(), torch.get_default_dtype(), modes)
+        self._setting_key = hash((repr(self._setting[:2]), torch.get_num_threads()))
+
+    def is_on_side_stream(self) -> bool:
+        if not self.ledger.on_card:
+            return False
+        if self.stream is None:
+            self.stream = _torch.current_stream()
+        return self.stream != _torch.current_stream()
+
+    def forward(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        contents, setting = self.contents, self._setting
+        episode = contents.episode
+        if (switches.read(), torch.get_default_dtype()) != setting[:2]:
+            self.set_modes(setting.modes)
+        given = Arguments(traits, args, kwargs, self._setting_key)
+        tensors, site = given.tensors, self.scopes.site(traits.op)
+        with _torch.modes_off():
+            if traits.op is aten.lift_fresh.default:
+                return self._lift(args[0])
+            cells = list(map(contents.cell_of, tensors))
+            written = self._written(traits, args, kwargs) if traits.may_write else {}
+            statistics = args[3:5] if written and traits.known.without_statistics else ()
+            inputs = self._inputs(tensors, cells, statistics)
+            base = episode.base
+            episode.note((given.key, *[max(each.value.number - base, -1) for each in cells]))
+            edited = {c: t for c, t in written.items() if not any(t is s for s in statistics)}
+            on_card = any(each.is_cuda for each in tensors) or _is_card(kwargs.get("device"))
+            repeats = (
+                not given.has_others
+                and traits.repeats(args, kwargs, on_card)
+                and not any(each.is_exposed for each in inputs)
+                and not self.is_on_side_stream()
+            )
+            record = episode.record
+            if record is not None:
+                call = Call(traits.op, *record.refs(args, kwargs), scope=self.scopes.name)
+            is_planned = repeats and all(each.value.number >= 0 for each in edited)
+            run = None
+            if is_planned and all(each.value.run is not None for each in edited):
+                run = self._prepare(traits, args, kwargs, inputs, statistics, on_card)
+            elif record is not None and edited:
+                is_planned = is_planned and all(record.may_rerun(each.value) for each in edited)
+            blocks = {each: each.value.block for each in written}
+            for cell in written:
+                contents.vacate(cell)
+        if run is not None and run.draw is not None:
+            work = partial(run.draw.run, traits.op, args, kwargs)
+        else:
+            work = partial(traits.call, *args, **kwargs)
+        try:
+            result, demand = self.meter.call(traits, given.key, work, args, kwargs)
+        except BaseException:
+            self._spoil(blocks)
+            raise
+        with _torch.modes_off():
+            if given.numbers and not self.ledger.on_card:
+                self.ledger.take(_NUMBER_BYTES * given.numbers)
+            for cell, tensor in zip(cells, tensors, strict=True) if traits.known.is_pure else ():
+                if cell.value.is_armed and not _torch.is_copy_on_write(tensor):
+                    contents.arm_again(cell, tensor)
+            made: _Made = []
+            for cell, block in blocks.items():
+                assert block is not None
+                old, new = cell.value, contents.succeed(cell, block, (site, len(made)))
+                cell.is_exposed |= traits.is_asynchronous
+                if new.size != old.size:
+                    run, is_planned = None, False
+                if new.number >= 0:
+                    contents.arm(cell, written[cell])
+                    made.append((old, new, None))
+            unrepeated = [each.value for each in written if each not in edited]
+            loose = self._collect(result, site, made)
+            if run is not None and not loose:
+                run.demand, run.number = demand, contents.count
+                self._attach(run, [each for each in made if each[1] not in unrepeated])
+            for _, value, _ in made:
+                if (value.saves and episode.holds(value)) or (
+                    value.is_kept and value.run is not None
+                ):
+                    value.storage = value.find()
+            if record is not None:
+                record.call(call, is_planned, demand, site, made, loose)
+                for value in unrepeated:
+                    record.keep(value)
+        return result
+
+    def _lift(self, tensor: Tensor) -> Tensor:
+        """`torch.tensor` or `from_numpy` has made it, before any mode is told."""
+        if is_ordinary(tensor) and _torch.storage_id(tensor) not in self.ledger.blocks:
+            storage = tensor.untyped_storage()
+            self.contents.appear(self.ledger.enter(storage, counts=storage.resizable()))
+            cell = self.contents.cell_of(tensor)
+            cell.is_exposed = not (storage.resizable() or cell.is_small)
+            self.meter.notice(self.ledger.held_bytes, "torch.tensor takes memory unannounced")
+        return tensor
+
+    def _written(self, traits: Traits, args: Any, kwargs: Any) -> dict[Cell, Tensor]:
+        """The storages that get a new value."""
+        only_reshapes = traits.reshapes and traits.op.__name__.partition(".")[0] not in _RESIZING
+        tensors = filter(is_ordinary, traits.written(args, kwargs))
+        cells = {self.contents.cell_of(each): each for each in tensors}
+        return {
+            cell: tensor
+            for cell, tensor in cells.items()
+            if not cell.is_lent and not (only_reshapes and cell.value.is_armed)
+        }
+
+    def _inputs(self, tensors: list[Tensor], cells: list[Cell], others: Any) -> dict[Cell, Tensor]:
+        pairs = zip(cells, tensors, strict=True)
+        return (
+            {c: t for c, t in pairs if not any(t is s for s in others)} if others else dict(pairs)
+        )
+
+    def _prepare(
+        self,
+        traits: Traits,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        inputs: dict[Cell, Tensor],
+        statistics: Any,
+        on_card: bool,
+    ) -> Run | None:
+        """How to repeat the call, unless the plan lets go of a leaf that it reads."""
+        contents, episode = self.contents, self.contents.episode
+        for cell in inputs if episode.follows else ():
+            value = cell.value
+            if value.run is None and value.number >= episode.base and not value.is_kept:
+                return None
+        run = Run()
+        run.traits, run.setting, run.has_grad = traits, self._setting, torch.is_grad_enabled()
+        run.inputs, run.pins, run.made, run.draw = [], [], [], None
+        values, reader = {}, weakref.ref(run)
+        for cell, tensor in inputs.items():
+            value = cell.value
+            if cell.is_small:
+                value = Value(-1, None, value.size)
+                contents.copy(value, tensor.untyped_storage())
+            else:
+                if value.witness is None:
+                    value.witness, value.version = witness_of(tensor), _torch.version(tensor)
+                if value.number >= 0 and not value.is_armed:
+                    contents.arm(cell, tensor)
+                if value.run is None:
+                    run.pins.append(tensor.untyped_storage())
+                    value.back_up()
+                value.readers.append(reader)
+            values[_torch.storage_id(tensor)] = value
+            run.inputs.append(value)
+
+        def operand(each: Any) -> Any:
+            if isinstance(each, Tensor):
+                is_scratch = statistics and any(each is s for s in statistics)
+                value = None if is_scratch else values[_torch.storage_id(each)]
+                return Operand(value, each.shape, each.stride(), each.dtype, each.storage_offset())
+            return list(map(operand, each)) if type(each) is list else each
+
+        run.args = list(map(operand, args))
+        run.kwargs = {name: operand(each) for name, each in kwargs.items()} if kwargs else kwargs
+        if traits.known.is_random and operators.is_random(traits.op, args, kwargs):
+            devices = (kwargs.get("device"), *(each.device for each in inputs.values()))
+            device = next(filter(_is_card, devices)) if on_card else torch.device("cpu")
+            generator = operators.argument(traits.op, args, kwargs, "generator")
+            run.draw = Draw(generator or operators.default_generator(device))
+        return run
+
+    def _spoil(self, blocks: dict[Cell, Block | None]) -> None:
+        """A write has failed part of the way, and the user's code may go on."""
+        for cell, block in blocks.items():
+            assert block is not None
+            with _torch.modes_off():
+                self.contents.found_written(cell, block)
+
+    def _collect(self, result: Any, site: Any, made: _Made) -> list[Block]:
+        """Add the new values to `made`, and return the new storages that hold none."""
+        contents, ledger, loose = self.contents, self.ledger, []
+        for path, tensor in [((), result)] if type(result) is Tensor else tensors_in(result):
+            if not is_ordinary(tensor):
+                new = (
+                    s
+                    for s in _torch.storages_behind(tensor)
+                    if _torch.key_of(s) not in ledger.blocks
+                )
+                loose += map(ledger.enter, new)
+            elif _torch.storage_id(tensor) not in ledger.blocks:
+                block = ledger.enter(storage := tensor.untyped_storage())
+                value = contents.new_value(block, storage.nbytes(), (site, len(made)))
+                block.cell = cell = Cell(value)
+                contents.arm(cell, tensor)
+                made.append((path, value, tensor))
+        return loose
+
+    def _attach(self, run: Run, made: _Made) -> None:
+        for origin, value, _ in made:
+            value.run = run
+            run.made.append((origin, weakref.ref(value)))
+
+    def backward(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An operator of backward is only counted."""
+        with self.lock:
+            ledger, record = self.ledger, self.contents.episode.record
+            given = Arguments(traits, args, kwargs, self._setting_key)
+            if record is not None:
+                record.before_call()
+            sizes = {_torch.storage_id(t): t.untyped_storage().nbytes() for t in given.tensors}
+            if traits.op is aten.lift_fresh.default:
+                sizes.clear()
+            work = partial(traits.call, *args, **kwargs)
+            result, demand = self.meter.call(traits, given.key, work, args, kwargs)
+            if record is not None:
+                record.reach(self.meter.counted(demand.total_bytes, demand.device), demand)
+            for _, tensor in [((), result)] if type(result) is Tensor else tensors_in(result):
+                if is_plain := is_ordinary(tensor):
+                    storages = [tensor.untyped_storage()]
+                else:
+                    with _torch.modes_off():
+                        storages = _torch.storages_behind(tensor)
+                for storage in storages:
+                    key = _torch.key_of(storage)
+                    if key in sizes or key in ledger.blocks:
+                        if sizes.get(key, storage.nbytes()) != storage.nbytes():
+                            self.contents.after_resize(storage)
+                    elif (block := ledger.enter(storage)) and record is not None:
+                        record.appear(block, tensor if is_plain else None)
+            return result
+
+
+def _is_card(device: torch.device | None) -> bool:
+    return device is not None and device.type == "cuda"

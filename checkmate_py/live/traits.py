@@ -1,0 +1,112 @@
+"""What the tape needs to know of an operator, worked out once for each."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from ..ir import leaves, operators
+from ..ir.descriptions import Description, describe
+from ..ir.filling import distinct
+
+aten = torch.ops.aten
+
+_BOOKKEEPING = ("prim", "profiler")
+# They go on using their tensors after they return, and do not declare all that they write.
+_ASYNCHRONOUS = ("c10d", "_c10d_functional", "c10d_functional", "symm_mem")
+_MASKS = (torch.bool, torch.uint8)
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """Attributes:
+    call: The quickest way to run it.
+    is_free: It only makes views or answers questions, so the tape lets it pass.
+    may_write: Some call of it edits an argument.
+    reshapes: It changes a tensor's geometry or storage in place.
+    is_asynchronous: It may read or write its tensors at any later time.
+    varies: Its memory can depend on the values that it reads.
+    """
+
+    op: Any
+    call: Any
+    known: Description
+    is_free: bool = False
+    may_write: bool = False
+    reshapes: bool = False
+    is_asynchronous: bool = False
+    is_pointwise: bool = False
+    varies: bool = False
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        if self.is_asynchronous:
+            return [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
+        return operators.written_arguments(self.op, args, kwargs) if self.may_write else []
+
+    def depends_on_values(self, args: tuple[Any, ...]) -> bool:
+        if self.varies and self.op is aten.index.Tensor:
+            return any(each is not None and each.dtype in _MASKS for each in args[1])
+        return self.varies
+
+    def repeats(self, args: tuple[Any, ...], kwargs: dict[str, Any], on_card: bool) -> bool:
+        """Whether a second run gives the same bits, and on a card does not wait for the host."""
+        known = self.known
+        if (
+            not known.is_pure
+            or self.is_asynchronous
+            or self.reshapes
+            or torch.is_inference_mode_enabled()
+        ):
+            return False
+        if known.is_random and not known.steered and operators.is_random(self.op, args, kwargs):
+            return False
+        if on_card:
+            tensors = (each for each in args if isinstance(each, Tensor) and each.dim())
+            is_transfer = self.op in (aten._to_copy.default, aten.copy_.default) and (
+                len({each.device.type for each in tensors} | {_target(kwargs)}) > 1
+            )
+            return not (known.is_atomic_on_cuda or is_transfer or self.depends_on_values(args))
+        return not (
+            known.is_atomic_if_accumulating
+            and operators.argument(self.op, args, kwargs, "accumulate")
+        )
+
+
+def _target(kwargs: dict[str, Any]) -> str:
+    return "cuda" if kwargs.get("device") is None else kwargs["device"].type
+
+
+def traits_of(op: Any) -> Traits:
+    traits = _traits(op)
+    return traits if traits.known is describe(op) else _renewed(op)
+
+
+def _renewed(op: Any) -> Traits:
+    """`allow_rerun` has been called since."""
+    _traits.cache_clear()
+    return _traits(op)
+
+
+@functools.cache
+def _traits(op: Any) -> Traits:
+    known = describe(op)
+    if not isinstance(op, _torch.OpOverload):
+        return Traits(op, op, known, varies=True)
+    declared = (each.alias_info for each in _torch.schema(op).arguments)
+    writes = bool(known.without_statistics) or any(each and each.is_write for each in declared)
+    is_asynchronous = op.namespace in _ASYNCHRONOUS or op is aten.record_stream.default
+    only_views = op.is_view and op is not aten.lift_fresh.default and not _torch.is_composite(op)
+    return Traits(
+        op,
+        _torch.fastest_callable(op),
+        known,
+        only_views or op is aten._unsafe_view.default or op.namespace in _BOOKKEEPING,
+        writes or is_asynchronous,
+        torch.Tag.inplace_view in op.tags,
+        is_asynchronous,
+        torch.Tag.pointwise in op.tags,
+        torch.Tag.dynamic_output_shape in op.tags or known.fill is distinct,
+    )

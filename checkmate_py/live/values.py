@@ -1,0 +1,220 @@
+"""What the tape holds: values, the runs that made them, and the references that autograd is given.
+
+All strong references lead from a value to those that it was made from. So Python frees a value,
+and whatever it holds, as soon as autograd has let go of the last one that depends on it.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .. import _torch
+from ..ir.draws import Draw
+from .demands import Demand
+from .ledger import Block
+from .traits import Traits
+
+_NOTHING = torch.empty(0, device="cpu")
+
+
+class Value:
+    """One version of a storage.
+
+    A *source* existed before the step, or is a weight. A *leaf* cannot be made again.
+
+    Attributes:
+        number: Its place among the values that the tape has made, and -1 for a source.
+        block: Where it can be found for as long as anyone holds that storage.
+        storage: Our own hold on it.
+        run: How to make it again, and None for a leaf.
+        readers: The runs that would read it.
+        saves: How many references to it autograd holds.
+        locks: How many reruns that are under way will read it.
+        is_kept: The plan holds it when forward ends. If it `is_spare`, a similar plan does not.
+        witness: An empty tensor that shares its version counter, which should stay at `version`.
+        is_armed: Its storage is marked copy-on-write, and will lose the mark to a raw pointer.
+        backup: For a leaf that is armed, the other side of that copy.
+    """
+
+    __slots__ = (
+        "__weakref__", "backup", "block", "is_armed", "is_kept", "is_spare", "locks", "number",
+        "readers", "run", "saves", "size", "storage", "version", "witness",
+    )  # fmt: skip
+
+    def __init__(self, number: int, block: Block | None, size: int) -> None:
+        self.number, self.size = number, size
+        self.block: Block | None = block
+        self.storage: UntypedStorage | None = None
+        self.run: Run | None = None
+        self.readers: list[weakref.ref[Run]] = []
+        self.witness: Tensor | None = None
+        self.backup: Tensor | None = None
+        self.saves = self.locks = self.version = 0
+        self.is_kept = self.is_spare = self.is_armed = False
+
+    def find(self) -> UntypedStorage | None:
+        return self.block() if self.block is not None else None
+
+    def is_edited(self) -> bool:
+        """Whether it has been edited in place, out of the tape's sight."""
+        if self.witness is None or self.is_armed:
+            return False
+        return _torch.version(self.witness) != self.version
+
+    def live_readers(self) -> Iterator[Run]:
+        return filter(None, (each() for each in self.readers))
+
+    def followers(self) -> Iterator[Value]:
+        """The values that would be made from it."""
+        for run in self.live_readers():
+            for _, each in run.made:
+                if (value := each()) is not None and value.run is run:
+                    yield value
+
+    def leave(self) -> None:
+        """Its storage no longer holds it."""
+        self.block = self.storage = self.witness = self.backup = None
+        self.is_armed = False
+
+    def move_to(self, block: Block) -> None:
+        """Hold it in a storage of our own from now on."""
+        old = self.find()
+        self.leave()
+        self.block, self.storage = block, block()
+        for run in self.live_readers() if old is not None else ():
+            run.pins = [each for each in run.pins if each is not old]
+
+    def become_leaf(self) -> None:
+        self.run, storage = None, self.find()
+        self.storage = storage if self.saves else None
+        for run in self.live_readers():
+            run.pins.append(storage)
+            self.back_up()
+
+    def back_up(self) -> None:
+        """Have torch copy it before a raw pointer can write it."""
+        if self.is_armed and self.backup is None and (storage := self.find()) is not None:
+            self.backup = _torch.lazy_clone(whole(storage))
+
+    def disarm(self) -> None:
+        self.backup = None
+        if self.is_armed and (storage := self.find()) is not None:
+            storage.data_ptr()  # with no other side left, this copies nothing
+        self.is_armed = False
+
+    def let_go(self) -> None:
+        if self.run is not None or (not self.saves and self.free_dependents()):
+            self.storage = None
+
+    def free_dependents(self, most_bytes: float = math.inf) -> bool:
+        """Make leaves of the values that depend on it, if none that is needed has been dropped."""
+        missing, present = self.dependents()
+        if any(each.saves for each in missing) or sum(v.size for v in present) > most_bytes:
+            return False
+        for each in missing:
+            each.run = None
+        for each in present:
+            each.become_leaf()
+        return True
+
+    def dependents(self) -> tuple[list[Value], list[Value]]:
+        """The missing values that need it, and the first ones beyond those that are present."""
+        missing: list[Value] = []
+        present: list[Value] = []
+        pending, seen = [self], set()
+        while pending:
+            for each in pending.pop().followers():
+                if each not in seen:
+                    seen.add(each)
+                    if each.find() is None:
+                        missing.append(each)
+                        pending.append(each)
+                    else:
+                        present.append(each)
+        return missing, present
+
+
+class Cell:
+    """A storage, whatever is in it now. Like autograd's own, a saved reference follows edits.
+
+    Attributes:
+        is_exposed: Code that the tape cannot see may write it at any time.
+        is_lent: FSDP frees it and fills it again with the same weights.
+        is_small: It is a source that costs less to copy for each reader than to watch.
+    """
+
+    __slots__ = ("is_exposed", "is_lent", "is_small", "value")
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+        self.is_exposed = self.is_lent = self.is_small = False
+
+
+class Operand(NamedTuple):
+    """A tensor as a value and its geometry. Without a value it is scratch space."""
+
+    value: Value | None
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    offset: int
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        return tensor_on(storage, self.dtype).set_(storage, self.offset, self.shape, self.stride)
+
+
+class Setting(NamedTuple):
+    """All but its arguments that an operator's result depends on."""
+
+    switches: tuple[Any, ...]
+    default_dtype: torch.dtype
+    modes: tuple[Any, ...]
+
+
+class Run:
+    """One call of an operator, as it can be repeated.
+
+    Attributes:
+        made: Each value that it made, with its place in the result or the value that it replaced.
+        pins: The storages of the leaves and the sources that it reads.
+    """
+
+    __slots__ = (
+        "__weakref__", "args", "demand", "draw", "has_grad", "inputs", "kwargs", "made", "number",
+        "pins", "setting", "traits",
+    )  # fmt: skip
+    traits: Traits
+    args: Any
+    kwargs: dict[str, Any]
+    inputs: list[Value]
+    made: list[tuple[tuple[int, ...] | Value, weakref.ref[Value]]]
+    pins: list[Any]
+    number: int
+    demand: Demand
+    draw: Draw | None
+    setting: Setting
+    has_grad: bool
+
+
+def tensor_on(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """An empty tensor, to be set on `storage`."""
+    return torch.empty(0, dtype=dtype, device=storage.device)
+
+
+def whole(storage: UntypedStorage) -> Tensor:
+    return tensor_on(storage).set_(storage)
+
+
+def witness_of(tensor: Tensor) -> Tensor:
+    """It follows the version of `tensor`, and holds neither its memory nor its history."""
+    with _torch.sharing_versions():
+        witness = tensor.detach()
+    if not witness.is_inference():
+        witness.data = _NOTHING
+    return witness

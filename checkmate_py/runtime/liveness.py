@@ -1,0 +1,151 @@
+"""Whether a planned module runs its own forward, and the limit that it then runs under."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _torch
+from ..budget import Budget
+from ..errors import BudgetError, UnsupportedError
+from ..ir.sizes import Sizes
+from ..live.limit import Limit
+from ..planning.forecast import Forecast
+from ..planning.planner import Planner
+from ..planning.prepared import Prepared
+from .plan import Plan, Shown
+
+_ASKED = 'mode="live" was given'
+
+
+class Liveness:
+    """Attributes:
+    reason: Why every call runs live, or None while calls use a graph.
+    may_change: Whether `mode="auto"` is still free to go live.
+    was_last: Whether the last call ran live.
+    """
+
+    def __init__(self, module: nn.Module, planner: Planner) -> None:
+        self._module, self._planner, self.limit = module, planner, Limit(planner, module)
+        is_auto, given = planner.mode == "auto", planner.given_mode
+        self.may_change = is_auto and not isinstance(module, torch.fx.GraphModule)
+        self.reason = _ASKED if planner.mode == "live" else None
+        if is_auto and given == "live":
+            self.reason = "the given plan is a live one"
+        self.was_last, self._last_reason = self.reason is not None, self.reason
+        self._wants_graph = given == "graph"
+        self._has_graph = self._has_warned = False
+        self._forecast: Plan | None = None
+        self._shown = Shown()
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._shown.plan(self.limit.adviser.solution, self._last_reason) or self._forecast
+
+    @property
+    def is_careful(self) -> bool:
+        """Whether capture must stop before a side effect, since the real forward would follow."""
+        return self.may_change and not self._wants_graph
+
+    def reason_now(self) -> str | None:
+        """Why the call that is about to be made must run live, if it must."""
+        if self._has_graph and self.limit.adviser.refusal:
+            self.warn_of_graph(str(self.reason))  # a live step has turned out not to fit
+            self.reason, self._has_graph, self._wants_graph = None, False, True
+            self.limit.adviser.on_overflow = "raise"
+        if self.reason or not self.may_change:
+            return self.reason
+        if _torch.under_transform():
+            return "torch.func or forward-mode differentiation is at work"
+        if _has_fsdp_hooks(self._module):
+            self.turn_on("the module uses FSDP")
+        return self.reason
+
+    def take_after(self, other: "Liveness") -> None:
+        """Begin with what `other` has learnt."""
+        self.reason, self._wants_graph = other.reason, other._wants_graph
+        self._has_warned, self.limit.adviser.guides = True, other.limit.adviser.guides
+
+    def turn_on(self, reason: str) -> None:
+        self.reason = self._last_reason = reason
+        self.was_last = True
+
+    def after_refusal(self, error: UnsupportedError) -> str:
+        """Hooks on all modules, such as a FLOP counter's, may be gone by the next call."""
+        reason = error.cause or str(error).partition(". ")[0].removeprefix(
+            "cannot plan this step: "
+        )
+        if not _torch.global_module_hooks():
+            self.turn_on(reason)
+        return reason
+
+    def applied(self, reason: str) -> AbstractContextManager[None]:
+        self.was_last, self._last_reason = True, reason
+        return self.limit.applied()
+
+    def run(self, reason: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with self.applied(reason):
+            return forward(*args, **kwargs)
+
+    def too_late(self, graph_bytes: int) -> AbstractContextManager[None]:
+        """For the second forward of a graph, which still holds up to `graph_bytes`."""
+        self.turn_on("backward was called with create_graph=True")
+        return self.limit.applied(beside_bytes=graph_bytes)
+
+    def replaces_graph(self, doubt: str, prepared: Prepared, sizes: Sizes) -> bool:
+        """Go live because of `doubt`, unless it is likely that only the graph meets the budget."""
+        if not self._wants_graph and self._foresee(Forecast(prepared), sizes, has_margin=True):
+            self.turn_on(doubt)
+            self._forecast = self._forecast and Plan(self._forecast.solution, doubt)
+            self._has_graph, self.limit.adviser.on_overflow = True, "warn"
+        return self.reason is not None
+
+    def foresee(self, prepared: Prepared, sizes: Sizes) -> None:
+        """Say what a live step will come to before there has been one."""
+        self._foresee(Forecast(prepared), sizes, has_margin=False)
+
+    def _foresee(self, forecast: Forecast, sizes: Sizes, has_margin: bool) -> bool:
+        planner = self._planner
+        if planner.budget.auto or planner.given_mode:
+            return True
+        trial = copy.copy(planner)
+        solver = "marks" if planner.options.solver == "marks" else "anneal"
+        trial.options = replace(planner.options, solver=solver, costs="estimate", cache_dir=None)
+        try:
+            solution = trial.plan(forecast, sizes)
+        except BudgetError as error:
+            if error.proved_impossible and not has_margin:
+                raise
+            return False
+        is_sure = not has_margin or planner.budget == Budget()
+        margin = forecast.margin_bytes(sizes)
+        if not is_sure and solution.peak_bytes + margin > solution.budget_bytes:
+            if trial.tighter(solution, margin) is None:
+                return False
+        planner.budget, self._forecast = trial.budget, Plan(solution, self.reason)
+        return True
+
+    def warn_of_graph(self, doubt: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            why = (
+                "the given plan is a graph's" if self._wants_graph else "only that fits the budget"
+            )
+            warnings.warn(
+                f"checkmate_py runs a captured graph in place of forward, since {why}. But {doubt},"
+                " which it cannot watch, so results will be wrong if that changes. To run forward"
+                ' itself, give mode="live" and a budget that it can meet.',
+                stacklevel=2,
+            )
+
+
+def _has_fsdp_hooks(module: nn.Module) -> bool:
+    hooks = vars(module)[_torch.FORWARD_PRE_HOOKS]
+    return bool(hooks) and any(
+        ".fsdp." in str(getattr(h, "__module__", "")) for h in hooks.values()
+    )

@@ -1,0 +1,96 @@
+"""Notice when a method other than `forward` trains a planned module's weights outside its plan."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from ..live.watching import is_live
+
+_FEW_NODES = 8  # a method that returns no tensor, and makes fewer, is not running the model
+
+planned_spans: ContextVar[list[range] | None] = ContextVar("planned_spans", default=None)
+"""While such a method runs: the numbers of the autograd nodes that planned forwards have made."""
+
+
+def watched_methods(base: type, original: Callable[[Any], nn.Module]) -> dict[str, Any]:
+    """The public methods that `base` adds to torch's own. `original` gives the plain module."""
+    found = {}
+    for name in dir(base):
+        function = inspect.getattr_static(base, name, None)
+        if inspect.isfunction(function) and name != "forward" and not name.startswith("_"):
+            if ".fsdp." in function.__module__:
+                found[name] = _of_original(function, original)
+            elif not function.__module__.startswith("torch.") and not hasattr(nn.Module, name):
+                found[name] = _watched(function)
+    return found
+
+
+def _of_original(function: Any, original: Callable[[Any], nn.Module]) -> Any:
+    """FSDP finds its state by the identity of the module that it was applied to."""
+
+    @functools.wraps(function)
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return function(original(self), *args, **kwargs)
+
+    return method
+
+
+def _watched(function: Any) -> Any:
+    has_warned = False
+
+    @functools.wraps(function)
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal has_warned
+        is_idle = has_warned or not torch.is_grad_enabled() or torch.compiler.is_compiling()
+        if is_idle or planned_spans.get() is not None or is_live():
+            return function(self, *args, **kwargs)
+        first, spans = _torch.next_node_number(), []  # type: ignore[var-annotated]
+        token = planned_spans.set(spans)
+        try:
+            result = function(self, *args, **kwargs)
+        finally:
+            planned_spans.reset(token)
+        if _trains_outside(self, result, range(first, _torch.next_node_number()), spans):
+            has_warned = True
+            warnings.warn(
+                f"checkmate_py: {function.__qualname__} uses the module's weights without going"
+                " through forward, so that part is not planned and may be over the budget. Call it"
+                " under checkmate_py.within(budget), which covers any code.",
+                stacklevel=2,
+            )
+        return result
+
+    return method
+
+
+def _trains_outside(module: nn.Module, result: Any, made: range, planned: list[range]) -> bool:
+    if len(made) == sum(map(len, planned)):
+        return False
+    pending = [each.grad_fn for each in _tensors(result) if each.grad_fn is not None]
+    if not pending:
+        return not planned and len(made) > _FEW_NODES
+    weights, seen = set(map(id, module.parameters())), set(pending)
+    while pending:
+        number = _torch.node_number(node := pending.pop())
+        if number in made and not any(number in each for each in planned):
+            following = {each for each, _ in node.next_functions if each is not None} - seen
+            if any(id(getattr(each, "variable", None)) in weights for each in following):
+                return True
+            seen |= following
+            pending += following
+    return False
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    """A VAE's `encode` may return a distribution, so objects are opened one level down."""
+    leaves = _torch.tree_leaves(result)
+    inside = (getattr(each, "__dict__", {}) for each in leaves if not isinstance(each, Tensor))
+    leaves += _torch.tree_leaves([list(each.values()) for each in inside])
+    return [each for each in leaves if isinstance(each, Tensor)]
