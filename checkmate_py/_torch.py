@@ -519,3 +519,43 @@ def requested_bytes(device: torch.device) -> tuple[dict[str, int], dict[str, dic
     """The CUDA allocator's counters of bytes, and those of blocks by pool."""
     statistics = torch.cuda.memory_stats_as_nested_dict(device)
     return statistics["requested_bytes"]["all"], statistics["allocation"]
+
+
+FX_CODE_FILES = ("<eval_with_key>", "fx_generated_")
+TREE_SPECS = (torch.utils._pytree.TreeSpec, *torch.utils._pytree.TreeSpec.__subclasses__())
+FUNCTION_BASES = (torch._C._FunctionBase,)
+# What torch's own modules keep in order to notice new weights, which the guard notices too.
+MODULE_BOOKKEEPING = ("_flat_weight_refs",)
+_NATIVE_FUNCTIONS = {
+    id(each): each
+    for holder in operator.attrgetter("_VariableFunctions", "_nn", "_fft", "_linalg", "_special")(
+        torch._C
+    )
+    for each in (getattr(holder, name) for name in dir(holder) if not name.startswith("__"))
+}
+
+
+def is_operator(value: Any) -> bool:
+    """Whether calling `value` does nothing but run torch's operators."""
+    kinds = (*OPERATORS, torch.library.CustomOpDef)
+    return id(value) in _NATIVE_FUNCTIONS or issubclass(type(value), kinds)
+
+
+def function_of(node: Any) -> type:
+    """The `autograd.Function` that made this node."""
+    return node._forward_cls
+
+
+def function_modes() -> list[tuple[type, Any]]:
+    """The class of each function mode now in force, and the default device if it sets one."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return [(type(mode), vars(mode).get("device")) for mode in modes]
+
+
+def own_attributes(tensor: torch.Tensor) -> set[str]:
+    """The names of the Python attributes that a tensor has, other than those of every fake."""
+    names = set(vars(tensor))
+    if type(tensor) is FakeTensor:
+        names -= {"constant", "fake_device", "fake_mode", "pytype", "real_tensor", "dispatch_keys"}
+        return {name for name in names if not name.startswith("_")}
+    return names

@@ -45,7 +45,7 @@ class Outcome:
         self.places = [(effect.container, effect.key) for effect in effects]
         self._edited = list(edited)
         values = [effect.value for effect in effects]
-        found, self._spec = flatten((result, values, list(edited.values())), is_whole)
+        found, self.spec = flatten((result, values, list(edited.values())), is_whole)
         found = [recorder.stand_in(leaf) for leaf in found]
         sources = {id(fake): index for index, fake in enumerate(recorder.fakes)}
         made = {
@@ -105,7 +105,7 @@ class Outcome:
             else which
             for kind, which in self._leaves
         ]  # fmt: skip
-        result, values, edited = unflatten(self._spec, found)
+        result, values, edited = unflatten(self.spec, found)
         for (container, key), value in zip(self.places, values, strict=True):
             if value is MISSING:
                 container.pop(key, None)

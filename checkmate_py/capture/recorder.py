@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..errors import UnsupportedError
+from ..guards.listening import Listener
 from ..guards.shapes import Shapes
 from ..ir import (
     Buffer,
@@ -69,7 +70,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.edges: dict[int, Any] = {}  # where autograd would send each source's gradient
         self.scopes = [""]
         self.region: int | None = None
-        self.randomness = Randomness()
+        self.randomness, self.listener = Randomness(), Listener()
         self.switches = switches.read()  # as forward found them
         self.latest: dict[Buffer, Buffer] = {}  # the present version of each written storage
         self.refused: UnsupportedError | None = None
@@ -97,6 +98,9 @@ class Recorder(_torch.TorchDispatchMode):
         known = self._stand_ins.get(id(value))
         if known is not None and known[0]() is value:
             return known[1]
+        return self.listener.unheard(self._add_source, value, geometry)
+
+    def _add_source(self, value: Tensor, geometry: tuple[Sequence[Dim], ...] | None) -> Tensor:
         with _torch.function_modes_off(), _torch.undisturbed(), torch.enable_grad():
             self._check_source(value)
             fake = self._fake_like(value, *(geometry or (value.shape, value.stride())))
@@ -177,7 +181,9 @@ class Recorder(_torch.TorchDispatchMode):
         return buffer
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        return self.listener.unheard(self._dispatch, op, args, kwargs or {})
+
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(op, _torch.OpOverload):
             raise self.refuse(f"it uses the higher-order operator {op.name()}")
         if op.namespace in _IGNORED:

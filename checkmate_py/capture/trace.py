@@ -23,6 +23,7 @@ from ..tracing.refusal import MOVE_IT_OUT, refusal
 from ..tracing.tree import flatten, generators_in, unflatten
 from . import interrupts
 from .blame import Witness
+from .doubts import Hearing
 from .existing import Existing, reachable
 from .formulas import eager_backward, nodes_behind
 from .outcome import Outcome
@@ -104,6 +105,8 @@ class Capture:
         copied_inputs: The `written` sources that are edited as copies, and written back.
         held_bytes: The most host memory that the capture itself keeps in tensors.
         backward_state: The Python state that a custom backward read.
+        doubt: Why the step may not stand in for the module's Python at some call that the guard
+            accepts, as a clause with its source line. It is None where we can vouch that it does.
     """
 
     def __init__(
@@ -123,12 +126,13 @@ class Capture:
         self._steps: dict[tuple[int, ...], Step] = {}
         watcher = Watcher(module, recorder.randomness.watch)
         late = Watcher(module, recorder.randomness.watch)
+        hearing = Hearing(recorder)
         try:
-            self.outcome = self._forward(module, invocation, watcher, copied_inputs)
+            self.outcome = self._forward(module, invocation, watcher, hearing, copied_inputs)
             self._forward_calls, self._latest = tuple(recorder.calls), dict(recorder.latest)
             self.receivers, self.heads = self._find_receivers(), self._find_heads()
             if self.receivers:
-                self._backward(self.outcome.expected, late)
+                self._backward(self.outcome.expected, late, hearing.backward)
                 _check_no_effects(watcher)
         finally:
             clear_tainted_caches(recorder)
@@ -148,11 +152,14 @@ class Capture:
             if _torch.version(recorder.fakes[source]) == recorder.first_versions[source]
         )
         self.abstract, self.backward_state = recorder.abstract, late.guard
+        outcome = self.outcome
+        nodes = self._nodes(range(outcome.differentiable)), self._nodes(outcome.expected)
+        self.doubt = hearing.doubt(
+            (watcher, late), invocation.tensors, outcome.tensors, outcome.spec, nodes
+        )
         self.guard = Guard(invocation, (watcher, late), recorder.reals, recorder.reads_offsets)
         self._source_count = len(recorder.sources)
         recorder.reals.clear()
-
-    doubt = None
 
     def step(self, pattern: tuple[int, ...]) -> Step:
         """The step in which the outputs in `pattern` get gradients."""
@@ -184,7 +191,12 @@ class Capture:
         self.shapes.collect_conditions()
 
     def _forward(
-        self, module: nn.Module, invocation: Invocation, watcher: Watcher, copied: frozenset[int]
+        self,
+        module: nn.Module,
+        invocation: Invocation,
+        watcher: Watcher,
+        hearing: Hearing,
+        copied: frozenset[int],
     ) -> Outcome:
         recorder = self._recorder
         fakes = list(map(recorder.stand_in, invocation.tensors, self.shapes.arguments))
@@ -202,7 +214,9 @@ class Capture:
                 fakes = [copies.get(id(fake), fake) for fake in fakes]
                 args, kwargs = unflatten(invocation.spec, fakes, arguments)
                 before = flatten((args, kwargs))[1]
-                result = interrupts.stoppable(partial(call_forward, recorder, module, args, kwargs))
+                forward = partial(call_forward, recorder, module, args, kwargs)
+                with hearing.forward((args, kwargs), arguments):
+                    result = interrupts.stoppable(forward)
         finally:
             marks.listener.reset(token)
         effects, fault = watcher.undo()
@@ -241,15 +255,23 @@ class Capture:
         if changed:
             raise _Retrace(copied_inputs=frozenset(changed))
 
-    def _find_receivers(self) -> tuple[int, ...]:
-        sources = {edge.node: source for source, edge in self._recorder.edges.items()}
-        pending = [edge.node for edge in self._edges(range(self.outcome.differentiable))]
+    def _nodes(self, outputs: Sequence[int]) -> set[Any]:
+        """Autograd's nodes from these outputs back to the sources, whose own nodes are included."""
+        ends = {edge.node for edge in self._recorder.edges.values()}
+        pending = [edge.node for edge in self._edges(outputs)]
         seen = set(pending)
         while pending:
-            node = pending.pop()
+            if (node := pending.pop()) not in ends:
+                following = {each for each, _ in node.next_functions if each is not None} - seen
+                seen |= following
+                pending += following
+        return seen
+
+    def _find_receivers(self) -> tuple[int, ...]:
+        sources = {edge.node: source for source, edge in self._recorder.edges.items()}
+        seen = self._nodes(range(self.outcome.differentiable))
+        for node in seen - sources.keys():
             leaf = getattr(node, "variable", None)
-            if node in sources:
-                continue
             if (
                 leaf is not None
                 and getattr(leaf, "fake_mode", None) is not self._recorder.fake_mode
@@ -260,9 +282,6 @@ class Capture:
                     "a tensor that requires grad reaches native code that we cannot follow",
                     f"Make it a parameter or an argument. {MOVE_IT_OUT}",
                 )
-            following = {each for each, _ in node.next_functions if each is not None} - seen
-            seen |= following
-            pending += following
         for node in seen - sources.keys():  # backward calls no torch function to stop at
             node.register_prehook(interrupts.safe_point)
         return tuple(sorted(sources[node] for node in seen if node in sources))
@@ -291,7 +310,12 @@ class Capture:
         with _torch.undisturbed(), torch.enable_grad():
             return [get_gradient_edge(self.outcome.tensors[index]) for index in outputs]
 
-    def _backward(self, pattern: tuple[int, ...], watcher: Watcher) -> None:
+    def _backward(
+        self,
+        pattern: tuple[int, ...],
+        watcher: Watcher,
+        heard: Callable[[], Any] = contextlib.nullcontext,
+    ) -> None:
         recorder, outcome = self._recorder, self.outcome
         recorder.calls[len(self._forward_calls) :] = []
         recorder.latest = dict(self._latest)
@@ -307,7 +331,7 @@ class Capture:
             allow_unused=True,
         )
         nodes = nodes_behind(edge.node for edge in edges)
-        with self._tracing(watcher), _torch.autocast_off(), eager_backward(nodes):
+        with self._tracing(watcher), _torch.autocast_off(), eager_backward(nodes), heard():
             gradients = interrupts.stoppable(differentiate)
         _check_no_effects(watcher)
         received = zip(self.receivers, gradients, strict=True)

@@ -34,12 +34,20 @@ class Invocation(NamedTuple):
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Invocation":
         tensors, spec = flatten((args, kwargs))
-        traits = list(map(_traits, tensors))
+        traits = [(*_traits(each), has_extras(each)) for each in tensors]
         return cls(tensors, spec, traits, tuple(map(_geometry, tensors)), _settings())
 
     @property
     def switches(self) -> switches.Switches:
         return self.settings[0]
+
+
+def has_extras(tensor: Tensor) -> bool:
+    """Whether it has Python attributes or a class of its own, which its fake would lack."""
+    kind = type(tensor)
+    if kind is _torch.FakeTensor:
+        return False
+    return bool(vars(tensor)) or (kind is not Tensor and kind is not torch.nn.Parameter)
 
 
 def _traits(tensor: Tensor) -> tuple[Any, ...]:
@@ -109,6 +117,8 @@ class Guard:
         if invocation.spec != expected.spec:
             return "an argument that is not a tensor"
         if invocation.traits != expected.traits:
+            if [each[:-1] for each in invocation.traits] == [each[:-1] for each in expected.traits]:
+                return "an input's class or Python attributes"
             return "an input's dtype, device, rank or requires_grad"
         if invocation.settings != expected.settings:
             pairs = zip(_SETTINGS, invocation.settings, expected.settings, strict=True)

@@ -38,6 +38,17 @@ class Watched:
     summaries: Probes = field(default_factory=Probes)
     entries: Probes = field(default_factory=Probes)
 
+    def extend(self, other: "Watched") -> None:
+        for mine, theirs in (self.summaries, other.summaries), (self.entries, other.entries):
+            mine.reads += theirs.reads
+            mine.expected += theirs.expected
+            mine.labels += theirs.labels
+
+    def holds_another_list(self) -> bool:
+        """Whether an equal list or tuple has taken the place of one that was watched."""
+        rows = zip(self.entries.reads, self.entries.expected, strict=True)
+        return any(isinstance(then, (list, tuple)) and read() is not then for read, then in rows)
+
     def change(self, pinned: Container[int]) -> str | None:
         summaries, entries = self.summaries, self.entries
         if list(map(call, summaries.reads)) != summaries.expected:
@@ -66,7 +77,8 @@ class StateGuard:
         if versions != self._versions:
             if change := self.in_dicts.change(self.pinned):
                 return change
-            self._versions = versions
+            # An edit of the new list would change no version, so it needs a look at every call.
+            self._versions = None if self.in_dicts.holds_another_list() else versions
         return self.elsewhere.change(self.pinned)
 
 

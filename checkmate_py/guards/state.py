@@ -50,6 +50,7 @@ class Watcher:
         self.guard = StateGuard()
         self.slots: list[Probe] = []  # places that hold tensors: fetched anew for each call
         self.names = {id(vars(module)): name for name, module in root.named_modules()}
+        self.reads: list[tuple[nn.Module, str]] = []
         self._seen: dict[Any, Any] = {}
         self._copies: dict[int, tuple[Any, Any, str]] = {}
         self._variables: list[tuple[Probe, Callable[[Any], None]]] = []
@@ -67,6 +68,7 @@ class Watcher:
         if (id(attributes), name) in self._seen:
             return
         self._seen[id(attributes), name] = module
+        self.reads.append((module, name))
         owner = self.names.get(id(attributes)) or type(module).__name__
         if id(attributes) not in self._copies:
             self._copies[id(attributes)] = attributes, dict(attributes), owner
@@ -92,6 +94,14 @@ class Watcher:
         """The objects that forward could reach, apart from its arguments."""
         variables = (probe.expected for probe, _ in self._variables)
         return [*variables, *(container for container, _, _ in self._copies.values())]
+
+    def watches(self, holder: Any, name: str) -> bool:
+        """Whether this global, closure variable, slot or class attribute is guarded."""
+        return (id(holder), name) in self._seen
+
+    def copied(self, container: Any) -> bool:
+        """Whether the entries of this dict, list or set are guarded."""
+        return id(container) in self._copies
 
     def on_write(self, module: nn.Module, name: str) -> None:
         self._assigned.append((vars(module), name))
@@ -217,6 +227,7 @@ class Watcher:
                     self._watch_slot(value, name, f"{label}.{name}", depth)
 
     def _watch_slot(self, holder: Any, name: str, label: str, depth: int) -> None:
+        self._seen[id(holder), name] = holder
         read = partial(getattr, holder, name, MISSING)
         self._watch_variable(read, partial(_assign, holder, name), label, depth)
 
@@ -232,8 +243,9 @@ class Watcher:
             for name in new_names & vars(holder).keys():
                 self._watch_attribute(holder, name, depth)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self._seen[id(cell), name] = cell
             write = partial(setattr, cell, "cell_contents")
-            self._watch_variable(partial(_contents, cell), write, name, depth)
+            self._watch_variable(partial(contents, cell), write, name, depth)
         scope = function.__globals__
         for name in names_in(code, "GLOBAL"):
             if name in scope and (id(scope), name) not in self._seen:
@@ -324,7 +336,7 @@ def _item(read: Callable[[], Any], index: int) -> Any:
     return read()[index]
 
 
-def _contents(cell: types.CellType) -> Any:
+def contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # the variable is not bound yet

@@ -7,7 +7,7 @@ covers dataclasses, named tuples and Hugging Face's outputs and caches without k
 import copy
 import enum
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +42,21 @@ class _Same:
 def generators_in(spec: Any) -> list[torch.Generator]:
     objects = (leaf.value for leaf in leaves(spec) if isinstance(leaf, _Same))
     return [each for each in objects if isinstance(each, torch.Generator)]
+
+
+def unopened_in(spec: Any) -> Iterator[Any]:
+    """The values that `unflatten` hands on as they are."""
+    match spec:
+        case ("value", _, value):
+            yield value
+        case ("object", same):
+            yield same.value
+        case ("reduced", parts):
+            yield from unopened_in(parts)
+        case (("sequence" | "dict") as form, keys, items):
+            yield from keys if form == "dict" else ()
+            for item in items:
+                yield from unopened_in(item)
 
 
 @dataclass

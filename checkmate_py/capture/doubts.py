@@ -1,0 +1,216 @@
+"""Decide whether a capture, with its guard, is sure to stand in for the Python that ran."""
+
+import contextlib
+import enum
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from types import CodeType, FrameType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+
+from .. import _torch
+from ..guards import trusted
+from ..guards.bytecode import Line
+from ..guards.guard import has_extras
+from ..guards.state import Watcher
+from ..guards.vouching import Audit, Doubt
+from ..ir import leaves
+from ..ir.sizes import SYMBOLIC
+from ..tracing.tree import unopened_in
+from .recorder import Recorder
+
+_AS_TEXT = {id(kind.__repr__.__code__) for kind in SYMBOLIC}
+_FAST_PATHS = {
+    id(kind.forward.__code__) for kind in (nn.TransformerEncoderLayer, nn.MultiheadAttention)
+}
+# Transformers collects hidden states through this, and sets it in the outermost model's forward.
+_COLLECTOR_GET, _COLLECTOR_SET = "CompileableContextVar.get", "CompileableContextVar.set"
+
+
+class Hearing:
+    """Notes what runs during a capture, and judges it afterwards."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._dull: dict[int, CodeType] = {}
+        self._ran: dict[int, CodeType] = {}  # all the code that is not trusted
+        self._late: dict[int, CodeType] = {}  # and what of it ran in backward
+        self._doubts: list[Doubt] = []
+        self._call: Any = None
+        self._copies: list[Any] = []
+        self._is_collecting = False
+
+    def forward(self, call: Any, copies: list[Any]) -> contextlib.AbstractContextManager[None]:
+        """`call` has the arguments, and `copies` the objects that were made to hold the fakes."""
+        self._call, self._copies = call, copies
+        return self._recorder.listener.listening(partial(self._hear, self._ran))
+
+    def backward(self) -> contextlib.AbstractContextManager[None]:
+        return self._recorder.listener.listening(partial(self._hear, self._late))
+
+    def _hear(self, ran: dict[int, CodeType], frame: FrameType) -> bool:
+        code = frame.f_code
+        if id(code) in self._dull:
+            return True
+        if id(code) in _AS_TEXT:
+            if frame.f_back and not _is_trusted(frame.f_back):
+                self._doubts.append(Doubt("turns a size that varies into text", _users_line(frame)))
+        elif id(code) in _FAST_PATHS:
+            if self._recorder.listener.unheard(_may_take_fast_path, frame):
+                cause = "runs attention in eval mode, where torch may take a path for inference"
+                self._doubts.append(Doubt(cause, _users_line(frame)))
+        elif code.co_qualname in (_COLLECTOR_GET, _COLLECTOR_SET):
+            self._is_collecting |= code.co_qualname == _COLLECTOR_SET
+            if not self._is_collecting:
+                self._doubts.append(Doubt("reports its outputs to an enclosing model"))
+        elif _is_trusted(frame):
+            self._dull[id(code)] = code
+            return True
+        elif id(code) not in ran and not any(map(_is_aside, _callers(frame))):
+            ran[id(code)] = code
+        return False
+
+    def doubt(
+        self,
+        watchers: tuple[Watcher, Watcher],
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        result: Any,
+        nodes: tuple[set[Any], set[Any]],
+    ) -> str | None:
+        """The first doubt. If there is none, the guard of forward's watcher gains some probes.
+
+        `result` is the spec of what forward left behind. `nodes` are all of autograd's nodes, and
+        those of them that the captured backward ran.
+        """
+        watcher, late = watchers
+        audit = Audit(watcher, self._ran | self._late, self._late, self._copies)
+        try:
+            if self._recorder.listener.has_missed:
+                raise Doubt("cannot be followed while profilers or debuggers hold Python's hooks")
+            audit.module_reads(watcher.reads)
+            for each in (*self._call[0], *self._call[1].values()):
+                audit.reach(each, "through an argument")
+            self._check_backward(audit, late, *nodes)
+            audit.close()
+            if self._doubts:
+                return str(self._doubts[0])
+            self._check_code(audit, result)
+            self._check_tensors(audit, watcher, inputs, outputs)
+        except Doubt as doubt:
+            return str(doubt)
+        except Exception as error:  # an odd object can fail at a mere look, and that is no fault
+            logging.getLogger("checkmate_py").debug("cannot audit the capture", exc_info=True)
+            return f"forward reads something that cannot be examined ({type(error).__name__})"
+        audit.probes.summaries.add(_torch.function_modes, "the default device or a function mode")
+        watcher.guard.elsewhere.extend(audit.probes)
+        return None
+
+    def _check_backward(self, audit: Audit, late: Watcher, nodes: set[Any], ran: set[Any]) -> None:
+        """The guard looks only before forward, so backward may read nothing that can change."""
+        line = next(map(_first_line, self._late.values()), None)
+        for node in nodes:
+            kind = _torch.function_of(node) if isinstance(node, BackwardCFunction) else None
+            if kind is None or trusted.package_of(kind.__module__) == "checkmate_py":
+                continue
+            if not trusted.is_library(kind.__module__):
+                audit.reach(kind, line)
+            if node not in ran:
+                raise Doubt(f"uses {kind.__name__}, whose backward was not captured")
+            for each in leaves(vars(node)):
+                if type(each) not in trusted.ATOMS and not isinstance(each, (Tensor, *SYMBOLIC)):
+                    raise Doubt(
+                        f"is handed an object of class {type(each).__name__}", line, "backward"
+                    )
+        for module, name in late.reads:
+            raise Doubt(f"reads {type(module).__name__}.{name}", line, "backward")
+
+    def _check_code(self, audit: Audit, result: Any) -> None:
+        readings = audit.readings.values()
+        inner = {id(code) for reading in readings for code in reading.codes[1:]}
+        for key, code in (self._ran | self._late).items():
+            if key not in audit.readings and key not in inner:
+                cause = f"runs {code.co_qualname}, which it reaches in a way that is not watched"
+                raise Doubt(cause, _first_line(code))
+        for each in unopened_in(result):
+            if not _outlives_the_call(each, inner):
+                raise Doubt(f"returns or stores an object of class {type(each).__name__}")
+        for reading in readings if self._recorder.shapes.symbols else ():
+            lines = {path.names[0]: path.line for path in reading.paths}
+            if "isinstance" in lines and ("int" in lines or "float" in lines):
+                raise Doubt("may ask for the class of a size that varies", lines["isinstance"])
+
+    def _check_tensors(
+        self, audit: Audit, watcher: Watcher, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> None:
+        """Fakes have neither the class, the Python attributes nor the identity of real tensors."""
+        if any(map(has_extras, inputs)):
+            raise Doubt("is passed a tensor that has Python attributes or a class of its own")
+        held = [*audit.tensors, *(slot.expected for slot in watcher.slots)]
+        for tensor in (*held, *self._recorder.reals, *self._recorder.fakes, *outputs):
+            if type(tensor) not in (Tensor, nn.Parameter, _torch.FakeTensor):
+                raise Doubt(f"reads a tensor of class {type(tensor).__name__}")
+            for name in _torch.own_attributes(tensor) & audit.names.keys():
+                raise Doubt(f"uses a tensor's Python attribute, {name}", audit.names[name])
+        is_stored = not set(map(id, inputs)).isdisjoint(map(id, held))
+        if is_stored or any(type(each) not in (tuple, list, dict) for each in self._copies):
+            for line in (line for each in audit.readings.values() for line in each.identities):
+                raise Doubt("may test the identity of an argument", line)
+        if names := {name for each in audit.readings.values() for name in each.lookups if name}:
+            reads = [slot.read for slot in watcher.slots]
+            audit.probes.summaries.add(partial(_any_has, names, reads), "a tensor's attributes")
+
+
+def _is_trusted(frame: FrameType) -> bool:
+    return trusted.may_run(frame.f_code, frame.f_globals)
+
+
+def _is_aside(frame: FrameType) -> bool:
+    """Whether this is an import on first use, or the reasoning about symbolic sizes."""
+    name = str(frame.f_globals.get("__name__"))
+    is_import = frame.f_code.co_filename.startswith("<frozen importlib")
+    return is_import or name.startswith(("sympy.", "torch.fx.experimental.", "checkmate_py.ir."))
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frames from this one out to where capture called forward or backward."""
+    while frame and frame.f_globals.get("__name__") != f"{__package__}.trace":
+        yield frame
+        frame = frame.f_back
+
+
+def _users_line(frame: FrameType) -> Line | None:
+    frames = (each for each in _callers(frame) if not _is_trusted(each))
+    return next((Line(each.f_code.co_filename, each.f_lineno) for each in frames), None)
+
+
+def _first_line(code: CodeType) -> Line:
+    return Line(code.co_filename, code.co_firstlineno)
+
+
+def _may_take_fast_path(frame: FrameType) -> bool:
+    """Where no gradient is wanted, eager may use kernels that fakes never come to."""
+    layer, x = (frame.f_locals[name] for name in frame.f_code.co_varnames[:2])
+    if layer.training or not getattr(layer, "self_attn", layer).batch_first:
+        return False
+    with _torch.function_modes_off():
+        wanted = any(each.requires_grad for each in (x, *layer.parameters()))
+    return not (wanted and torch.is_grad_enabled())
+
+
+def _outlives_the_call(value: Any, inner: set[int]) -> bool:
+    """Whether a value that is handed on as it is holds nothing of the one call that made it."""
+    if isinstance(value, FunctionType):
+        return id(value.__code__) not in inner
+    if isinstance(value, MethodType):
+        return isinstance(value.__self__, (type, nn.Module))
+    is_plain = type(value) in trusted.ATOMS or isinstance(value, (type, nn.Module, enum.Enum))
+    return is_plain or trusted.is_pure(value) or value is getattr
+
+
+def _any_has(names: set[str], reads: Iterable[Callable[[], Any]]) -> bool:
+    return not all(names.isdisjoint(getattr(read(), "__dict__", ())) for read in reads)

@@ -1,0 +1,150 @@
+"""The lists of what a captured graph can stand in for. All that is not listed is doubted."""
+
+import abc
+import argparse
+import builtins
+import collections
+import contextlib
+import dataclasses
+import enum
+import functools
+import itertools
+import math
+import operator
+import sys
+import types
+import typing
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.attention
+
+from .. import _torch
+from .probes import PLAIN
+
+# The code of these may run, and is not looked into.
+_LIBRARIES = {"checkmate_py", "peft", "torch", "torchvision", "transformers"}
+# The libraries call these for themselves. The user's code may not name them, as it may not name
+# anything else that is missing from the lists below.
+_HELPERS = {
+    "_collections_abc", "_weakrefset", "abc", "collections", "contextlib", "copy", "copyreg",
+    "dataclasses", "enum", "functools", "genericpath", "huggingface_hub", "importlib", "inspect",
+    "kernels", "linecache", "logging", "mpmath", "multiprocessing", "numbers", "numpy", "os",
+    "packaging", "posixpath", "re", "sympy", "threading", "traceback", "types", "typing",
+    "typing_extensions", "unittest", "warnings",
+    "weakref", "_frozen_importlib", "_frozen_importlib_external",
+}  # fmt: skip
+
+# The parts of the libraries that only compute. The user's code may name whatever they define.
+_COMPUTING = tuple(
+    f"{library}.{part}"
+    for library, parts in {
+        "checkmate_py": "regions runtime tracing.marks",
+        "peft": "config mixed_model peft_model tuners utils.other utils.peft_types",
+        "torch": "_dynamo.external_utils _tensor amp autograd.function autograd.grad_mode cpu.amp"
+        " cuda.amp distributions export functional fx nn.attention nn.functional nn.grad nn.init"
+        " nn.modules nn.utils signal utils._pytree utils.checkpoint",
+        "torchvision": "models ops transforms",
+        "transformers": "activations backbone_utils cache_utils configuration_utils generation"
+        " integrations loss masking_utils modeling_ models pytorch_utils utils.generic"
+        " utils.output_capturing",
+    }.items()
+    for part in parts.split()
+)
+
+_NAMES: dict[Any, str] = {
+    builtins: "abs all any bool callable complex dict divmod enumerate filter float format"
+    " frozenset int isinstance issubclass iter len list map max min next pow range reversed round"
+    " set slice sorted str sum super tuple zip",
+    collections: "OrderedDict defaultdict deque",
+    collections.abc: "Callable Iterable Mapping Sequence",
+    contextlib: "ExitStack nullcontext",
+    dataclasses: "replace",
+    functools: "partial reduce",
+    itertools: "accumulate chain combinations islice pairwise product repeat zip_longest",
+    math: " ".join(name for name in vars(math) if not name.startswith("_")),
+    np: "prod",
+    operator: "add and_ eq floordiv ge getitem gt iadd imul invert isub itemgetter itruediv le lt"
+    " matmul mod mul ne neg not_ or_ pow setitem sub truediv xor",
+    types: "SimpleNamespace",
+    typing: "cast",
+    torch: "Size Tensor _assert _check device dtype finfo get_autocast_dtype get_default_dtype"
+    " iinfo is_autocast_enabled is_grad_enabled is_tensor sym_float sym_int sym_max sym_min",
+    torch.compiler: "is_compiling",
+    torch.cuda: "is_available",
+    torch.jit: "annotate is_scripting is_tracing",
+}
+_NAMED = {
+    id(vars(module)[name]): vars(module)[name]
+    for module, names in _NAMES.items()
+    for name in names.split()
+}
+
+ATOMS = (
+    *PLAIN, type(None), type(...), type(NotImplemented), range, slice, torch.Size, torch.layout,
+    torch.memory_format, torch.finfo, torch.iinfo, torch.nn.attention.SDPBackend,
+    *_torch.TREE_SPECS,
+)  # fmt: skip
+CONTAINERS = (tuple, list, set, frozenset, dict, collections.OrderedDict, collections.deque)
+# The standard library's classes whose objects keep all their state where the watcher looks.
+BASES = (
+    *PLAIN, *CONTAINERS, object, types.SimpleNamespace, abc.ABC, typing.Generic,
+    *argparse.Namespace.__mro__,
+    collections.Counter, collections.UserDict, collections.UserList, enum.Enum, enum.IntEnum,
+    enum.StrEnum, enum.ReprEnum,
+    *(each for each in vars(collections.abc).values() if isinstance(each, abc.ABCMeta)),
+)  # fmt: skip
+METACLASSES = (type, abc.ABCMeta, enum.EnumType)
+
+_SPECIAL_ATTRIBUTES = {"__call__", "__getattr__", "__getitem__", "__init__", "__name__"}
+# Of all that a tensor or a generator offers, a fake answers these differently or no guard looks.
+_UNGUARDED_ATTRIBUTES = {
+    "fake_device", "fake_mode", "get_offset", "get_state", "grad_fn", "initial_seed",
+    "is_inference", "is_leaf", "is_meta", "is_pinned", "is_set_to", "is_shared", "output_nr",
+    "retains_grad", "share_memory_", "storage", "storage_offset", "untyped_storage",
+    *(name for name in dir(torch.Tensor) if name.startswith("_")),
+}  # fmt: skip
+
+
+def package_of(module_name: object) -> str:
+    return str(module_name).partition(".")[0]
+
+
+def is_library(module_name: object) -> bool:
+    return package_of(module_name) in _LIBRARIES
+
+
+def is_users(module_name: object) -> bool:
+    """Whether code from this module is looked into, as that of an unknown package is too."""
+    package = package_of(module_name)
+    return not any(package in each for each in (_LIBRARIES, _HELPERS, sys.stdlib_module_names))
+
+
+def may_run(code: types.CodeType, scope: dict[str, Any]) -> bool:
+    """Whether `code`, with these globals, is trusted without a look at what it reads."""
+    package = package_of(scope.get("__name__"))
+    return (
+        package in _LIBRARIES
+        or package in _HELPERS
+        or package.startswith("namedtuple_")
+        or code.co_qualname.startswith("__create_fn__.")  # a dataclass's generated methods
+        or code.co_filename.startswith(_torch.FX_CODE_FILES)
+    )
+
+
+def only_computes(module_name: object) -> bool:
+    return str(module_name).startswith(_COMPUTING)
+
+
+def is_pure(value: Any) -> bool:
+    """Whether this is a function or a class that depends on its arguments and on guarded settings
+    alone."""
+    return id(value) in _NAMED or type(value) is np.ufunc or _torch.is_operator(value)
+
+
+def is_guarded_attribute(name: str, is_of_self: bool) -> bool:
+    """Bytecode does not say whose attribute is read, so any holder but `self` may be a tensor."""
+    if name.startswith("__") and name.endswith("__"):
+        return name in _SPECIAL_ATTRIBUTES or (is_of_self and name == "__class__")
+    return is_of_self or name not in _UNGUARDED_ATTRIBUTES
