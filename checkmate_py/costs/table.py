@@ -10,9 +10,10 @@ import torch
 
 from ..errors import UnsupportedError
 from ..ir import Buffer, Call, Layout, Ref, Step, draws, map_leaves, operators
+from ..ir.loops import Loop
 from ..ir.sizes import Sizes
 from ..solvers import Operator, Problem, Schedule, simulate
-from . import measure
+from . import loops, measure
 from .estimate import estimate_ns
 from .kernel import Kernel, Operand, Weights, indexed
 from .memory import block_bytes
@@ -72,6 +73,18 @@ class Table:
         self._kernels = {call: kernel for kernel, call in distinct.items()}
         self._estimates: dict[Call, tuple[Kernel, int]] = {}  # at the sizes last priced
         self._calibration: dict[Call, float] = {}  # measured time over estimate
+        self._bodies: dict[Call, Table] = {}  # of the tile loops
+
+    def body_of(self, call: Call) -> "Table":
+        """A new table for the body of a tile loop, which may borrow the same weights."""
+        sources = enumerate(ref.buffer.source for ref in call.args[2:])
+        weights = self._weights or {}
+        borrowed = {place: weights[source] for place, source in sources if source in weights}
+        return _Body(call.op.body, self.abstract, weights=borrowed)
+
+    def unmeasured(self, sizes: Sizes) -> Problem:
+        """The problem of an `abstract` table, which comes from shapes alone."""
+        return self.problem(self.price(sizes, "estimate"))
 
     def _kernel(self, call: Call, corrected: dict[Buffer, Layout]) -> Kernel:
         args, kwargs = (
@@ -90,7 +103,7 @@ class Table:
             return leaf.type if isinstance(leaf, torch.device) else leaf
 
         places = {call: place for place, call in enumerate(self._kernels)}
-        rows = [
+        rows: list[tuple[Any, ...]] = [
             (
                 kernel.op.__name__,
                 map_leaves(describe, (kernel.args, kernel.kwargs)),
@@ -99,11 +112,18 @@ class Table:
             for kernel in (each.at(sizes) for each in self._kernels.values())
         ]
         order = [places[peer] for peer in self._peers.values()]
+        for call in (each for each in self._kernels if isinstance(each.op, Loop)):
+            tile = next(call.op.tiles(call.args[0], sizes.values))
+            rows.append(
+                (Table(call.op.body, True).kernels_hash(Sizes(call.op.body.symbols, tile)),)
+            )
         return hashlib.sha256(repr((rows, order)).encode()).hexdigest()
 
     def chooses_by_trial(self) -> bool:
         """Whether its workspace can differ in another process with all the same settings."""
-        return any(map(measure.chooses_by_trial, self._kernels.values()))
+        bodies = (self.body_of(call) for call in self._kernels if isinstance(call.op, Loop))
+        by_trial = map(measure.chooses_by_trial, self._kernels.values())
+        return any(by_trial) or any(body.chooses_by_trial() for body in bodies)
 
     @cached_property
     def outline(self) -> tuple[Operator, ...]:
@@ -193,6 +213,8 @@ class Table:
         return block_bytes(nbytes, device) if device.type == self.device.type else 0
 
     def _quote(self, call: Call, kernel: Kernel, sizes: Sizes, costs: Costs) -> _Quote:
+        if isinstance(call.op, Loop):
+            return self._quote_loop(call, sizes, costs)
         kernel = kernel.at(sizes)
         layouts = {path: sizes.layout(buffer.layout) for buffer, path in call.outputs}
         edits = call.writes and not layouts
@@ -206,6 +228,16 @@ class Table:
         self._estimates[call] = kernel, estimate
         scale = self._calibration.get(call, 1) if costs == "profile" else 1
         return quote._replace(cost_ns=max(round(estimate * scale), 1))
+
+    def _quote_loop(self, call: Call, sizes: Sizes, costs: Costs) -> _Quote:
+        if call not in self._bodies:
+            self._bodies[call] = self.body_of(call)
+        body = self._bodies[call]
+        priced = loops.price(
+            call.op, call.args[0], sizes.values, lambda at: body.problem(body.price(at, costs))
+        )
+        made = (self._held(sizes(b.layout.nbytes), b.layout.device) for b, _ in call.outputs)
+        return _Quote(*priced, tuple(made), (), {})
 
     def _measure(
         self, call: Call, kernel: Kernel, layouts: dict[tuple[int, ...], Layout]
@@ -237,8 +269,22 @@ class Table:
         return _Quote(0, workspace, tuple(output_bytes), tuple(restrided), corrected)
 
 
+class _Body(Table):
+    """A loop's views and results are laid out as the fakes were, so those must have been right."""
+
+    def _measure(
+        self, call: Call, kernel: Kernel, layouts: dict[tuple[int, ...], Layout]
+    ) -> _Quote:
+        quote = super()._measure(call, kernel, layouts)
+        if quote.corrected:
+            raise UnsupportedError(f"torch's fake tensors get a result of {call.name} wrong")
+        return quote
+
+
 def _corrected_arguments(call: Call, corrected: dict[Buffer, Layout]) -> tuple[Any, Any]:
     """For a call that reads a buffer whose fake had the wrong shape, dtype or device."""
+    if isinstance(call.op, Loop):
+        raise UnsupportedError("torch's fake tensors get an input of a tile loop wrong")
 
     def correct(leaf: object) -> object:
         if not isinstance(leaf, Ref) or leaf.buffer not in corrected:

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import flop_registry
 
 from .. import _torch
 from ..errors import InputError
-from . import filling, grouped, kernels, slices
+from . import filling, grouped, kernels, loops, slices, splitting, splitting_layers
 from .step import announce, boundary, hold
 
 aten = torch.ops.aten
@@ -35,6 +35,7 @@ class Description:
         fake: What to run on fake tensors, where torch's own fake kernel will not do.
         fill: Gives its made-up arguments valid values.
         runs_as: What to call in its place while grad mode is off.
+        splits: Gives the ways in which a call of it can be run in tiles.
     """
 
     is_pure: bool = False
@@ -48,6 +49,7 @@ class Description:
     fake: Callable[..., Any] | None = None
     fill: filling.Rule | None = None
     runs_as: Callable[..., Any] | None = None
+    splits: splitting.Rule | None = None
 
 
 def _with_generator(
@@ -92,7 +94,7 @@ _RNN = re.compile(r"(mkldnn_rnn_layer|cudnn_rnn)(_backward)?")
 _PURE = Description(is_pure=True)
 _OURS: dict[Any, Description] = {
     **dict.fromkeys((announce, boundary, hold, kernels.normalize, kernels.restride), _PURE),
-    **dict.fromkeys((kernels.unpool, kernels.widen_mask, slices.add_), _PURE),
+    **dict.fromkeys((kernels.unpool, kernels.widen_mask, slices.add_, *loops.KERNELS), _PURE),
     kernels.convolution_backward: replace(_PURE, flops=flop_registry[aten.convolution_backward]),
     kernels.draw_mask: replace(
         _PURE, is_random=True, steered=functools.partial(_with_generator, kernels.draw_mask, 3)
@@ -138,8 +140,12 @@ def allow_rerun(op: Any) -> None:
 
 @functools.cache
 def describe(op: Any) -> Description:
+    if isinstance(op, loops.Loop):
+        inside = [describe(call.op) for call in op.body.forward]
+        return replace(_PURE, is_atomic_on_cuda=any(each.is_atomic_on_cuda for each in inside))
     if not isinstance(op, _torch.OpOverload):
-        return _OURS.get(op, Description())
+        splits = splitting.OURS.get(op) or splitting_layers.OURS.get(op)
+        return replace(_OURS.get(op, Description()), splits=splits)
     name = op.__name__.partition(".")[0]
     is_pure = op in allowed or (op.namespace in _PURE_NAMESPACES and name not in _STATEFUL)
     is_pure |= bool(_PURE_ELSEWHERE.fullmatch(str(op)))
@@ -165,6 +171,7 @@ def describe(op: Any) -> Description:
         # Torch's own would fix the sizes.
         fake=(lambda x, _, shape, *a, **k: x.new_empty(shape)) if is_resizing_backward else None,
         fill=filling.RULES.get(name.strip("_")) if op.namespace == "aten" else None,
+        splits=splitting.rule_for(op, splitting_layers.RULES),
     )
     return replace(implied, **_TORCHS.get(op, {}))
 

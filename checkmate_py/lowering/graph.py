@@ -2,6 +2,7 @@
 
 import operator
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,12 +50,19 @@ class Lowered:
 
 
 def lower(
-    table: Table, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
+    table: Table,
+    schedule: Schedule,
+    restrided: frozenset[int],
+    roomy: frozenset[int],
+    executable: Callable[[Any], Any] = operators.executable,
 ) -> Lowered:
-    """The runs at the `roomy` positions of `schedule` need not overwrite an input to fit."""
+    """The runs at the `roomy` positions of `schedule` need not overwrite an input to fit.
+
+    `executable` gives what to call for an operator.
+    """
     step = table.step
     calls = [step.calls[index] for index in schedule]
-    builder = _Builder(table, calls, {table.buffers[index] for index in restrided})
+    builder = _Builder(table, calls, {table.buffers[index] for index in restrided}, executable)
     pieces = _pieces(table, calls)
     for position, (call, dying) in enumerate(zip(calls, table.frees(schedule), strict=True)):
         # An operator's `out` form saves memory but no time, so it is used only where it must be.
@@ -100,7 +108,14 @@ def _pieces(table: Table, calls: list[Call]) -> dict[int, tuple[int, ...]]:
 
 
 class _Builder:
-    def __init__(self, table: Table, calls: list[Call], restrided: set[Buffer]) -> None:
+    def __init__(
+        self,
+        table: Table,
+        calls: list[Call],
+        restrided: set[Buffer],
+        executable: Callable[[Any], Any],
+    ) -> None:
+        self._executable = executable
         self._as_they_arrive, conformed, _ = arrival(table.step)
         self.step, self.restrided = table.step, restrided | conformed
         self.graph = Graph()
@@ -226,7 +241,7 @@ class _Builder:
                     self._nodes[before] = self._call(aten.clone.default, bases[before])
                 elif self._in_backward:
                     self.overwritten.add(bases[before])
-        node = self._invoke(original, operators.executable(op), *self._values((args, kwargs)))
+        node = self._invoke(original, self._executable(op), *self._values((args, kwargs)))
         for before, after in call.writes:
             if before.source is None:
                 self._nodes[after] = node if returns_new else self._nodes[before]

@@ -10,8 +10,8 @@ Pass = Callable[[Step], Step]
 # These only spell out what eager does, so the baseline is taken after them.
 AS_EAGER: tuple[Pass, ...] = (rewrite.settle_gradients,)
 
-PASSES: tuple[Pass, ...] = (
-    # First make the step smaller. Some of these leave calls that nothing reads.
+# First make the step smaller. Some of these leave calls that nothing reads.
+SHRINKING: tuple[Pass, ...] = (
     shrink.drop_running_statistics,
     shrink.drop_clones,
     shrink.clamp_backward_reads_result,
@@ -20,8 +20,13 @@ PASSES: tuple[Pass, ...] = (
     shrink.split_convolution_backward,
     shrink.narrow_dropout_masks,
     shrink.drop_unused,
-    # Then settle what may run again. The passes after `limit_reruns` go by its verdicts.
     rewrite.keep_mixed_precision,
+)
+
+# Tiles, if the planner chooses any, are made here.
+
+# Then settle what may run again. The passes after `limit_reruns` go by its verdicts.
+SETTLING: tuple[Pass, ...] = (
     rewrite.limit_reruns,
     shrink.normalize_from_statistics,
     inplace.add_twins,
@@ -29,6 +34,8 @@ PASSES: tuple[Pass, ...] = (
     rewrite.repeat_regions,
     rewrite.hold_unrepeatable,
 )
+
+PASSES = (*SHRINKING, *SETTLING)
 
 
 def run(step: Step, passes: tuple[Pass, ...]) -> Step:

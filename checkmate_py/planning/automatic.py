@@ -1,5 +1,6 @@
 """`budget="auto"`: the largest budget at which training does not run the device out of memory."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Literal
 
@@ -86,3 +87,19 @@ def fit_or_lowest(
             plan.peak_bytes,
         )
     return plan, f"even the lowest peak, {peak}, {cause}. {advice(plan)}{room.ways_round}"
+
+
+def exact_or_tiled(
+    room: Room, fitted: Callable[[bool], tuple[Solution, str | None]]
+) -> tuple[Solution, str | None]:
+    """`fitted` plans with or without tiles. They serve only if no exact plan is sure to fit."""
+    try:
+        plan, doubt = fitted(False)
+    except BudgetError:
+        return fitted(True)
+    if doubt and room.overflow(rehearsal_of(plan)):
+        with contextlib.suppress(BudgetError):  # the exact plan may yet fit, and says so
+            other, other_doubt = fitted(True)
+            if not room.overflow(rehearsal_of(other)):
+                return other, other_doubt
+    return plan, doubt

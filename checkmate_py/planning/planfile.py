@@ -9,9 +9,10 @@ from typing import Any
 from ..costs.table import Costs, Prices
 from ..errors import InputError
 from ..files import read_bounded, write_atomically
+from ..passes.tiles import Choice, Tiling
 from ..solvers import Result
 
-FORMAT, VERSION = "checkmate_py plan", 2
+FORMAT, VERSION = "checkmate_py plan", 3
 # How the fingerprint of a live plan begins: one from a recorded step, and one from a capture.
 LIVE, FORECAST = "live:", "live:forecast:"
 MAX_FILE_BYTES = 64 * 2**20
@@ -19,6 +20,7 @@ MAX_FILE_BYTES = 64 * 2**20
 _TEXTS = ("fingerprint", "kernels", "environment", "costs", "solver")
 _NUMBERS = ("budget_bytes", "baseline_peak_bytes", "peak_bytes", "total_cost_ns", "lower_bound_ns")
 _LISTS = ("schedule", "cost_ns", "workspace_bytes", "buffer_bytes", "restrided")
+_OF_TILES = ("early", "bands", "tile_lengths")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class StoredPlan:
 
     Its schedule is valid for any step with the same `fingerprint`. Its workspace holds only where
     `kernels` and `environment` are the same too. Format version 1 has no `kernels`.
+    Version 3 adds a `tiling`. A plan without one is written as version 2, which more releases read.
     """
 
     fingerprint: str
@@ -38,6 +41,7 @@ class StoredPlan:
     baseline_peak_bytes: int
     origin: str = "the given plan"
     kernels: str = ""
+    tiling: Tiling | None = None
 
     @property
     def mode(self) -> str:
@@ -46,7 +50,7 @@ class StoredPlan:
 
 def write(stored: StoredPlan, path: str | os.PathLike[str]) -> None:
     prices, result = stored.prices, stored.result
-    body = {
+    body: dict[str, Any] = {
         "fingerprint": stored.fingerprint,
         "kernels": stored.kernels,
         "environment": stored.environment,
@@ -63,7 +67,10 @@ def write(stored: StoredPlan, path: str | os.PathLike[str]) -> None:
         "buffer_bytes": prices.buffer_bytes,
         "restrided": sorted(prices.restrided),
     }
-    document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(body), **body}
+    if (tiling := stored.tiling) is not None:
+        body |= {"early": tiling.early, "bands": tiling.bands, "tile_lengths": tiling.lengths}
+    version = VERSION if tiling else 2
+    document = {"format": FORMAT, "version": version, "checksum": _checksum(body), **body}
     write_atomically(path, f"{json.dumps(document)}\n".encode(), f"the plan file {path}")
 
 
@@ -83,9 +90,10 @@ def read(path: str | os.PathLike[str]) -> StoredPlan:
             f" {VERSION}: upgrade checkmate_py, or plan again"
         )
     texts = [key for key in _TEXTS if key != "kernels" or version != 1]
-    body = {key: document.get(key) for key in (*texts, *_NUMBERS, *_LISTS)}
+    of_tiles = _OF_TILES if version == 3 else ()
+    body = {key: document.get(key) for key in (*texts, *_NUMBERS, *_LISTS, *of_tiles)}
     is_whole = _well_formed(body) and _checksum(body) == document.get("checksum")
-    if version not in (1, VERSION) or not is_whole:
+    if version not in (1, 2, 3) or not is_whole:
         raise InputError(f"{origin} is damaged: its contents do not match its checksum")
     return _from_body(body, origin)
 
@@ -99,8 +107,26 @@ def _well_formed(body: dict[str, Any]) -> bool:
         all(isinstance(body.get(key, ""), str) for key in _TEXTS)
         and body["costs"] in ("profile", "estimate")
         and all(_is_count(body[key]) for key in _NUMBERS)
-        and all(isinstance(body[key], list) and all(map(_is_count, body[key])) for key in _LISTS)
+        and all(_are_counts(body.get(key, [])) for key in (*_LISTS, "early", "tile_lengths"))
+        and isinstance(bands := body.get("bands", []), list)
+        and all(map(_is_band, bands))
     )
+
+
+def _are_counts(value: object) -> bool:
+    return isinstance(value, list) and all(map(_is_count, value))
+
+
+def _is_band(value: object) -> bool:
+    is_shaped = isinstance(value, list) and len(value) == len(Choice._fields)
+    return is_shaped and all(map(_are_counts, [value[:3], *value[3:]])) and bool(value[3])  # type: ignore[index]
+
+
+def _tiling(body: dict[str, Any]) -> Tiling | None:
+    if "bands" not in body:
+        return None
+    bands = (Choice(a, b, c, tuple(wide), tuple(whole)) for a, b, c, wide, whole in body["bands"])
+    return Tiling(tuple(body["early"]), tuple(bands), tuple(body["tile_lengths"]))
 
 
 def _checksum(body: dict[str, Any]) -> str:
@@ -120,4 +146,5 @@ def _from_body(body: dict[str, Any], origin: str) -> StoredPlan:
         baseline,
         origin,
         body.get("kernels", ""),
+        _tiling(body),
     )

@@ -1,11 +1,12 @@
 """Choose a plan for a prepared step: a given one, one in hand, one on disk, or a new one."""
 
+import contextlib
 import hashlib
 import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import torch
@@ -14,27 +15,36 @@ from ..budget import Budget, format_bytes
 from ..costs.optimizer import Needs
 from ..errors import BudgetError, InputError
 from ..ir.sizes import Sizes
+from ..passes.tiles import Tiling
+from ..solvers import Result
 from ..solvers.bounds import least_peak
-from . import automatic, planfile
+from . import automatic, planfile, tile_planner
 from .planfile import StoredPlan
 from .prepared import Prepared
 from .room import Room
 from .schedules import Schedules
 from .searching import SOLVERS, Options, Priced, search
 from .solution import Solution
+from .tiled import Tiled, suited
 
 __all__ = ["SOLVERS", "Options", "Planner"]  # pickles name the last two here
+
+_MOST_TILINGS = 4
 
 
 class Planner:
     """Plans for one module. It holds plain data only, so it is copied and pickled with the module.
 
     `searches` counts the plans that took a solver. `optimizer` is what an "auto" budget leaves room
-    for, if that is not Adam.
+    for, if that is not Adam. `exact` and `outputs` are those of `solve`. `tilings` are those that plans
+    have had, the newest first, each with the structure of the step that it is for.
     """
 
     mode = "auto"
     optimizer: Needs | None = None
+    exact: bool | None = None
+    outputs: tuple[str | int, ...] | None = None
+    tilings: tuple[tuple[str, Tiling], ...] = ()
     _room: tuple[str, Room, int] | None = None  # a device, its room, the budget so far
 
     def __init__(self, budget: Budget, options: Options, given: StoredPlan | None = None) -> None:
@@ -61,18 +71,30 @@ class Planner:
         if self._given is not None and self.budget.share is not None:
             self.budget = Budget(size=int(self.budget.resolve(self._given.baseline_peak_bytes)))
 
-    def plan(self, prepared: Prepared, sizes: Sizes) -> Solution:
+    def plan(self, prepared: Prepared, sizes: Sizes, may_tile: bool = True) -> Solution:
+        tiles = may_tile and self.may_tile(prepared)
         if self.budget.auto:
-            plan = self._automatic(prepared, sizes)
+            plan = self._automatic(prepared, sizes, tiles)
         else:
-            plan = self._within(self.budget, prepared, sizes)
+            tiles = tiles and (self.exact is False or self.budget != Budget())
+            plan = self._within(self.budget, prepared, sizes, tiles)
         self._given = None
         if self.budget.share is not None:
             self.budget = Budget(size=plan.budget_bytes)
         return plan
 
-    def lowest(self, prepared: Prepared, sizes: Sizes) -> Solution:
-        return search(Priced.of(prepared, sizes, self.options.costs), "min", self.options)
+    def may_tile(self, prepared: Prepared) -> bool:
+        return (
+            self.exact is not True and prepared.mode == "graph" and self.options.solver != "marks"
+        )
+
+    def lowest(self, prepared: Prepared, sizes: Sizes, tiles: bool = False) -> Solution:
+        def exact() -> Solution:
+            return search(Priced.of(prepared, sizes, self.options.costs), "min", self.options)
+
+        if not tiles:
+            return exact()
+        return tile_planner.choose(prepared, sizes, "min", self.options, None, False, exact)
 
     def tighter(self, plan: Solution, spare_bytes: int) -> Solution | None:
         """A plan for the same step that leaves `spare_bytes` of its budget unused, if one can."""
@@ -84,7 +106,7 @@ class Planner:
         except BudgetError:
             return None
 
-    def _automatic(self, prepared: Prepared, sizes: Sizes) -> Solution:
+    def _automatic(self, prepared: Prepared, sizes: Sizes, tiles: bool) -> Solution:
         """Free memory is read before the optimizer's state has come to take its part, and again
         only on another device or when more weights are trained."""
         step, device, needs = prepared.step, str(prepared.table.device), self.optimizer
@@ -93,22 +115,29 @@ class Planner:
         if known and trained > known[1].gradient_bytes:
             known = needs = None  # both were read while these weights were frozen
         is_first = known is None
-        if known:
-            _, room, budget = known
-        else:
-            if prepared.table.cards:  # CUDA loads each kernel's code into the card at its first run
+        room = known[1] if known else Room.of(prepared, sizes, needs, self.budget.card)
+        is_near = not tiles or tile_planner.is_in_reach(prepared, sizes, room.free.total_bytes)
+        if is_first and is_near and prepared.table.cards:
+            # CUDA loads each kernel's code into the card at its first run.
+            with contextlib.suppress(*[BudgetError] * tiles):  # the search meets it again
                 prepared.table.price(sizes, "estimate")
             room = Room.of(prepared, sizes, needs, self.budget.card)
-            budget = room.first_budget
+        budget = known[2] if known else room.first_budget
         is_open = is_first and self._given is None
 
-        def plan_within(limit: int | Literal["min"]) -> Solution:
-            if limit == "min" and self._given is None:
-                return self.lowest(prepared, sizes)
-            wanted = Budget(None if limit == "min" else limit)
-            return self._within(wanted, prepared, sizes, reuses=not is_open)
+        def fitted(tiles: bool) -> tuple[Solution, str | None]:
+            def plan_within(limit: int | Literal["min"]) -> Solution:
+                if limit == "min" and self._given is None:
+                    return self.lowest(prepared, sizes, tiles)
+                wanted = Budget(None if limit == "min" else limit)
+                return self._within(wanted, prepared, sizes, tiles, reuses=not is_open)
 
-        plan, doubt = automatic.fit_or_lowest(room, budget, plan_within, tries_higher=is_open)
+            return automatic.fit_or_lowest(room, budget, plan_within, tries_higher=is_open)
+
+        if tiles and is_near and self.exact is None and not self._variants(prepared):
+            plan, doubt = automatic.exact_or_tiled(room, fitted)
+        else:
+            plan, doubt = fitted(tiles)
         if is_first and prepared.table.cards:
             torch.cuda.empty_cache()  # the rehearsal began with none of what measuring has cached
         if doubt:
@@ -117,41 +146,84 @@ class Planner:
         return replace(plan, room=room)
 
     def _within(
-        self, budget: Budget, prepared: Prepared, sizes: Sizes, reuses: bool = True
+        self, budget: Budget, prepared: Prepared, sizes: Sizes, tiles: bool, reuses: bool = True
     ) -> Solution:
         """Unless it `reuses` them, schedules in hand are only where a search starts."""
-        make = partial(self._make, budget, prepared, sizes, reuses)
+        make = partial(self._make, budget, prepared, sizes, tiles, reuses)
         if self._given is not None:
             plan = self._adopt_given(self._given, budget, prepared, sizes) or make()
         elif self.options.cache_dir is not None and not sizes.symbols:
-            plan = self._through_cache(budget, prepared, sizes, make)
+            plan = self._through_cache(budget, prepared, sizes, tiles, make)
         else:
             plan = make()
         self.in_hand.add(plan)
+        if isinstance(plan.prepared, Tiled):
+            newest = prepared.structure, plan.prepared.tiling
+            self.tilings = tuple(dict.fromkeys((newest, *self.tilings)))[:_MOST_TILINGS]
         return plan
 
-    def _make(self, wanted: Budget, prepared: Prepared, sizes: Sizes, reuses: bool) -> Solution:
-        priced = Priced.of(prepared, sizes, self.options.costs)
-        shared = wanted.share is not None
-        budget = wanted.resolve(max(prepared.baseline_memory(sizes)) if shared else 0)
-        if self.options.solver == "marks":
-            return search(priced, budget, self.options, asked=wanted)
-        known = sorted(self.in_hand.of(prepared), key=lambda result: len(result.schedule))
+    def _make(
+        self, wanted: Budget, prepared: Prepared, sizes: Sizes, tiles: bool, reuses: bool
+    ) -> Solution:
+        """Once there are tiles in hand, they serve wherever an exact plan would take a search."""
+        shared, options = wanted.share is not None, self.options
+        baseline = max(prepared.baseline_memory(sizes)) if shared else 0
+        budget = wanted.resolve(baseline)
+        price = cache(lambda each: Priced.of(each, sizes, options.costs))
+        if options.solver == "marks":
+            return search(price(prepared), budget, options, asked=wanted)
+        variants = self._variants(prepared) if tiles else []
+        is_passed_over = variants and (budget == "min" or self.always_recompute)
+        is_near = not tiles or tile_planner.is_in_reach(prepared, sizes, budget)
+        is_settled = budget != "min" or not tiles or bool(self.in_hand.of(prepared))
+        for each in [prepared] * (is_near and is_settled and not is_passed_over) + variants:
+            with contextlib.suppress(*[BudgetError] * tiles):  # an operator may not fit alone
+                if plan := self._at_hand(price(each), budget, reuses):
+                    return plan
+        self.searches += 1
+
+        def search_on(each: Prepared) -> Solution:
+            known = self._known(each)
+            return search(price(each), budget, options, known[-1] if known else None, wanted)
+
+        def with_tiles() -> Solution:
+            for each in variants[:1] if budget != "min" else ():
+                with contextlib.suppress(BudgetError):  # other tiles may do
+                    if least_peak(price(each).problem) <= budget:
+                        return search_on(each)
+            exact = partial(search_on, prepared)
+            plan = tile_planner.choose(
+                prepared, sizes, budget, options, wanted, self.exact is None, exact
+            )
+            return replace(plan, known_baseline=baseline or None)
+
+        solve = with_tiles if tiles else partial(search_on, prepared)
+        # At free sizes most plans cost nothing to make, so only the searched ones are cached.
+        cached = options.cache_dir is not None and sizes.symbols
+        return self._through_cache(wanted, prepared, sizes, tiles, solve) if cached else solve()
+
+    def _variants(self, prepared: Prepared) -> list[Prepared]:
+        return suited(prepared, (t for kind, t in self.tilings if kind == prepared.structure))
+
+    def _known(self, prepared: Prepared) -> list[Result]:
+        return sorted(self.in_hand.of(prepared), key=lambda result: len(result.schedule))
+
+    def _at_hand(
+        self, priced: Priced, budget: int | Literal["min"], reuses: bool
+    ) -> Solution | None:
+        """The plan with no reruns, or else a schedule in hand, if one will do."""
+        known = self._known(priced.prepared)
         if not (known and (budget == "min" or self.always_recompute)):
             plain = priced.run(priced.problem.plain_schedule, "none")
-            if budget != "min" and plain.peak <= budget:
+            is_lowest = budget == "min" and priced.prepared.tiling is not None
+            if is_lowest or (budget != "min" and plain.peak <= budget):
                 return priced.solution(plain, budget)
         for old in known if reuses else ():
             new = priced.run(old.schedule, old.solver)
             if budget == "min" or new.peak <= budget:
                 unchanged = (new.peak, new.cost) == (old.peak, old.cost)
                 return priced.solution(old if unchanged else new, budget)
-        self.searches += 1
-        start = known[-1] if known else None
-        solve = partial(search, priced, budget, self.options, start, wanted)
-        # At free sizes most plans cost nothing to make, so only the searched ones are cached.
-        cached = self.options.cache_dir is not None and sizes.symbols
-        return self._through_cache(wanted, prepared, sizes, solve) if cached else solve()
+        return None
 
     def _adopt_given(
         self, stored: StoredPlan, wanted: Budget, prepared: Prepared, sizes: Sizes
@@ -178,14 +250,19 @@ class Planner:
             return None
 
     def _through_cache(
-        self, wanted: Budget, prepared: Prepared, sizes: Sizes, make: Callable[[], Solution]
+        self,
+        wanted: Budget,
+        prepared: Prepared,
+        sizes: Sizes,
+        tiles: bool,
+        make: Callable[[], Solution],
     ) -> Solution:
         """Ranks that share the folder need no lock: each writes a whole, valid plan."""
         folder = self.options.cache_dir
         assert folder is not None
         options = replace(self.options, cache_dir=None, time_limit=float(self.options.time_limit))
         step = prepared.fingerprint(sizes), prepared.table.kernels_hash(sizes)
-        key = *step, prepared.environment, wanted, options
+        key = *step, prepared.environment, wanted, options, *[self.exact] * tiles
         path = folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
         if os.path.exists(path):  # unlike Path.exists, it does not raise on an unreadable folder
             try:
@@ -202,6 +279,8 @@ class Planner:
 
 def _adopt(stored: StoredPlan, wanted: Budget, prepared: Prepared, sizes: Sizes) -> Solution:
     """Simulate a stored plan again, with workspace measured anew unless it is sure to hold."""
+    if stored.tiling is not None and prepared.mode == "graph":
+        prepared = next(iter(suited(prepared, [stored.tiling])), prepared)
     if stored.fingerprint != prepared.fingerprint(sizes):
         raise InputError(
             f"{stored.origin} is for another graph: the operators, shapes, dtypes or device"

@@ -15,10 +15,13 @@ from ..costs.kernel import Weights
 from ..costs.table import Table
 from ..ir import Step, operators, written_sources
 from ..ir.sizes import Sizes
+from ..lowering import loops
 from ..lowering.codegen import Executable, compile_executable
-from ..lowering.graph import lower
+from ..lowering.graph import Lowered, lower
 from ..passes import pipeline
+from ..passes.tiles import Tiling
 from ..solvers import Schedule, simulate
+from ..solvers.bounds import least_peak
 
 _EXECUTABLES = 10
 # Copies are small up to this size plus this share of the weights' gradients. That takes in the
@@ -39,31 +42,41 @@ class Prepared:
             called with `create_graph=True`.
         replayed: Those of which each step holds a copy. That is all of them if there are several
             outputs or the copies are small, and otherwise none.
+        tiling: How the step is tiled, if it is.
     """
 
     mode: Literal["graph", "live"] = "graph"
+    tiling: Tiling | None = None
 
     def __init__(
         self, captured: Step, volatile: frozenset[int], abstract: bool, weights: Weights
     ) -> None:
         self.eager = pipeline.run(replace(captured, volatile=volatile), pipeline.AS_EAGER)
-        self.step = pipeline.run(self.eager, pipeline.PASSES)
         self.volatile, self.abstract, self.weights = volatile, abstract, weights
         self.superseded = tuple(sorted(volatile & _read_sources(self.eager))) if volatile else ()
         is_copied = captured.differentiable > 1 or _are_small(captured, self.superseded)
         self.replayed = self.superseded if is_copied else ()
-        reserve = [captured.sources[source].layout for source in self.replayed]
-        self.table = Table(self.step, abstract, reserve, weights)
-        if self.table.cards and not abstract:
+        self.variants: dict[Tiling, Prepared | None] = {}  # with tiles, or None if they do not suit
+        self.set_up(pipeline.run(self.eager, pipeline.PASSES))
+
+    def set_up(self, step: Step) -> None:
+        reserve = [step.sources[source].layout for source in self.replayed]
+        self.step, self.table = step, Table(step, self.abstract, reserve, self.weights)
+        if self.table.cards and not self.abstract:
             allocator.refresh()
             threads.warm_up(self.table.cards)
-        self.environment = "no device" if abstract else measure.environment(self.table.device)
+        self.environment = "no device" if self.abstract else measure.environment(self.table.device)
         self.executable = lru_cache(_EXECUTABLES)(self._compile)
+
+    def lower(
+        self, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
+    ) -> Lowered:
+        return lower(self.table, schedule, restrided, roomy, loops.executable)
 
     def _compile(
         self, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
     ) -> Executable:
-        return compile_executable(self.step, lower(self.table, schedule, restrided, roomy))
+        return compile_executable(self.step, self.lower(schedule, restrided, roomy))
 
     @property
     def can_be_timed(self) -> bool:
@@ -89,6 +102,19 @@ class Prepared:
     @cached_property
     def eager_table(self) -> Table:
         return Table(self.eager, self.abstract, weights=self.weights)
+
+    @cached_property
+    def shapes(self) -> Table:
+        """The step's table with no kernel run, which is safe at any size."""
+        return Table(self.step, abstract=True)
+
+    def floor_bytes(self, sizes: Sizes) -> int:
+        """What no schedule gets below, even with no workspace."""
+        return least_peak(self.shapes.unmeasured(sizes))
+
+    def time_of_tiles(self, sizes: Sizes) -> float:
+        """The estimated time of the step with no reruns, over that of the same without tiles."""
+        return 1.0
 
     def baseline_memory(self, sizes: Sizes) -> tuple[int, ...]:
         """What eager holds during each of its operators."""

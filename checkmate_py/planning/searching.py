@@ -66,7 +66,8 @@ class Priced:
     def solution(self, result: Result, budget: int | Literal["min"]) -> Solution:
         prepared, sizes, prices = self.prepared, self.sizes, self.prices
         runs = zip(prepared.step.calls, prices.cost_ns, strict=True)
-        overhead = result.cost / max(sum(ns for call, ns in runs if not call.repeats), 1) - 1
+        once = max(sum(ns for call, ns in runs if not call.repeats), 1)
+        overhead = result.cost / once * prepared.time_of_tiles(sizes) - 1
         limit, kept = result.peak if budget == "min" else budget, None if sizes.symbols else prices
         return Solution(
             prepared, sizes, self.costs, result, limit, overhead, prices.restrided, kept
@@ -105,7 +106,9 @@ def search(
         )
         assert error.schedule is not None
         lowest = priced.solution(priced.run(error.schedule, options.solver), "min")
-        raise _over_budget(budget, asked, verdict, lowest, error.proved_impossible) from None
+        refusal = over_budget(budget, asked, verdict, lowest, error.proved_impossible)
+        refusal.schedule = error.schedule
+        raise refusal from None
     if start is not None:
         methods = result.solver.replace("hint", start.solver).split("+")
         result = replace(result, solver="+".join(dict.fromkeys(methods)))
@@ -122,13 +125,13 @@ def _follow_marks(priced: Priced, budget: int | Literal["min"], asked: Budget | 
     kept = [table.index[buffer] for buffer in table.step.marked if buffer in table.index]
     result = priced.run(reruns.complete(priced.problem, kept), "marks")
     if budget != "min" and result.peak > budget:
-        raise _over_budget(
+        raise over_budget(
             budget, asked, "was not reached by these marks", priced.solution(result, "min")
         )
     return priced.solution(result, budget)
 
 
-def _over_budget(
+def over_budget(
     budget: int | str, asked: Budget | None, verdict: str, lowest: Solution, proved: bool = False
 ) -> BudgetError:
     assert isinstance(budget, int)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..budget import format_bytes
-from ..lowering.graph import lower
 from ..planning import planfile
 from ..planning.solution import Solution
 from ..report import figures, summary
@@ -22,17 +21,19 @@ class Plan:
 
     Attributes:
         mode: "graph" if a captured graph runs in place of forward, and "live" if forward does.
+        exact: Whether it gives eager's bits. With tiles it differs from them by rounding.
         peak_bytes: The most that the planned forward and backward hold at once.
         baseline_peak_bytes: Eager's peak, simulated from the step as it was captured.
         budget_bytes: The budget that it was planned for.
-        overhead: The time spent on recomputation, over that of the step without any.
-        gap: (cost - lower bound) / cost.
+        overhead: The time spent on recomputation and tiles, over that of the step without any.
+        gap: (cost - lower bound) / cost. With tiles, the bound is for the step with those tiles.
         status: "optimal" if no schedule of Checkmate's form is cheaper, else "feasible".
         solver: The methods that found or bounded it, or "none" if no search was needed.
     """
 
     def __init__(self, solution: Solution, reason: str | None = None) -> None:
         self.solution, self.mode, self._reason = solution, solution.prepared.mode, reason
+        self.exact = solution.prepared.tiling is None
         self.peak_bytes, self.budget_bytes = solution.peak_bytes, solution.budget_bytes
         self.overhead, self.gap = solution.overhead, solution.result.gap
         self.status, self.solver = solution.result.status, solution.result.solver
@@ -49,9 +50,7 @@ class Plan:
         is a single node.
         """
         chosen = self.solution
-        lowered = lower(
-            chosen.prepared.table, chosen.result.schedule, chosen.restrided, chosen.roomy
-        )
+        lowered = chosen.prepared.lower(chosen.result.schedule, chosen.restrided, chosen.roomy)
         return torch.fx.GraphModule(torch.nn.Module(), lowered.graph, "PlannedStep")
 
     def explain(self, depth: int | None = None) -> Explanation:

@@ -1,0 +1,37 @@
+"""Price a tile loop from its body, whose kernels are measured on one tile."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from ..ir.loops import Loop
+from ..ir.sizes import Sizes
+from ..solvers import Problem, simulate
+from .memory import block_bytes
+
+_CALL_NS = 5000  # what the host spends on each call of a body, views included
+
+
+def price(
+    loop: Loop, length: int, values: Sequence[int], body_at: Callable[[Sizes], Problem]
+) -> tuple[int, int]:
+    """Its time and its workspace. `body_at` prices the body."""
+    tiles = list(loop.tiles(length, values))
+    kinds = [tile[len(values) + 1 :: 2] for tile in tiles]  # the rows that each window has
+    examples = dict(zip(kinds, tiles, strict=True))
+    is_host = loop.body.sources[0].layout.device.type == "cpu"
+    cost_ns = workspace = 0
+    for kind, count in Counter(kinds).most_common():
+        problem = body_at(Sizes(loop.body.symbols, examples[kind]))
+        # A card works while the host goes on to the next call.
+        host_ns = _CALL_NS * len(problem.operators)
+        cost_ns += count * (
+            problem.base_cost + host_ns if is_host else max(problem.base_cost, host_ns)
+        )
+        workspace = max(workspace, simulate(problem, problem.plain_schedule).peak)
+    sizes = loop.sizes(values)
+    for product in loop.products:
+        if product.working != product.layout:
+            layout = sizes.layout(product.working)
+            workspace += block_bytes(math.prod(layout.shape) * layout.dtype.itemsize, layout.device)
+    return cost_ns, workspace

@@ -1,0 +1,129 @@
+"""Make a head's gradients during forward, where its tiles are at hand, and scale them in backward.
+
+That is valid where the step has one scalar loss and the calls that move are linear in the gradient
+that it receives. They then run on a gradient of one. Float16 is left out, since its gradients
+would underflow without the scale that the real one brings.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+
+from ...ir import Buffer, Call, Output, Ref, Step, leaves, operators, switches
+
+aten = torch.ops.aten
+
+_ZEROS = {"zeros", "zeros_like", "zero"}
+# Linear in the first argument. So is each of torch's own backward operators.
+_IN_THE_FIRST = {
+    "_log_softmax_backward_data", "_softmax_backward_data", "_to_copy", "clone", "cumsum", "div",
+    "flip", "gather", "index_select", "mean", "neg", "restride", "sum", "unpool",
+}  # fmt: skip
+_IN_EITHER = {"bmm", "mm", "mul"}
+# Linear in the arguments at these places together, so each must be a gradient or zero.
+_IN_ALL = {
+    "add": (0, 1), "add_picked": (0, 2), "cat": (0,), "constant_pad_nd": (0, 2), "copy": (0, 1),
+    "masked_fill": (0, 2), "scatter": (0, 3), "scatter_add": (0, 3), "stack": (0,), "sub": (0, 1),
+    "where": (1, 2),
+}  # fmt: skip
+
+
+def needed_by(step: Step, calls: Collection[Call]) -> tuple[int, ...]:
+    """The places in backward of `calls` and of all that they need."""
+    needed: set[Buffer] = set()
+    places = []
+    for place, call in reversed(list(enumerate(step.backward))):
+        if call in calls or not needed.isdisjoint(call.made):
+            needed.update(ref.buffer for ref in call.refs)
+            places.append(place)
+    return tuple(reversed(places))
+
+
+def moved_to_forward(step: Step, places: Collection[int]) -> Step | None:
+    """The step with those calls of backward at the end of forward, if that gives its results."""
+    if len(step.tangents) != 1 or any(call.op is switches.write for call in step.forward):
+        return None
+    ((output, one),) = step.tangents.items()
+    moved = [call for place, call in enumerate(step.backward) if place in places]
+    rest = [call for place, call in enumerate(step.backward) if place not in places]
+    if one.layout.shape or (scaled := _proportional(step, moved, one)) is None:
+        return None
+    tangent, made_later = replace(one), {buffer for call in rest for buffer in call.made}
+    read = [ref.buffer for call in rest for ref in call.refs]
+    read += [ref.buffer for ref in step.gradients.values()]
+    renamed = {each: replace(each) for each in read if each in scaled and each is not one}
+    if not all(_scales_in_place(each, one) for each in renamed) or any(
+        ref.buffer in made_later for call in moved for ref in call.refs
+    ):
+        return None
+    scopes = {buffer: call.scope for call in moved for buffer in call.made}
+    scaling = [
+        Call(aten.mul.Tensor, (Ref(old), Ref(tangent)), {}, (Output(new),), scope=scopes[old])
+        for old, new in renamed.items()
+    ]
+    options = {"dtype": one.layout.dtype, "device": one.layout.device}
+    start = Call(aten.ones.default, ([],), options, (Output(one),))
+    renamed[one] = tangent
+    return replace(
+        step,
+        forward=(*step.forward, start, *moved),
+        tangents={output: tangent},
+        backward=(*scaling, *(call.reading(renamed) for call in rest)),
+        gradients={
+            source: Ref(renamed.get(ref.buffer, ref.buffer), ref.view)
+            for source, ref in step.gradients.items()
+        },
+    )
+
+
+def _scales_in_place(buffer: Buffer, tangent: Buffer) -> bool:
+    """Whether its product with the tangent has its own layout and dtype."""
+    layout = buffer.layout
+    keeps_dtype = bool(layout.shape) or layout.dtype == tangent.layout.dtype
+    is_near = layout.device == tangent.layout.device
+    return keeps_dtype and is_near and layout.is_dense() and layout.offset == 0
+
+
+def _proportional(step: Step, calls: list[Call], tangent: Buffer) -> set[Buffer] | None:
+    """What `calls` make in proportion to `tangent`, or None if anything else depends on it."""
+    scaled, zeros = {tangent}, set()
+    for call in calls:
+        name = call.name.removesuffix("_")
+        if operators.has_effect(call) or any(r.buffer.source in step.volatile for r in call.refs):
+            return None
+        if name in _ZEROS or (name == "scalar_tensor" and call.args[0] == 0):
+            zeros.update(call.made)
+        elif any(ref.buffer in scaled for ref in call.refs):
+            kinds = {each.layout.dtype for each in (*call.made, tangent)}
+            if not kinds <= {torch.bfloat16, torch.float32, torch.float64}:
+                return None
+            if not _is_linear(call, name, scaled, zeros):
+                return None
+            scaled.update(call.made)
+    return scaled
+
+
+def _is_linear(call: Call, name: str, scaled: set[Buffer], zeros: set[Buffer]) -> bool:
+    def is_scaled(leaf: object) -> bool:
+        return isinstance(leaf, Ref) and leaf.buffer in scaled
+
+    def is_zero(leaf: object) -> bool:
+        return leaf.buffer in zeros if isinstance(leaf, Ref) else leaf == 0
+
+    count = sum(map(is_scaled, call.refs))
+    if getattr(call.op, "namespace", "aten") != "aten" or {"rounding_mode", "reduce"} & {
+        *call.kwargs
+    }:
+        return False
+    if name in _IN_ALL:
+        terms = list(leaves([call.args[at] for at in _IN_ALL[name] if at < len(call.args)]))
+        return sum(map(is_scaled, terms)) == count and all(
+            is_scaled(t) or is_zero(t) for t in terms
+        )
+    if count != 1 or any(ref.view for ref in call.refs[:1] if call.writes):
+        return False
+    is_first = is_scaled(call.args[0])
+    return name in _IN_EITHER or (
+        is_first and (name in _IN_THE_FIRST or name.endswith("_backward"))
+    )

@@ -1,0 +1,84 @@
+"""Restate the calls of a loss so that each row needs nothing but itself."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...ir import Buffer, Call, Layout, Output, Ref, Step, loops
+from ..shrink import drop_unused, each_call
+
+aten = torch.ops.aten
+
+_LIKELIHOODS = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+_FACTORIES = {
+    aten.new_empty.default: aten.empty.memory_format,
+    aten.new_full.default: aten.full.default,
+    aten.new_ones.default: aten.ones.default,
+    aten.new_zeros.default: aten.zeros.default,
+}
+_INDEX_PUTS = (aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
+_MEAN = 1
+
+
+def restate(step: Step) -> Step:
+    counting = {c.made[0] for c in step.forward if c.op is aten.arange.default}
+
+    def rewrite(call: Call) -> list[Call]:
+        if call.op in _FACTORIES:
+            layout = call.made[0].layout
+            kwargs = {"dtype": layout.dtype, "device": layout.device}
+            return [replace(call, op=_FACTORIES[call.op], args=call.args[1:], kwargs=kwargs)]
+        if call.op in _LIKELIHOODS and len(call.args[0].layout.shape) > 1:
+            return _by_rows(call)
+        if call.op is aten.index.Tensor and _is_one_of_each_row(call, counting):
+            return [replace(call, op=loops.pick, args=(call.args[0], call.args[1][1]))]
+        if call.op in _INDEX_PUTS and _is_one_of_each_row(call, counting):
+            return [_added_to_each_row(call)]
+        return [call]
+
+    return drop_unused(each_call(step, rewrite))
+
+
+def _by_rows(call: Call) -> list[Call]:
+    """A negative log-likelihood as each row's loss, and a total weight from the labels alone."""
+    scores, labels, weight, reduction, ignored = call.args
+    (loss, _), (total, _) = call.outputs
+    args = labels, weight, ignored, total.layout.dtype
+    weigh = replace(call, op=loops.label_weight, args=args, outputs=(Output(total),))
+    layout = _row_major(loss.layout._replace(shape=labels.layout.shape))
+    rows = Buffer(layout, layout.nbytes) if reduction else loss
+    each = replace(call, args=(scores, labels, weight, 0, ignored), outputs=(Output(rows, (0,)),))
+    if not reduction:
+        return [weigh, each]
+    op: Any = loops.weighted_mean if reduction == _MEAN else aten.sum.default
+    operands = (Ref(rows), Ref(total)) if reduction == _MEAN else (Ref(rows),)
+    return [weigh, each, replace(call, op=op, args=operands, outputs=(Output(loss),))]
+
+
+def _row_major(layout: Layout) -> Layout:
+    stride = [1]
+    for size in reversed(layout.shape):
+        stride.insert(0, stride[0] * size)
+    return layout._replace(stride=tuple(stride[1:]), offset=0)
+
+
+def _is_one_of_each_row(call: Call, counting: set[Buffer]) -> bool:
+    """Whether it indexes a matrix as `matrix[torch.arange(len(matrix)), columns]` does."""
+    shape, indices = call.args[0].layout.shape, call.args[1]
+    return (
+        len(shape) == len(indices) == 2
+        and all(each is not None and each.layout.shape == shape[:1] for each in indices)
+        and all(each.layout.dtype is torch.int64 for each in indices)
+        and indices[0].view is None
+        and indices[0].buffer in counting
+    )
+
+
+def _added_to_each_row(call: Call) -> Call:
+    rows, (_, columns), values, *accumulates = call.args
+    is_whole = rows.view is None and rows.buffer.source is None and rows.layout.is_dense()
+    if accumulates[:1] != [True] or not is_whole or values.layout.shape != columns.layout.shape:
+        return call
+    args, outputs = (rows, columns, values), (Output(call.made[0]),)
+    return replace(call, op=loops.add_picked, args=args, kwargs={}, outputs=outputs, writes=())
