@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +18,13 @@ from ..guards import trusted
 from ..guards.bytecode import Line
 from ..guards.guard import has_extras
 from ..guards.state import Watcher
-from ..guards.vouching import Audit, Doubt
+from ..guards.vouching import Audit, Doubt, Precaution
 from ..ir import leaves
 from ..ir.sizes import SYMBOLIC
 from ..tracing.tree import unopened_in
 from .recorder import Recorder
 
+_UNHEARD = "cannot be followed while profilers or debuggers hold Python's hooks"
 _AS_TEXT = {id(kind.__repr__.__code__) for kind in SYMBOLIC}
 _FAST_PATHS = {
     id(kind.forward.__code__) for kind in (nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -31,11 +33,20 @@ _FAST_PATHS = {
 _COLLECTOR_GET, _COLLECTOR_SET = "CompileableContextVar.get", "CompileableContextVar.set"
 
 
-class Hearing:
-    """Notes what runs during a capture, and judges it afterwards."""
+class Stopped(BaseException):
+    """Code was about to run whose effects might not be undone. No `except Exception` hides it."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+
+class Hearing:
+    """Notes what runs during a capture, and judges it afterwards.
+
+    If it is `careful`, the real forward may follow, and so nothing may happen twice.
+    """
+
+    def __init__(self, recorder: Recorder, watchers: tuple[Watcher, Watcher], careful: bool) -> None:
+        self._recorder, self._watchers, self._careful = recorder, watchers, careful
+        self._precaution: Precaution | None = None
+        self._checked_reads, self._is_checking = 0, False
         self._dull: dict[int, CodeType] = {}
         self._ran: dict[int, CodeType] = {}  # all the code that is not trusted
         self._late: dict[int, CodeType] = {}  # and what of it ran in backward
@@ -47,10 +58,50 @@ class Hearing:
     def forward(self, call: Any, copies: list[Any]) -> contextlib.AbstractContextManager[None]:
         """`call` has the arguments, and `copies` the objects that were made to hold the fakes."""
         self._call, self._copies = call, copies
-        return self._recorder.listener.listening(partial(self._hear, self._ran))
+        return self._listening(self._ran)
 
     def backward(self) -> contextlib.AbstractContextManager[None]:
-        return self._recorder.listener.listening(partial(self._hear, self._late))
+        return self._listening(self._late)
+
+    @contextlib.contextmanager
+    def _listening(self, ran: dict[int, CodeType]) -> Iterator[None]:
+        listener, watcher = self._recorder.listener, self._watchers[0]
+        with listener.listening(partial(self._hear, ran)):
+            if self._careful and listener.has_missed:
+                raise Stopped(Doubt(_UNHEARD))
+            with mock.patch.object(watcher, "after_read", self._take_care):
+                yield
+
+    def _take_care(self, code: CodeType | None = None) -> None:
+        """`code` is about to run for the first time, or else a module's attribute to be read."""
+        if not self._careful or self._is_checking or not (code or self._precaution):
+            return
+        watcher, self._is_checking = self._watchers[0], True
+        try:
+            if code is not None:
+                self._precaution = Precaution(watcher, self._ran | self._late, (), self._copies)
+                self._checked_reads = 0
+            audit = self._precaution
+            assert audit is not None
+            reads = watcher.reads[self._checked_reads :]
+            self._checked_reads += len(reads)
+            self._follow(audit, reads, self._ran.values() if code else ())
+        except Exception as doubt:
+            raise Stopped(_as_doubt(doubt)) from None
+        finally:
+            self._is_checking = False
+
+    def _follow(self, audit: Audit, reads: list[Any], codes: Iterable[CodeType]) -> None:
+        """Follow all that can be reached, and see that each of `codes` is among it."""
+        audit.module_reads(reads)
+        for each in (*self._call[0], *self._call[1].values(), *self._watchers[0].functions):
+            audit.reach(each, "through an argument")
+        audit.close()
+        heard = {id(code) for reading in audit.readings.values() for code in reading.codes}
+        for code in codes:
+            if id(code) not in heard:
+                cause = f"runs {code.co_qualname}, which it reaches in a way that is not watched"
+                raise Doubt(cause, _first_line(code))
 
     def _hear(self, ran: dict[int, CodeType], frame: FrameType) -> bool:
         code = frame.f_code
@@ -72,11 +123,11 @@ class Hearing:
             return True
         elif id(code) not in ran and not any(map(_is_aside, _callers(frame))):
             ran[id(code)] = code
+            self._recorder.listener.unheard(self._take_care, code)
         return False
 
     def doubt(
         self,
-        watchers: tuple[Watcher, Watcher],
         inputs: list[Tensor],
         outputs: list[Tensor],
         result: Any,
@@ -87,25 +138,19 @@ class Hearing:
         `result` is the spec of what forward left behind. `nodes` are all of autograd's nodes, and
         those of them that the captured backward ran.
         """
-        watcher, late = watchers
+        watcher, late = self._watchers
         audit = Audit(watcher, self._ran | self._late, self._late, self._copies)
         try:
             if self._recorder.listener.has_missed:
-                raise Doubt("cannot be followed while profilers or debuggers hold Python's hooks")
-            audit.module_reads(watcher.reads)
-            for each in (*self._call[0], *self._call[1].values()):
-                audit.reach(each, "through an argument")
+                raise Doubt(_UNHEARD)
             self._check_backward(audit, late, *nodes)
-            audit.close()
+            self._follow(audit, watcher.reads, (self._ran | self._late).values())
             if self._doubts:
                 return str(self._doubts[0])
             self._check_code(audit, result)
             self._check_tensors(audit, watcher, inputs, outputs)
-        except Doubt as doubt:
-            return str(doubt)
-        except Exception as error:  # an odd object can fail at a mere look, and that is no fault
-            logging.getLogger("checkmate_py").debug("cannot audit the capture", exc_info=True)
-            return f"forward reads something that cannot be examined ({type(error).__name__})"
+        except Exception as doubt:
+            return str(_as_doubt(doubt))
         audit.probes.summaries.add(_torch.function_modes, "the default device or a function mode")
         watcher.guard.elsewhere.extend(audit.probes)
         return None
@@ -132,10 +177,6 @@ class Hearing:
     def _check_code(self, audit: Audit, result: Any) -> None:
         readings = audit.readings.values()
         inner = {id(code) for reading in readings for code in reading.codes[1:]}
-        for key, code in (self._ran | self._late).items():
-            if key not in audit.readings and key not in inner:
-                cause = f"runs {code.co_qualname}, which it reaches in a way that is not watched"
-                raise Doubt(cause, _first_line(code))
         for each in unopened_in(result):
             if not _outlives_the_call(each, inner):
                 raise Doubt(f"returns or stores an object of class {type(each).__name__}")
@@ -163,6 +204,14 @@ class Hearing:
         if names := {name for each in audit.readings.values() for name in each.lookups if name}:
             reads = [slot.read for slot in watcher.slots]
             audit.probes.summaries.add(partial(_any_has, names, reads), "a tensor's attributes")
+
+
+def _as_doubt(error: Exception) -> Doubt:
+    """An odd object can fail at a mere look, and that is no fault."""
+    if isinstance(error, Doubt):
+        return error
+    logging.getLogger("checkmate_py").debug("cannot audit the capture", exc_info=error)
+    return Doubt(f"reads something that cannot be examined ({type(error).__name__})")
 
 
 def _is_trusted(frame: FrameType) -> bool:

@@ -23,7 +23,7 @@ from ..tracing.refusal import MOVE_IT_OUT, refusal
 from ..tracing.tree import flatten, generators_in, unflatten
 from . import interrupts
 from .blame import Witness
-from .doubts import Hearing
+from .doubts import Hearing, Stopped
 from .existing import Existing, reachable
 from .formulas import eager_backward, nodes_behind
 from .outcome import Outcome
@@ -39,6 +39,10 @@ _WRAPPERS = {
 }
 
 
+class EffectsError(UnsupportedError):
+    """A careful capture has stopped, where another might have gone on."""
+
+
 class _Retrace(Exception):
     """Forward needs one of the precautions that are not taken at first."""
 
@@ -49,26 +53,37 @@ class _Retrace(Exception):
 def capture(
     module: nn.Module, invocation: Invocation, earlier: Shapes | None = None, careful: bool = False
 ) -> "Capture":
-    """Dimensions that have varied since the `earlier` capture stay free, if torch can trace so."""
+    """Dimensions that have varied since the `earlier` capture stay free, if torch can trace so.
+
+    If it is `careful`, it stops before any code whose effects it might not be able to undo.
+    """
     check_module(module)
-    return interrupts.deferred(partial(_freest_capture, module, invocation, earlier))
+    try:
+        return interrupts.deferred(partial(_freest_capture, module, invocation, earlier, careful))
+    except Stopped as stop:
+        error = EffectsError(f"cannot plan this step: {stop}. {MOVE_IT_OUT}")
+        error.cause = str(stop)
+        raise error from None
 
 
-def _freest_capture(module: nn.Module, invocation: Invocation, earlier: Shapes | None) -> "Capture":
+def _freest_capture(
+    module: nn.Module, invocation: Invocation, earlier: Shapes | None, careful: bool
+) -> "Capture":
+    attempt = partial(_capture, module, invocation, careful=careful)
     shapes = partial(Shapes, invocation.geometry, earlier)
     if not shapes().symbols:
-        return _capture(module, invocation, shapes)
+        return attempt(shapes)
     found = []
     for python_products in False, True:
         try:
-            found.append(_capture(module, invocation, shapes, python_products=python_products))
+            found.append(attempt(shapes, python_products=python_products))
         except CheckmateError as error:  # a fault of the module's own is raised again below
             logging.getLogger("checkmate_py").info("cannot capture at free sizes: %s", error)
         if found and found[-1].shapes.fixed == shapes().fixed:
             break
     if found:
         return min(found, key=lambda each: len(each.shapes.fixed))
-    return _capture(module, invocation, partial(shapes, all_fixed=True))
+    return attempt(partial(shapes, all_fixed=True))
 
 
 def _capture(
@@ -117,6 +132,7 @@ class Capture:
         python_products: bool = False,
         fake_parameters: bool = False,
         copied_inputs: frozenset[int] = frozenset(),
+        careful: bool = False,
     ) -> None:
         self.shapes, self._fake_parameters = shapes, fake_parameters
         self._module = weakref.ref(module)
@@ -126,7 +142,7 @@ class Capture:
         self._steps: dict[tuple[int, ...], Step] = {}
         watcher = Watcher(module, recorder.randomness.watch)
         late = Watcher(module, recorder.randomness.watch)
-        hearing = Hearing(recorder)
+        hearing = Hearing(recorder, (watcher, late), careful)
         try:
             self.outcome = self._forward(module, invocation, watcher, hearing, copied_inputs)
             self._forward_calls, self._latest = tuple(recorder.calls), dict(recorder.latest)
@@ -154,9 +170,7 @@ class Capture:
         self.abstract, self.backward_state = recorder.abstract, late.guard
         outcome = self.outcome
         nodes = self._nodes(range(outcome.differentiable)), self._nodes(outcome.expected)
-        self.doubt = hearing.doubt(
-            (watcher, late), invocation.tensors, outcome.tensors, outcome.spec, nodes
-        )
+        self.doubt = hearing.doubt(invocation.tensors, outcome.tensors, outcome.spec, nodes)
         self.guard = Guard(invocation, (watcher, late), recorder.reals, recorder.reads_offsets)
         self._source_count = len(recorder.sources)
         recorder.reals.clear()

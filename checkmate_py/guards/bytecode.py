@@ -31,6 +31,8 @@ _IN_WORDS = {
     "LOAD_BUILD_CLASS": "defines a class",
     "STORE_GLOBAL": "sets a global variable",
 }
+_COMPUTED_NAME = "reads an attribute by a computed name"
+WITHOUT_EFFECT = (_IN_WORDS["CHECK_EXC_MATCH"], _IN_WORDS["LOAD_BUILD_CLASS"], _COMPUTED_NAME)
 _READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _WRITES = ("STORE_ATTR", "DELETE_ATTR")
 _CALLS = ("PRECALL", "CALL")
@@ -174,7 +176,7 @@ def _note_lookup(reading: Reading, arguments: list[dis.Instruction], line: Line)
         case _ if _is_self(holder):
             reading.lookups.append(None)
         case _:
-            reading.unknown.append(("reads an attribute by a computed name", line))
+            reading.unknown.append((_COMPUTED_NAME, line))
 
 
 def _ends_lookup(steps: list[dis.Instruction]) -> bool:

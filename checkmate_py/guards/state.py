@@ -51,6 +51,8 @@ class Watcher:
         self.slots: list[Probe] = []  # places that hold tensors: fetched anew for each call
         self.names = {id(vars(module)): name for name, module in root.named_modules()}
         self.reads: list[tuple[nn.Module, str]] = []
+        self.functions: list[type] = []  # the user's own `autograd.Function`s that were applied
+        self.after_read: Callable[[], None] = lambda: None
         self._seen: dict[Any, Any] = {}
         self._copies: dict[int, tuple[Any, Any, str]] = {}
         self._variables: list[tuple[Probe, Callable[[Any], None]]] = []
@@ -69,6 +71,10 @@ class Watcher:
             return
         self._seen[id(attributes), name] = module
         self.reads.append((module, name))
+        self._watch_read(module, attributes, name)
+        self.after_read()
+
+    def _watch_read(self, module: nn.Module, attributes: dict[str, Any], name: str) -> None:
         owner = self.names.get(id(attributes)) or type(module).__name__
         if id(attributes) not in self._copies:
             self._copies[id(attributes)] = attributes, dict(attributes), owner
@@ -103,11 +109,17 @@ class Watcher:
         """Whether the entries of this dict, list or set are guarded."""
         return id(container) in self._copies
 
+    def before_forward(self, module: nn.Module) -> dict[str, Any]:
+        """The attributes of a module that has been read, as forward found them."""
+        return self._copies[id(vars(module))][1]
+
     def on_write(self, module: nn.Module, name: str) -> None:
         self._assigned.append((vars(module), name))
 
     def on_class(self, kind: type) -> None:
         """Watch the attributes of an `autograd.Function`, and what its methods reach."""
+        if is_users(kind) and kind not in self.functions:
+            self.functions.append(kind)
         for name in vars(kind):
             if not name.startswith("_"):
                 self._watch_attribute(kind, name)

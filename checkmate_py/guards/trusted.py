@@ -5,9 +5,11 @@ import argparse
 import builtins
 import collections
 import contextlib
+import copy
 import dataclasses
 import enum
 import functools
+import inspect
 import itertools
 import math
 import operator
@@ -105,6 +107,20 @@ _UNGUARDED_ATTRIBUTES = {
     "retains_grad", "share_memory_", "storage", "storage_offset", "untyped_storage",
     *(name for name in dir(torch.Tensor) if name.startswith("_")),
 }  # fmt: skip
+# These lead to objects that the audit has not seen.
+WAYS_OUT = {
+    "__builtins__", "__closure__", "__code__", "__defaults__", "__globals__", "__kwdefaults__",
+    "__next__", "__setattr__", "__subclasses__",
+}  # fmt: skip
+_INQUIRIES = {
+    getattr, hasattr, hash, id, repr, type, vars, ord, chr, object, bytes, inspect.signature,
+    copy.copy, copy.deepcopy,
+}  # fmt: skip
+_NUMERICAL = ("numpy", "scipy", "torch", "math", "cmath", "fractions", "statistics", "typing")
+_ACTING = (
+    "random", "npyio", "distributed", "serialization", "tensorboard", "profiler", "utils.data",
+    "multiprocessing", "optim", "hub",
+)  # fmt: skip
 
 
 def package_of(module_name: object) -> str:
@@ -141,6 +157,19 @@ def is_pure(value: Any) -> bool:
     """Whether this is a function or a class that depends on its arguments and on guarded settings
     alone."""
     return id(value) in _NAMED or type(value) is np.ufunc or _torch.is_operator(value)
+
+
+def has_no_effect(value: Any) -> bool:
+    """Whether this unlisted thing can do no more than compute, or tell of some state."""
+    if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType)):
+        if value in _INQUIRIES or (isinstance(value, type) and issubclass(value, Exception)):
+            return True
+        home = str(value.__module__)
+    else:
+        home = value.__name__ if isinstance(value, types.ModuleType) else type(value).__module__
+        if isinstance(value, (np.ndarray, collections.abc.Iterator)):
+            return False
+    return package_of(home) in _NUMERICAL and not any(each in home for each in _ACTING)
 
 
 def is_guarded_attribute(name: str, is_of_self: bool) -> bool:

@@ -65,6 +65,10 @@ class Audit:
         self._seen: dict[Any, Any] = {}
         self._namespaces: list[tuple[Any, Where]] = []
 
+    def look_only(self, doubt: Doubt) -> None:
+        """A doubt about something that forward can only read."""
+        raise doubt
+
     def module_reads(self, reads: list[tuple[nn.Module, str]]) -> None:
         for module, _ in reads:  # methods come first, so that an attribute's doubt has a line
             self._class(type(module), None)
@@ -74,6 +78,8 @@ class Audit:
             if holder is None or name.startswith("__"):
                 continue
             value, is_named = vars(holder)[name], name in self.names
+            if holder is module:
+                value = self._watcher.before_forward(module).get(name)
             line = self.names.get(name) or f"through {type(module).__name__}.{name}"
             if type(value) is types.MemberDescriptorType:
                 self.reach(getattr(module, name, None), line)
@@ -114,7 +120,7 @@ class Audit:
             self._class(kind, line)
         elif issubclass(kind, type):
             if not (trusted.is_users(value.__module__) or trusted.only_computes(value.__module__)):
-                raise Doubt(f"uses {_name_of(value)}", line)
+                return self._unlisted(value, line)
             self._class(value, line)
         elif kind is types.FunctionType:
             self._function(value, line)
@@ -127,9 +133,15 @@ class Audit:
             self._class(kind, line)
             self.reach(value.value, line)
         elif kind in (*_NATIVE, types.ModuleType):
-            raise Doubt(f"uses {_name_of(value)}", line)
+            self._unlisted(value, line)
         elif trusted.package_of(kind.__module__) != "checkmate_py":  # such as a part's own plan
             self._object(value, line)
+
+    def _unlisted(self, value: Any, line: Where, how: str = "") -> None:
+        doubt = Doubt(f"uses {_name_of(value)}{how}", line)
+        if not trusted.has_no_effect(value):
+            raise doubt
+        self.look_only(doubt)
 
     def _reach_all(self, values: Iterable[Any], line: Where) -> None:
         for value in values:
@@ -143,6 +155,8 @@ class Audit:
     def _object(self, value: Any, line: Where) -> None:
         kind = type(value)
         if not all(map(_is_open, kind.__mro__)):
+            if trusted.has_no_effect(value) or self._watcher.copied(value):
+                return self.look_only(Doubt(f"reads {_a(kind)}", line))
             raise Doubt(f"reads {_a(kind)}", line)
         self._class(kind, line)
         is_copy, attributes = id(value) in self._copies, getattr(value, "__dict__", None)
@@ -177,7 +191,7 @@ class Audit:
             if type(base) not in trusted.METACLASSES and not trusted.is_library(
                 type(base).__module__
             ):
-                raise Doubt(f"uses {_name_of(base)}, which has a metaclass", line)
+                self.look_only(Doubt(f"uses {_name_of(base)}, which has a metaclass", line))
             if dataclasses.is_dataclass(base) and trusted.is_users(base.__module__):
                 for each in dataclasses.fields(base):  # its generated code is not looked into
                     made = (each.default, each.default_factory)
@@ -201,7 +215,8 @@ class Audit:
             return False
         if not self._watcher.watches(holder, name):
             if issubclass(type(read()), Tensor):
-                raise Doubt(f"reads a tensor, {name}, from a place that is not watched", line)
+                cause = f"reads a tensor, {name}, from a place that is not watched"
+                self.look_only(Doubt(cause, line))
             if not isinstance(holder, (dict, types.CellType)):
                 self._unwatched.add(name)
             self.probes.entries.add(read, name)
@@ -223,7 +238,7 @@ class Audit:
                 return self.reach(function.__wrapped__, line)
             if trusted.is_users(function.__module__) or trusted.only_computes(function.__module__):
                 return None
-        raise Doubt(f"uses {_name_of(function)}", line)
+        return self._unlisted(function, line)
 
     def _function(self, function: Any, line: Where) -> None:
         code, scope = function.__code__, function.__globals__
@@ -236,7 +251,9 @@ class Audit:
         self.readings[id(code)] = reading = bytecode.read(code)
         first = Line(code.co_filename, code.co_firstlineno)
         for cause, place in reading.unknown:
-            raise Doubt(cause, place)
+            if cause not in bytecode.WITHOUT_EFFECT:
+                raise Doubt(cause, place)
+            self.look_only(Doubt(cause, place))
         for name, _, is_written, place in reading.attributes:
             self.names.setdefault(name, place)
             if is_written:
@@ -245,7 +262,9 @@ class Audit:
             self._path(function, path)
         for name, is_of_self, _, place in reading.attributes:
             if not trusted.is_guarded_attribute(name, is_of_self):
-                raise Doubt(f"uses the attribute {name}", place)
+                if name in trusted.WAYS_OUT:
+                    raise Doubt(f"uses the attribute {name}", place)
+                self.look_only(Doubt(f"uses the attribute {name}", place))
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             if type(default) not in trusted.ATOMS and id(code) in self._late:
                 raise Doubt(f"has {_a(type(default))} as a default", first, "backward")
@@ -267,17 +286,25 @@ class Audit:
             self._probe(holder, name, read, path.line)
             holder, name = read(), rest.pop(0)
             if name not in vars(holder) and hasattr(type(holder), name):
-                raise Doubt(f"reads {holder.__name__}.{name}", path.line)
+                return self._unlisted(holder, path.line, f".{name}")
             if name not in vars(holder) and "__getattr__" in vars(holder):
-                raise Doubt(f"reads {holder.__name__}.{name}, which is computed", path.line)
+                return self._unlisted(holder, path.line, f".{name}, which is computed")
             read = partial(vars(holder).get, name, MISSING)
         value = read()
         if isinstance(value, types.ModuleType):
-            raise Doubt(f"uses {_name_of(value)} as a value", path.line)
+            return self._unlisted(value, path.line, " as a value")
         self._binding(holder, name, read, path.line)
         if id(function.__code__) in self._late and not _is_code(value, rest):
             # The guard looks before forward, and the value may change before backward.
-            raise Doubt(f"reads {'.'.join(path.names)}", path.line, "backward")
+            self.look_only(Doubt(f"reads {'.'.join(path.names)}", path.line, "backward"))
+
+
+class Precaution(Audit):
+    """It runs before each of the user's functions does, and minds only what could have an effect
+    that the watcher would not undo."""
+
+    def look_only(self, doubt: Doubt) -> None:
+        """The audit after forward will report it."""
 
 
 def _parts(value: Any) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ from torch import nn
 
 from .. import _torch
 from ..budget import Budget
+from ..capture.trace import EffectsError
 from ..errors import BudgetError, UnsupportedError
 from ..ir.sizes import Sizes
 from ..live.limit import Limit
@@ -40,6 +41,7 @@ class Liveness:
         self.was_last, self._last_reason = self.reason is not None, self.reason
         self._wants_graph = given == "graph"
         self._has_graph = self._has_warned = False
+        self._unfit: BudgetError | None = None  # what sent a live module back to its graph
         self._forecast: Plan | None = None
         self._shown = Shown()
 
@@ -55,7 +57,7 @@ class Liveness:
     def reason_now(self) -> str | None:
         """Why the call that is about to be made must run live, if it must."""
         if self._has_graph and self.limit.adviser.refusal:
-            self.warn_of_graph(str(self.reason))  # a live step has turned out not to fit
+            self._unfit = self.limit.adviser.refusal
             self.reason, self._has_graph, self._wants_graph = None, False, True
             self.limit.adviser.on_overflow = "raise"
         if self.reason or not self.may_change:
@@ -77,11 +79,15 @@ class Liveness:
 
     def after_refusal(self, error: UnsupportedError) -> str:
         """Hooks on all modules, such as a FLOP counter's, may be gone by the next call."""
-        reason = error.cause or str(error).partition(". ")[0].removeprefix(
-            "cannot plan this step: "
-        )
+        if self._unfit is not None:  # the graph was the last hope
+            unfit, self._unfit, self._wants_graph = self._unfit, None, False
+            self.turn_on(str(self._last_reason))
+            raise type(unfit)(str(unfit), unfit.smallest_found, unfit.proved_impossible) from error
+        reason = error.cause or str(error).partition(". ")[0]
         if not _torch.global_module_hooks():
             self.turn_on(reason)
+        if isinstance(error, EffectsError):
+            self._has_graph, self.limit.adviser.on_overflow = True, "warn"
         return reason
 
     def applied(self, reason: str) -> AbstractContextManager[None]:
@@ -124,18 +130,17 @@ class Liveness:
             return False
         is_sure = not has_margin or planner.budget == Budget()
         margin = forecast.margin_bytes(sizes)
-        if not is_sure and solution.peak_bytes + margin > solution.budget_bytes:
-            if trial.tighter(solution, margin) is None:
-                return False
+        is_tight = not is_sure and solution.peak_bytes + margin > solution.budget_bytes
+        if is_tight and trial.tighter(solution, margin) is None:
+            return False
         planner.budget, self._forecast = trial.budget, Plan(solution, self.reason)
         return True
 
     def warn_of_graph(self, doubt: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            why = (
-                "the given plan is a graph's" if self._wants_graph else "only that fits the budget"
-            )
+            is_given = self._planner.given_mode == "graph"
+            why = "the given plan is a graph's" if is_given else "only that fits the budget"
             warnings.warn(
                 f"checkmate_py runs a captured graph in place of forward, since {why}. But {doubt},"
                 " which it cannot watch, so results will be wrong if that changes. To run forward"
