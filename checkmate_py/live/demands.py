@@ -56,7 +56,8 @@ def remember(key: Hashable, demand: Demand) -> None:
 
 
 class FirstCall:
-    """A call whose demand is not known. It needs `least_bytes`, and `safe_bytes` should do."""
+    """A call whose demand is not known. It needs `least_bytes`, and `safe_bytes` should do. Both
+    include `trial_bytes`, which later calls will not need."""
 
     def __init__(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._traits, self._args, self._kwargs = traits, args, kwargs
@@ -68,11 +69,24 @@ class FirstCall:
         self._kind = traits.op, self.device.type, *forms
         self._read_bytes = sum(each.nbytes for each in tensors)
         made = self._foreseen_bytes()
-        self.least_bytes = made or 0
+        self._is_profiled = self.device.type == "cpu" and _torch.is_profiling()
+        self._copied = self._to_copy() if self._is_profiled else []
+        self.trial_bytes = sum(map(_extent_bytes, self._copied))
+        self.least_bytes = (made or 0) + self.trial_bytes
         made = self._read_bytes if made is None else made
-        self.safe_bytes = (
-            made + int(self._share() * (self._read_bytes + made)) + self._extra_bytes()
-        )
+        workspace = int(self._share() * (self._read_bytes + made)) + self._extra_bytes()
+        self.safe_bytes = made + workspace + self.trial_bytes
+
+    def _to_copy(self) -> list[Tensor]:
+        """What a trial would write, unless the call is too plain to need one."""
+        traits = self._traits
+        if self._is_uniform or traits.reshapes or not traits.known.is_pure:
+            return []
+        return list(filter(_torch.is_ordinary, traits.written(self._args, self._kwargs)))
+
+    @property
+    def _is_uniform(self) -> bool:
+        return self._traits.is_pointwise and len({each.dtype for each in self._tensors}) == 1
 
     def _foreseen_bytes(self) -> int | None:
         def on_meta(leaf: Any) -> Any:
@@ -92,9 +106,7 @@ class FirstCall:
                 kwargs = kwargs | {"device": torch.device("meta")}
                 kwargs.pop("pin_memory", None)
             result = traits.call(*args, **kwargs)
-        except (
-            Exception
-        ):  # it has no shape function, or the real call is about to say what is wrong
+        except Exception:  # it has no shape function, or the real call will say what is wrong
             return None
         given = {_torch.storage_id(t) for t in leaves((args, kwargs)) if isinstance(t, Tensor)}
         made = (each for _, each in tensors_in(result) if each.layout == torch.strided)
@@ -108,8 +120,7 @@ class FirstCall:
             return max(seen * _MARGIN, _USUAL_GUESS * (is_hungry or traits.varies))
         if is_hungry or traits.varies or not traits.known.is_pure:
             return _LARGE_GUESS
-        is_uniform = traits.is_pointwise and len({each.dtype for each in self._tensors}) == 1
-        return 0 if is_uniform or not traits.known.moves_data else _USUAL_GUESS
+        return 0 if self._is_uniform or not traits.known.moves_data else _USUAL_GUESS
 
     def _extra_bytes(self) -> int:
         if self.device.type == "cuda":
@@ -119,11 +130,10 @@ class FirstCall:
     def run(self, call: Callable[[], Any]) -> tuple[Any, Demand]:
         traits, device = self._traits, self.device
         given = {_torch.storage_id(each): each.untyped_storage().nbytes() for each in self._tensors}
-        is_profiled = device.type == "cpu" and _torch.is_profiling()
         peak, collects = None, gc.isenabled()
         gc.disable()  # old tensors that it freed would be taken for the kernel's own
         try:
-            if is_profiled:
+            if self._is_profiled:
                 peak = self._tried_bytes()
                 result, ns = _timed(call)
             else:
@@ -166,7 +176,7 @@ class FirstCall:
                 return None
             op = partial(traits.known.steered, torch.Generator())
         if written := traits.written(args, kwargs):
-            if traits.is_pointwise and len({each.dtype for each in self._tensors}) == 1:
+            if self._is_uniform:
                 return 0
             if not all(map(_torch.is_ordinary, written)):
                 return None
@@ -192,6 +202,11 @@ class FirstCall:
             return estimate.roofline_ns(self.device, 0, 0)
         work = estimate.flops(self._traits.op, args, kwargs, result)
         return estimate.roofline_ns(self.device, work, sum(each.nbytes for each in tensors))
+
+
+def _extent_bytes(tensor: Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.numel() and tensor.itemsize * (1 + sum((n - 1) * step for n, step in steps))
 
 
 def _timed(call: Callable[[], Any]) -> tuple[Any, int]:

@@ -115,7 +115,7 @@ class Meter:
         result, demand = first.run(call)
         demands.remember(key, demand)
         self.reading.is_regular &= demand.is_sure
-        needed = self.counted(demand.total_bytes, device)
+        needed = self.counted(demand.total_bytes + first.trial_bytes, device)
         if held + hoped > self._aim:
             self._reach_floor(held + needed)
         else:
