@@ -415,6 +415,10 @@ def is_builtin_node(node: Any) -> bool:
     return getattr(torch._C._functions, type(node).__name__, None) is type(node)  # type: ignore[attr-defined]
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def is_viewed(storage: torch.UntypedStorage) -> bool:
     """Whether any tensor refers to `storage`."""
     return torch._C._storage_Use_Count(storage._cdata) > 1  # type: ignore[attr-defined]
@@ -546,10 +550,28 @@ def function_of(node: Any) -> type:
     return node._forward_cls
 
 
+function_mode_stack = torch.overrides._get_current_function_mode_stack
+
+
+@contextlib.contextmanager
+def function_modes_set_to(modes: Sequence[Any]) -> Iterator[None]:
+    def replace(new: Sequence[Any]) -> None:
+        for _ in function_mode_stack():
+            torch._C._pop_torch_function_stack()
+        for mode in new:
+            torch._C._push_on_torch_function_stack(mode)
+
+    before = function_mode_stack()
+    replace(modes)
+    try:
+        yield
+    finally:
+        replace(before)
+
+
 def function_modes() -> list[tuple[type, Any]]:
     """The class of each function mode now in force, and the default device if it sets one."""
-    modes = torch.overrides._get_current_function_mode_stack()
-    return [(type(mode), vars(mode).get("device")) for mode in modes]
+    return [(type(mode), vars(mode).get("device")) for mode in function_mode_stack()]
 
 
 def own_attributes(tensor: torch.Tensor) -> set[str]:

@@ -15,9 +15,8 @@ from ..budget import format_bytes
 from ..costs import memory
 from ..errors import InputError
 from ..runtime.module import runner_for, runner_of, wrap
-from ..tracing.restoring import restored
-from ..tracing.tensors import with_history
-from ..tracing.tree import flatten, generators_in, loss_of, unflatten
+from ..tracing.restoring import fresh_call, restored
+from ..tracing.tree import flatten, generators_in, loss_of
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ def verify(planned: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
         raise InputError("verify takes the module that checkmate_py.solve returned")
     module = runner.module
     with torch.inference_mode(False), torch.enable_grad():
-        if runner.live.reason or not runner.has_captured(*_fresh_call(args, kwargs)):
+        if runner.live.reason or not runner.has_captured(*fresh_call(args, kwargs)):
             planner = copy.copy(runner.planner)
             planner.always_recompute = True
             planned = wrap(module, planner)
@@ -79,33 +78,8 @@ def verify(planned: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     return Verification(outputs, gradients, buffers, got.peak_bytes, want.peak_bytes)
 
 
-def _fresh_call(args: Any, kwargs: Any) -> Any:
-    """The call on copies, which forward may edit and backward may give gradients.
-
-    They keep all that forward could tell them apart by: strides, shared storage and attributes.
-    """
-    copies: dict[int, Tensor] = {}
-    storages: dict[Any, Any] = {}
-
-    def fresh(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if id(value) not in copies:
-            twin = copy.deepcopy(value.detach(), storages)
-            if value.is_leaf:
-                twin.requires_grad_(value.requires_grad)
-            else:
-                twin = with_history(twin)
-            copies[id(value)] = twin
-            vars(twin).update({name: fresh(each) for name, each in vars(value).items()})
-        return copies[id(value)]
-
-    tensors, spec = flatten((args, kwargs))
-    return unflatten(spec, list(map(fresh, tensors)))
-
-
 def _observe(run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> _Observed:
-    args, kwargs = _fresh_call(args, kwargs)
+    args, kwargs = fresh_call(args, kwargs)
     inputs, spec = flatten((args, kwargs))
     for each in inputs:
         if each.requires_grad:

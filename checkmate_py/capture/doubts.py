@@ -17,6 +17,7 @@ from .. import _torch
 from ..guards import trusted
 from ..guards.bytecode import Line
 from ..guards.guard import has_extras
+from ..guards.listening import Listener
 from ..guards.state import Watcher
 from ..guards.vouching import Audit, Doubt, Precaution
 from ..ir import leaves
@@ -25,6 +26,7 @@ from ..tracing.tree import unopened_in
 from .recorder import Recorder
 
 _UNHEARD = "cannot be followed while profilers or debuggers hold Python's hooks"
+_CALLERS = f"{__package__}.trace", f"{__package__}.trial"
 _AS_TEXT = {id(kind.__repr__.__code__) for kind in SYMBOLIC}
 _FAST_PATHS = {
     id(kind.forward.__code__) for kind in (nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -43,8 +45,10 @@ class Hearing:
     If it is `careful`, the real forward may follow, and so nothing may happen twice.
     """
 
-    def __init__(self, recorder: Recorder, watchers: tuple[Watcher, Watcher], careful: bool) -> None:
-        self._recorder, self._watchers, self._careful = recorder, watchers, careful
+    def __init__(
+        self, listener: Listener, watchers: tuple[Watcher, Watcher], careful: bool
+    ) -> None:
+        self._listener, self._watchers, self._careful = listener, watchers, careful
         self._precaution: Precaution | None = None
         self._checked_reads, self._is_checking = 0, False
         self._dull: dict[int, CodeType] = {}
@@ -65,7 +69,7 @@ class Hearing:
 
     @contextlib.contextmanager
     def _listening(self, ran: dict[int, CodeType]) -> Iterator[None]:
-        listener, watcher = self._recorder.listener, self._watchers[0]
+        listener, watcher = self._listener, self._watchers[0]
         with listener.listening(partial(self._hear, ran)):
             if self._careful and listener.has_missed:
                 raise Stopped(Doubt(_UNHEARD))
@@ -111,7 +115,7 @@ class Hearing:
             if frame.f_back and not _is_trusted(frame.f_back):
                 self._doubts.append(Doubt("turns a size that varies into text", _users_line(frame)))
         elif id(code) in _FAST_PATHS:
-            if self._recorder.listener.unheard(_may_take_fast_path, frame):
+            if self._listener.unheard(_may_take_fast_path, frame):
                 cause = "runs attention in eval mode, where torch may take a path for inference"
                 self._doubts.append(Doubt(cause, _users_line(frame)))
         elif code.co_qualname in (_COLLECTOR_GET, _COLLECTOR_SET):
@@ -123,11 +127,12 @@ class Hearing:
             return True
         elif id(code) not in ran and not any(map(_is_aside, _callers(frame))):
             ran[id(code)] = code
-            self._recorder.listener.unheard(self._take_care, code)
+            self._listener.unheard(self._take_care, code)
         return False
 
     def doubt(
         self,
+        recorder: Recorder,
         inputs: list[Tensor],
         outputs: list[Tensor],
         result: Any,
@@ -141,14 +146,16 @@ class Hearing:
         watcher, late = self._watchers
         audit = Audit(watcher, self._ran | self._late, self._late, self._copies)
         try:
-            if self._recorder.listener.has_missed:
+            if self._listener.has_missed:
                 raise Doubt(_UNHEARD)
             self._check_backward(audit, late, *nodes)
             self._follow(audit, watcher.reads, (self._ran | self._late).values())
             if self._doubts:
                 return str(self._doubts[0])
-            self._check_code(audit, result)
-            self._check_tensors(audit, watcher, inputs, outputs)
+            self._check_code(audit, result, bool(recorder.shapes.symbols))
+            self._check_tensors(
+                audit, watcher, inputs, [*recorder.reals, *recorder.fakes, *outputs]
+            )
         except Exception as doubt:
             return str(_as_doubt(doubt))
         audit.probes.summaries.add(_torch.function_modes, "the default device or a function mode")
@@ -174,25 +181,25 @@ class Hearing:
         for module, name in late.reads:
             raise Doubt(f"reads {type(module).__name__}.{name}", line, "backward")
 
-    def _check_code(self, audit: Audit, result: Any) -> None:
+    def _check_code(self, audit: Audit, result: Any, sizes_vary: bool) -> None:
         readings = audit.readings.values()
         inner = {id(code) for reading in readings for code in reading.codes[1:]}
         for each in unopened_in(result):
             if not _outlives_the_call(each, inner):
                 raise Doubt(f"returns or stores an object of class {type(each).__name__}")
-        for reading in readings if self._recorder.shapes.symbols else ():
+        for reading in readings if sizes_vary else ():
             lines = {path.names[0]: path.line for path in reading.paths}
             if "isinstance" in lines and ("int" in lines or "float" in lines):
                 raise Doubt("may ask for the class of a size that varies", lines["isinstance"])
 
     def _check_tensors(
-        self, audit: Audit, watcher: Watcher, inputs: list[Tensor], outputs: list[Tensor]
+        self, audit: Audit, watcher: Watcher, inputs: list[Tensor], others: list[Tensor]
     ) -> None:
         """Fakes have neither the class, the Python attributes nor the identity of real tensors."""
         if any(map(has_extras, inputs)):
             raise Doubt("is passed a tensor that has Python attributes or a class of its own")
         held = [*audit.tensors, *(slot.expected for slot in watcher.slots)]
-        for tensor in (*held, *self._recorder.reals, *self._recorder.fakes, *outputs):
+        for tensor in (*held, *others):
             if type(tensor) not in (Tensor, nn.Parameter, _torch.FakeTensor):
                 raise Doubt(f"reads a tensor of class {type(tensor).__name__}")
             for name in _torch.own_attributes(tensor) & audit.names.keys():
@@ -227,7 +234,7 @@ def _is_aside(frame: FrameType) -> bool:
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:
     """The frames from this one out to where capture called forward or backward."""
-    while frame and frame.f_globals.get("__name__") != f"{__package__}.trace":
+    while frame and frame.f_globals.get("__name__") not in _CALLERS:
         yield frame
         frame = frame.f_back
 

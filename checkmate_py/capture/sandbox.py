@@ -29,7 +29,7 @@ from . import formulas, recurrent, resizing
 from .known import shown_as_real
 from .recorder import Recorder
 
-_LOCK = threading.RLock()  # the patches are global, so captures take turns
+ONE_AT_A_TIME = threading.RLock()  # the patches are global, so captures take turns
 _THREAD = threading.local()
 
 _LRU_CACHE: Any = type(functools.cache(print))
@@ -49,7 +49,7 @@ _PRODUCTS = {
 
 _READS_VALUES = "Python reads a tensor's values"
 _TAKES_ADDRESS = "it takes a tensor's address, as a kernel that is not a torch operator does"
-_REFUSED = {
+BEYOND_OPERATORS = {
     Tensor.__array__: _READS_VALUES,
     Tensor.numpy: _READS_VALUES,
     Tensor.tolist: _READS_VALUES,
@@ -96,7 +96,7 @@ def capturing() -> bool:
 def sandbox(recorder: Recorder, watcher: Watcher, fake_parameters: bool = False) -> Iterator[None]:
     """With `fake_parameters`, modules hand out fakes even before torch's functions see them."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_LOCK)
+        stack.enter_context(ONE_AT_A_TIME)
         stack.enter_context(_torch.undisturbed())
         stack.enter_context(_torch.autograd_on())
         stack.enter_context(recorder.keeping_switches())
@@ -133,8 +133,8 @@ class _Substitution(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _REFUSED:
-            raise self.recorder.refuse(_REFUSED[func])
+        if func in BEYOND_OPERATORS:
+            raise self.recorder.refuse(BEYOND_OPERATORS[func])
         args, kwargs = _substituted(self.recorder, args, kwargs or {})
         if func is nn.functional.interpolate and self.recorder.shapes.symbols:
             func = resizing.interpolate

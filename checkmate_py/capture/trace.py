@@ -142,7 +142,7 @@ class Capture:
         self._steps: dict[tuple[int, ...], Step] = {}
         watcher = Watcher(module, recorder.randomness.watch)
         late = Watcher(module, recorder.randomness.watch)
-        hearing = Hearing(recorder, (watcher, late), careful)
+        hearing = Hearing(recorder.listener, (watcher, late), careful)
         try:
             self.outcome = self._forward(module, invocation, watcher, hearing, copied_inputs)
             self._forward_calls, self._latest = tuple(recorder.calls), dict(recorder.latest)
@@ -170,7 +170,9 @@ class Capture:
         self.abstract, self.backward_state = recorder.abstract, late.guard
         outcome = self.outcome
         nodes = self._nodes(range(outcome.differentiable)), self._nodes(outcome.expected)
-        self.doubt = hearing.doubt(invocation.tensors, outcome.tensors, outcome.spec, nodes)
+        self.doubt = hearing.doubt(
+            recorder, invocation.tensors, outcome.tensors, outcome.spec, nodes
+        )
         self.guard = Guard(invocation, (watcher, late), recorder.reals, recorder.reads_offsets)
         self._source_count = len(recorder.sources)
         recorder.reals.clear()

@@ -41,7 +41,7 @@ class Adviser:
         self.refusal: BudgetError | None = None
         self.on_overflow: Literal["raise", "warn"] = "raise"
         self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_STEPS)
-        self._plans = self._steps_to_wait = 0
+        self._plans, self._steps_to_wait, self._is_first = 0, 0, True
         self._lock = threading.RLock()
 
     def ceiling(self) -> Ceiling:
@@ -54,13 +54,17 @@ class Adviser:
             return Ceiling(last.budget_bytes, on_overflow="warn")
         return Ceiling(aim_bytes=max((each.solution.peak_bytes for each in self.guides), default=0))
 
+    def expect_a_first_step(self) -> None:
+        """What has run so far was only a trial."""
+        self.wants_record = self._is_first = True
+
     def learn(self, episode: Episode, reading: Reading) -> None:
         """A step has ended."""
         with self._lock:
             guide, signature = episode.match, (episode.signature, episode.backward)
             self._steps_to_wait -= 1
             if guide is None:
-                is_wanted = not self.guides or signature in self._recent or reading.is_strained
+                is_wanted = self._is_first or signature in self._recent or reading.is_strained
                 self._recent.append(signature)
                 self.wants_record = is_wanted and self._steps_to_wait <= 0
                 if self.wants_record and episode.record is not None:
@@ -69,7 +73,7 @@ class Adviser:
             if guide is not None:
                 others = (each for each in self.guides if each is not guide)
                 self.guides, self.solution = [guide, *others][:_MOST_GUIDES], guide.solution
-                self.wants_record = False
+                self.wants_record = self._is_first = False
             last = self.solution
             if last and self.planner.budget == Budget() and reading.peak_bytes > last.budget_bytes:
                 # "min" is the least that the step could do with.
@@ -96,7 +100,7 @@ class Adviser:
             warnings.warn(
                 f"checkmate_py: this first step has taken {format_bytes(reading.peak_bytes)}, and"
                 f" shows that the budget comes to {format_bytes(solution.budget_bytes)}, so it was"
-                f" over the budget. {'No plan meets it' if refusal else 'Later steps will not be'}.",
+                f" over it. {'No plan meets it' if refusal else 'Later steps will not be'}.",
                 stacklevel=2,
             )
         guide = Guide.of(solution, record, episode.base, episode.trail, episode.backward)

@@ -67,7 +67,11 @@ def run_backward(
             modes.append(Watch(_Finder(owners, involved), is_backward=True))
         del nodes, starts, weights
         with _torch.modes_set_to(modes):
-            return run()
+            found = run()
+        for weight, gradient in zip(args[3], found or (), strict=False):
+            for each in involved if isinstance(weight, Tensor) else ():
+                _note_gradient(each.tape, weight, [gradient], is_stored=False)
+        return found
 
 
 def _owners(pending: Sequence[Pending], nodes: list[Any]) -> dict[int, Pending]:
@@ -178,7 +182,9 @@ def _count_arrivals(tape: Tape, gradients: Sequence[Tensor | None]) -> None:
                         record.arrive(block, each)
 
 
-def _note_gradient(tape: Tape, weight: Tensor, gradients: Sequence[Tensor | None]) -> None:
+def _note_gradient(
+    tape: Tape, weight: Tensor, gradients: Sequence[Tensor | None], is_stored: bool = True
+) -> None:
     record, gradient = tape.contents.episode.record, gradients[0]
     with tape.lock, _torch.function_modes_off():
         if (
@@ -187,4 +193,4 @@ def _note_gradient(tape: Tape, weight: Tensor, gradients: Sequence[Tensor | None
             and all(map(is_ordinary, (weight, gradient)))
         ):
             block = tape.ledger.blocks.get(_torch.storage_id(gradient))
-            record.gradient(weight, block, is_added=weight.grad is not None)
+            record.gradient(weight, block, is_added=is_stored and weight.grad is not None)

@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from torch import Tensor, UntypedStorage
 
 from .. import _torch
-from ..ir import Call, announce
+from ..ir import Call
 from .episode import Episode
 from .ledger import Block
 from .meter import Meter
+from .record import unseen
 from .scopes import Site
 from .values import Cell, Value, whole
 
@@ -144,7 +145,7 @@ class Contents:
         if new.saves:
             new.storage = block()
         if self.episode.record is not None and new.number >= 0:
-            call = Call(announce, ())
+            call = Call(unseen, ())
             self.episode.record.call(call, False, None, None, [(old, new, None)])
 
     def _disown(self, cell: Cell, block: Block) -> None:

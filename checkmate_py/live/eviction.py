@@ -24,7 +24,7 @@ class Evictor:
         self._ranked: list[tuple[_Score, int, weakref.ref[Value]]] = []
 
     def drop_one(self, now: int) -> Value | None:
-        """Return the value that was dropped. `now` is the number of the value that the step is at."""
+        """Return the value that was dropped. The step has come to the value numbered `now`."""
         for ranks_again in self._choices_left <= 0, True:
             if ranks_again:
                 held = filter(_may_drop, self._values())

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..ir import Buffer, Call, Layout, Output, Ref, View, Write, announce, hold, map_leaves
+from ..ir import Buffer, Call, Layout, Output, Ref, View, Write, hold, map_leaves
 from ..ir.sizes import layout_of
 from .demands import Demand
 from .ledger import Block, Ledger
@@ -23,6 +23,10 @@ from .scopes import Site
 from .values import Value
 
 _PLAIN = (int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+def unseen() -> None:
+    """Stands for whatever took or wrote a storage without being an operator of this step."""
 
 
 @dataclass
@@ -166,12 +170,12 @@ class Record:
         if self._stages:
             self._stages[-1].made.append(buffer)
             self.reach(0)
-        elif self._calls and self._calls[-1].announces:
+        elif self._calls and self._calls[-1].op is unseen:
             self._calls[-1] = replace(
                 self._calls[-1], outputs=(*self._calls[-1].outputs, Output(buffer))
             )
         else:
-            self._add(Call(announce, (), outputs=(Output(buffer),), rerunnable=False))
+            self._add(Call(unseen, (), outputs=(Output(buffer),), rerunnable=False))
 
     def disown(self, value: Value) -> None:
         """Its storage has turned out to be a weight's."""
@@ -259,7 +263,7 @@ class Record:
                 del self._loose[id(block)]
 
     def finish(self, unread: Sequence[Value]) -> Recorded:
-        """The `unread` values are still saved, by parts of the graph that backward did not reach."""
+        """The `unread` values are still saved, by nodes that backward did not reach."""
         self._end_stage()
         self._ledger.freed = None
         stages = self._stages

@@ -1,4 +1,4 @@
-"""Note each operator of forward so that it can be run again, and stand in for what autograd saves."""
+"""Note each operator of forward so that it can be run again, and count those of backward."""
 
 import threading
 import weakref
@@ -52,7 +52,7 @@ class Tape:
         self.set_modes(())
 
     def set_modes(self, modes: tuple[Any, ...]) -> None:
-        """These are the user's dispatch modes, through which a rerun passes as its first run did."""
+        """These are the user's own modes, through which a rerun passes as its first run did."""
         self._setting = Setting(switches.read(), torch.get_default_dtype(), modes)
         self._setting_key = hash((repr(self._setting[:2]), torch.get_num_threads()))
 

@@ -13,6 +13,7 @@ from torch import nn
 from .. import _torch
 from ..budget import Budget
 from ..capture.trace import EffectsError
+from ..capture.trial import try_step
 from ..errors import BudgetError, UnsupportedError
 from ..ir.sizes import Sizes
 from ..live.limit import Limit
@@ -114,6 +115,18 @@ class Liveness:
     def foresee(self, prepared: Prepared, sizes: Sizes) -> None:
         """Say what a live step will come to before there has been one."""
         self._foresee(Forecast(prepared), sizes, has_margin=False)
+
+    def try_out(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Plan from a real step on an example, if that can be undone. Else the first step says."""
+        adviser = self.limit.adviser
+        if self._planner.budget.auto or self._planner.given_mode or _has_fsdp_hooks(self._module):
+            return
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "checkmate_py: this (first )?step has taken")
+            try_step(self._module, args, kwargs, self.limit.applied)
+        if adviser.refusal and not self._has_graph:
+            raise adviser.refusal
+        adviser.expect_a_first_step()
 
     def _foresee(self, forecast: Forecast, sizes: Sizes, has_margin: bool) -> bool:
         planner = self._planner

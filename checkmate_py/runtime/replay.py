@@ -51,7 +51,7 @@ class _Conditions:
     def __init__(self, module: nn.Module, step: Step) -> None:
         self._training = {name: each.training for name, each in module.named_modules()}
         self._switches, self._attention = switches.read(), _torch.attention_switches()
-        self._dtype, self._device = torch.get_default_dtype(), torch.get_default_device()
+        self._dtype, self._modes = torch.get_default_dtype(), _torch.function_mode_stack()
         self._hooks = list(map(id, _torch.global_module_hooks()))
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
@@ -76,7 +76,7 @@ class _Conditions:
             _torch.set_attention_switches(self._attention)
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self._dtype)
-            stack.enter_context(self._device)  # backward runs without the default device
+            stack.enter_context(_torch.function_modes_set_to(self._modes))  # backward has none
             for kind, dtype, enabled in self._autocast:
                 if enabled or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, enabled))

@@ -3,6 +3,7 @@
 import threading
 import warnings
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -202,16 +203,15 @@ class Runner:
         with torch.inference_mode(False):
             if self.planner.mode != "live":
                 self._graph_for(args, kwargs)
-                return
-            try:
-                invocation = Invocation.of(args, kwargs)
-                captured, sources = capture_call(self.module, invocation, careful=True)
-                entry = _Entry(
-                    captured, captured.outcome.expected, weights_among(sources, invocation)
-                )
-                self.live.foresee(*self._first_step(entry, invocation, sources))
-            except UnsupportedError:  # the first step will say, and `plan` is None until then
-                pass
+            else:
+                with suppress(UnsupportedError):
+                    invocation = Invocation.of(args, kwargs)
+                    captured, sources = capture_call(self.module, invocation, careful=True)
+                    weights = weights_among(sources, invocation)
+                    entry = _Entry(captured, captured.outcome.expected, weights)
+                    self.live.foresee(*self._first_step(entry, invocation, sources))
+            if self.live.reason and self.plan is None:
+                self.live.try_out(args, kwargs)
 
     def _graph_for(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -1,13 +1,16 @@
 """Run a module for a trial, and leave its attributes and the random state as they were."""
 
 import contextlib
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _torch
+from .tensors import with_history
+from .tree import flatten, unflatten
 
 
 @contextlib.contextmanager
@@ -28,3 +31,28 @@ def restored(module: nn.Module, generators: Iterable[torch.Generator] = ()) -> I
         ]:
             stack.callback(generator.set_state, generator.get_state())
         yield values
+
+
+def fresh_call(args: Any, kwargs: Any) -> Any:
+    """The call on copies, which forward may edit and backward may give gradients.
+
+    They keep all that forward could tell them apart by: strides, shared storage and attributes.
+    """
+    copies: dict[int, Tensor] = {}
+    storages: dict[Any, Any] = {}
+
+    def fresh(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in copies:
+            twin = copy.deepcopy(value.detach(), storages)
+            if value.is_leaf:
+                twin.requires_grad_(value.requires_grad)
+            else:
+                twin = with_history(twin)
+            copies[id(value)] = twin
+            vars(twin).update({name: fresh(each) for name, each in vars(value).items()})
+        return copies[id(value)]
+
+    tensors, spec = flatten((args, kwargs))
+    return unflatten(spec, list(map(fresh, tensors)))

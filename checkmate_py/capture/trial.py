@@ -1,0 +1,138 @@
+"""Run a module's real forward and backward once, and leave no trace.
+
+This is for an example that no capture can follow. The trial is `Stopped` before anything that it
+could not undo.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .. import _torch
+from ..errors import UnsupportedError
+from ..guards.listening import Listener
+from ..guards.state import Watcher
+from ..ir import leaves, operators
+from ..ir.descriptions import describe
+from ..tracing.restoring import fresh_call, restored
+from ..tracing.tensors import has_storage, whole_storage
+from ..tracing.tree import flatten, generators_in, loss_of, unflatten
+from .doubts import Hearing, Stopped
+from .formulas import nodes_behind
+from .sandbox import BEYOND_OPERATORS, ONE_AT_A_TIME
+from .trace import check_module
+
+_ONLY_READ = (Tensor.tolist, Tensor.__repr__, Tensor.grad.__get__)  # type: ignore[union-attr]
+_SET_FLAG = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+
+
+def try_step(
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    around: Callable[[], contextlib.AbstractContextManager[Any]],
+) -> bool:
+    """Forward runs inside `around()`. The result says whether the step came to its end."""
+    tensors = [*module.parameters(), *module.buffers(), *flatten((args, kwargs))[0]]
+    if any(nn.parameter.is_lazy(each) or not _torch.is_ordinary(each) for each in tensors):
+        return False
+    try:
+        check_module(module)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(ONE_AT_A_TIME)
+            found, spec = flatten(fresh_call(args, kwargs))
+            call = unflatten(spec, found, copies := [])
+            stack.enter_context(restored(module, generators_in(spec)))
+            watcher = Watcher(module, lambda each: stack.callback(each.set_state, each.get_state()))
+            stack.callback(watcher.undo)
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(_Undoing(stack))
+            hearing = Hearing(listener := Listener(), (watcher, watcher), careful=True)
+            heard = hearing.forward(call, copies)
+            with around(), _reporting(watcher, listener), _Stopping(stack), heard:
+                result = module.forward(*call[0], **call[1])
+            outputs = _tracked(loss_of(result)) or _tracked(result)
+            del result
+            return _differentiate(outputs, hearing)
+    except (Stopped, UnsupportedError):
+        return False
+
+
+def _tracked(value: Any) -> list[Tensor]:
+    return [each for each in flatten(value)[0] if each.grad_fn is not None]
+
+
+def _differentiate(outputs: list[Tensor], hearing: Hearing) -> bool:
+    nodes = nodes_behind(each.grad_fn for each in outputs)
+    weights = [each.variable for each in nodes if hasattr(each, "variable")]
+    if not weights or any(map(_torch.has_gradient_hooks, weights)):
+        return False
+    del nodes
+    given = list(map(torch.ones_like, outputs))
+    on_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with on_this_thread, _torch.autocast_off(), hearing.backward():
+        torch.autograd.grad(outputs, weights, given, allow_unused=True)
+    return True
+
+
+def _reporting(watcher: Watcher, listener: Listener) -> Any:
+    thread = threading.get_ident()
+
+    def read(module: nn.Module, name: str) -> Any:
+        if threading.get_ident() == thread:
+            listener.unheard(watcher.on_read, module, name)
+        return object.__getattribute__(module, name)
+
+    return mock.patch.object(nn.Module, "__getattribute__", read)
+
+
+class _Stopping(TorchFunctionMode):
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        super().__init__()
+        self._stack = stack
+
+    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in BEYOND_OPERATORS and func not in _ONLY_READ:
+            raise Stopped(func)
+        if func in _SET_FLAG:
+            self._stack.callback(_put_flag, weakref.ref(args[0]), args[0].requires_grad)
+        return func(*args, **kwargs or {})
+
+
+def _put_flag(known: weakref.ref[Tensor], flag: bool) -> None:
+    if (tensor := known()) is not None and tensor.is_leaf:
+        tensor.requires_grad_(flag)
+
+
+class _Undoing(_torch.TorchDispatchMode):
+    """Has `stack` put back whatever an operator writes into a storage that was there before."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        super().__init__()
+        self._stack = stack
+        self._safe: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not describe(op).is_pure and op.namespace not in ("prim", "profiler"):
+            raise Stopped(op)
+        for tensor in operators.written_arguments(op, args, kwargs):
+            if not has_storage(tensor) or tensor.untyped_storage() not in self._safe:
+                if not has_storage(tensor) or torch.Tag.inplace_view in op.tags:
+                    raise Stopped(op)
+                self._safe.add(tensor.untyped_storage())
+                whole = whole_storage(tensor.data)
+                self._stack.callback(whole.copy_, whole.to("cpu", copy=True))
+        given = {_torch.storage_id(each) for each in leaves((args, kwargs)) if has_storage(each)}
+        result = op(*args, **kwargs)
+        for each in filter(has_storage, leaves(result)):
+            if _torch.storage_id(each) not in given or op is torch.ops.aten.lift_fresh.default:
+                self._safe.add(each.untyped_storage())
+        return result
