@@ -84,3 +84,9 @@ def _from_graph(module: nn.Module) -> Example | None:
         return Example(tuple(flat), {})
     has_keywords = len(call) == 2 and type(call[0]) is tuple and type(call[1]) is dict
     return Example(*call) if has_keywords else Example(tuple(call), {})
+
+
+def read_exact(exact: object) -> bool | None:
+    if exact is not None and not isinstance(exact, bool):
+        raise InputError(f"exact must be True, False or None, not {exact!r:.100}")
+    return exact

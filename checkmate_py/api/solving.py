@@ -1,7 +1,7 @@
 """`solve`, the entry point."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -19,7 +19,8 @@ from ..runtime.module import runner_of, wrap
 from ..runtime.plan import Plan
 from ..runtime.runner import NothingToDifferentiateError
 from ..tracing.refusal import RejectedCallError
-from .arguments import given_or_recorded, plain_module
+from ..tracing.results import read_outputs
+from .arguments import given_or_recorded, plain_module, read_exact
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -30,6 +31,8 @@ def solve(
     solver: str = "cpsat",
     *,
     mode: Literal["auto", "graph", "live"] = "auto",
+    exact: bool | None = None,
+    outputs: Sequence[str | int] | None = None,
     example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     costs: Costs = "profile",
@@ -55,6 +58,11 @@ def solve(
         mode: "graph" runs a captured graph in place of forward, and refuses what it cannot capture.
             "live" runs forward itself at every step. "auto" takes the graph only where that is
             sure to be right.
+        exact: Whether the step must give eager's bits. A graph can also run a few rows at a time,
+            in tiles, which reach lower peaks and differ by rounding. None takes tiles only where no
+            exact plan meets the budget, False wherever they are faster or lower, and True never.
+        outputs: The names or positions of the results to make. While gradients are on, the others
+            come back as None, so that large logits need never exist.
         example_inputs: The arguments of one call, as a tuple or a lone tensor. With no examples,
             the plan is made from the graph's own shapes, or else on the first call.
         example_kwargs: The keyword arguments of that call.
@@ -73,6 +81,9 @@ def solve(
     planner = make_planner(
         budget, mode, solver, costs, time_limit, seed, plan, cache_dir, optimizer
     )
+    planner.exact, planner.outputs = read_exact(exact), read_outputs(outputs)
+    if exact and planner.given_tiles:
+        raise InputError("the given plan has tiles, so it is not exact: leave exact=True out")
     module = plain_module(module, may_be_live=mode != "graph")
     warm_up_for(module)
     planned = wrap(module, planner)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..guards.state import MISSING, Effect
 from ..ir import Ref
 from ..ir.sizes import SYMBOLIC, Sizes, expression
+from ..tracing.results import Wanted, only, parts
 from ..tracing.tree import flatten, loss_of, objects_in, unflatten
 from .existing import Existing
 from .recorder import Recorder
@@ -21,7 +22,8 @@ class Outcome:
 
     `tensors` are the step's outputs, those that require grad first. `expected` lists the ones
     that should get a gradient: the result's `loss` if it has one, else all of the result.
-    `places` has the container and the key of each attribute.
+    `places` has the container and the key of each attribute. Of the result, only the `wanted` parts
+    count. `names` says which part each output is in, if it is in one.
 
     An object that forward made is made anew for each call. One that is `existing` is handed on
     itself, and is listed in `kept`. Forward ran on copies of its `arguments`, and each of those
@@ -36,7 +38,9 @@ class Outcome:
         edited: dict[int, Tensor],
         arguments: list[Any],
         existing: Existing,
+        wanted: Wanted | None = None,
     ) -> None:
+        result, self._wanted = only(result, wanted), wanted
         places = {id(each): place for place, each in enumerate(arguments) if each is not _EMPTY}
 
         def is_whole(value: Any) -> bool:
@@ -76,6 +80,11 @@ class Outcome:
             or differentiable_in(result)
             or tuple(range(self.differentiable))
         )
+        named = {} if is_whole(result) else parts(result)
+        homes = {
+            id(leaf): key for key in reversed(named) for leaf in flatten(named[key], is_whole)[0]
+        }
+        self.names = tuple(homes.get(id(tensor)) for tensor in self.tensors)
 
     def outputs_in(
         self, result: Any, sources: Sequence[Tensor], arguments: list[Any]
@@ -86,7 +95,7 @@ class Outcome:
         """
         whole = set(map(id, self.kept + arguments))
         values = [container.get(key, MISSING) for container, key in self.places]
-        left = result, values, [sources[source] for source in self._edited]
+        left = only(result, self._wanted), values, [sources[source] for source in self._edited]
         found = list(filter(torch.is_tensor, flatten(left, lambda each: id(each) in whole)[0]))
         roles = [(kind, which) for kind, which in self._leaves if kind in ("output", "source")]
         if len(found) != len(roles):

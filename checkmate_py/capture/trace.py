@@ -20,6 +20,7 @@ from ..guards.state import Watcher, check_hooks
 from ..ir import Buffer, Step, leaves, written_sources
 from ..tracing import marks
 from ..tracing.refusal import MOVE_IT_OUT, refusal
+from ..tracing.results import Wanted
 from ..tracing.tree import flatten, generators_in, unflatten
 from . import interrupts
 from .blame import Witness
@@ -51,15 +52,21 @@ class _Retrace(Exception):
 
 
 def capture(
-    module: nn.Module, invocation: Invocation, earlier: Shapes | None = None, careful: bool = False
+    module: nn.Module,
+    invocation: Invocation,
+    earlier: Shapes | None = None,
+    careful: bool = False,
+    wanted: Wanted | None = None,
 ) -> "Capture":
     """Dimensions that have varied since the `earlier` capture stay free, if torch can trace so.
 
     If it is `careful`, it stops before any code whose effects it might not be able to undo.
+    With `wanted`, the step makes only those parts of the result.
     """
     check_module(module)
+    attempt = partial(_capture, module, invocation, careful=careful, wanted=wanted)
     try:
-        return interrupts.deferred(partial(_freest_capture, module, invocation, earlier, careful))
+        return interrupts.deferred(partial(_freest_capture, attempt, invocation, earlier))
     except Stopped as stop:
         error = EffectsError(f"cannot plan this step: {stop}. {MOVE_IT_OUT}")
         error.cause = str(stop)
@@ -67,9 +74,8 @@ def capture(
 
 
 def _freest_capture(
-    module: nn.Module, invocation: Invocation, earlier: Shapes | None, careful: bool
+    attempt: Callable[..., "Capture"], invocation: Invocation, earlier: Shapes | None
 ) -> "Capture":
-    attempt = partial(_capture, module, invocation, careful=careful)
     shapes = partial(Shapes, invocation.geometry, earlier)
     if not shapes().symbols:
         return attempt(shapes)
@@ -133,8 +139,9 @@ class Capture:
         fake_parameters: bool = False,
         copied_inputs: frozenset[int] = frozenset(),
         careful: bool = False,
+        wanted: Wanted | None = None,
     ) -> None:
-        self.shapes, self._fake_parameters = shapes, fake_parameters
+        self.shapes, self._fake_parameters, self._wanted = shapes, fake_parameters, wanted
         self._module = weakref.ref(module)
         self._recorder = recorder = Recorder(shapes)
         recorder.python_products = python_products
@@ -246,7 +253,7 @@ class Capture:
             )
         self._check_histories(inputs, copied)
         existing = Existing((module, invocation.spec, *watcher.watched()), recorder.fake_mode)
-        outcome = Outcome(recorder, result, effects, edited, arguments, existing)
+        outcome = Outcome(recorder, result, effects, edited, arguments, existing, self._wanted)
         handed_on = reachable(outcome.kept).items()
         watcher.guard.pinned.update(key for key, each in handed_on if type(each) is list)
         return outcome
@@ -362,6 +369,7 @@ class Capture:
             {source: recorder.ref(each) for source, each in received if isinstance(each, Tensor)},
             frozenset(self._marked),
             self._inputs,
+            names=outcome.names,
         )
 
 

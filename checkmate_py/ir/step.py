@@ -194,7 +194,8 @@ class Step:
     `marked` are the buffers that the user wants kept. The first `inputs` sources are arguments.
     Forward ends with the `held` calls' results in hand, in case it must be run a second time.
     The contents of the `volatile` sources change during forward. With `rewinds`, a rerun may rewind
-    a card's shared generator, as one of fused attention with dropout must.
+    a card's shared generator, as one of fused attention with dropout must. `names` has the name
+    or the position, in forward's result, of each output that is a part of that.
     """
 
     sources: tuple[Buffer, ...]
@@ -210,6 +211,7 @@ class Step:
     held: tuple[Call, ...] = ()
     volatile: frozenset[int] = frozenset()
     rewinds: bool = False
+    names: tuple[Any, ...] = ()
 
     @property
     def trained(self) -> list[int]:

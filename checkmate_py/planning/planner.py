@@ -66,13 +66,23 @@ class Planner:
         """That of the plan that was given, until it has been used."""
         return None if self._given is None else self._given.mode
 
+    @property
+    def given_tiles(self) -> bool:
+        return self._given is not None and self._given.tiling is not None
+
     def settle_share(self) -> None:
         """A given plan says what a share comes to."""
         if self._given is not None and self.budget.share is not None:
             self.budget = Budget(size=int(self.budget.resolve(self._given.baseline_peak_bytes)))
 
     def plan(self, prepared: Prepared, sizes: Sizes, may_tile: bool = True) -> Solution:
-        tiles = may_tile and self.may_tile(prepared)
+        """Unless it `may_tile`, a step that is far over the budget is refused with no search."""
+        tiles = (
+            self.exact is not True and prepared.mode == "graph" and self.options.solver != "marks"
+        )
+        if tiles and not may_tile and not self.budget.auto and self.budget.size:
+            tile_planner.check_reach(prepared, sizes, self.budget.size)
+        tiles &= may_tile
         if self.budget.auto:
             plan = self._automatic(prepared, sizes, tiles)
         else:
@@ -83,10 +93,10 @@ class Planner:
             self.budget = Budget(size=plan.budget_bytes)
         return plan
 
-    def may_tile(self, prepared: Prepared) -> bool:
-        return (
-            self.exact is not True and prepared.mode == "graph" and self.options.solver != "marks"
-        )
+    @property
+    def prefers_exact(self) -> bool:
+        """Whether tiles are a last resort, to which it has not yet come."""
+        return self.exact is None and not self.tilings
 
     def lowest(self, prepared: Prepared, sizes: Sizes, tiles: bool = False) -> Solution:
         def exact() -> Solution:

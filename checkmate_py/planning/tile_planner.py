@@ -23,6 +23,11 @@ def is_in_reach(whole: Prepared, sizes: Sizes, budget: int | Literal["min"]) -> 
     return budget == "min" or whole.floor_bytes(sizes) <= _OUT_OF_REACH * budget
 
 
+def check_reach(whole: Prepared, sizes: Sizes, budget: int) -> None:
+    if not is_in_reach(whole, sizes, budget):
+        raise BudgetError("no step without tiles fits the budget", whole.floor_bytes(sizes), True)
+
+
 def choose(
     whole: Prepared,
     sizes: Sizes,

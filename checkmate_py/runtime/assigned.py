@@ -113,6 +113,12 @@ class _SharingRunner(Runner):
         super().__init__(module, base.planner, base.live)
         base.graph_plan = last
 
+    def run_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A wrapper's result is its own: the forward inside has already left outputs out."""
+        calls = self._base.calls
+        result = self.module.forward(*args, **kwargs)
+        return result if self._base.calls != calls else self.wanted_of(result, args)
+
     graph_plan = property(
         lambda self: self._base.graph_plan,
         lambda self, plan: setattr(self._base, "graph_plan", plan),

@@ -29,6 +29,7 @@ from ..planning.planner import Planner
 from ..planning.prepared import Prepared
 from ..planning.solution import Solution
 from ..tracing.refusal import refusal
+from ..tracing.results import Wanted, only
 from . import cards, tenancy
 from .chain import Execution, Pattern
 from .liveness import Liveness
@@ -111,10 +112,11 @@ def capture_call(
     earlier: Shapes | None = None,
     first: bool = True,
     careful: bool = False,
+    wanted: Wanted | None = None,
 ) -> tuple[Capture, list[Tensor]]:
     """The capture, and its sources for this call. A `first` call must have a backward."""
     progress.report("capturing the step")
-    captured = capture(module, invocation, earlier, careful)
+    captured = capture(module, invocation, earlier, careful, wanted)
     if first and not captured.receivers:
         raise NothingToDifferentiateError
     sources = captured.guard.sources(invocation)
@@ -144,7 +146,7 @@ class Runner:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not is_planned_call(args):
-            return self.module.forward(*args, **kwargs)
+            return self.run_forward(args, kwargs)
         if (spans := planned_spans.get()) is None:
             return self._call(args, kwargs)
         first = _torch.next_node_number()
@@ -152,17 +154,24 @@ class Runner:
         spans.append(range(first, _torch.next_node_number()))
         return result
 
+    def run_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.wanted_of(self.module.forward(*args, **kwargs), args)
+
+    def wanted_of(self, result: Any, args: tuple[Any, ...]) -> Any:
+        is_training = torch.is_grad_enabled() and not _being_traced(args)
+        return only(result, self.planner.outputs) if is_training else result
+
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         taken, known = threads.taken_bytes(), self._entries
         if self.plan is None:  # the module may have been moved to a card since `solve`
             cards.warm_up_for(self.module)
         found = self._graph_for(args, kwargs)
         if isinstance(found, str):
-            return self.live.run(found, self.module.forward, args, kwargs)
+            return self.live.run(found, self.run_forward, (args, kwargs), {})
         invocation, (entry, sources), plan = found
         self.live.was_last = False
         if plan is None or entry.capture.abstract:
-            return self.module.forward(*args, **kwargs)
+            return self.run_forward(args, kwargs)
         solution, outcome = plan.solution, entry.capture.outcome
         prepared = solution.prepared
         check_copied_inputs(prepared.eager, sources, entry.capture.copied_inputs)
@@ -206,7 +215,9 @@ class Runner:
             else:
                 with suppress(UnsupportedError):
                     invocation = Invocation.of(args, kwargs)
-                    captured, sources = capture_call(self.module, invocation, careful=True)
+                    captured, sources = capture_call(
+                        self.module, invocation, careful=True, wanted=self.planner.outputs
+                    )
                     weights = weights_among(sources, invocation)
                     entry = _Entry(captured, captured.outcome.expected, weights)
                     self.live.foresee(*self._first_step(entry, invocation, sources))
@@ -279,7 +290,9 @@ class Runner:
         with progress.shown():
             is_first, live = self.plan is None, self.live
             careful = live.is_careful and not _is_abstract(self.module)
-            captured, sources = capture_call(self.module, invocation, earlier, is_first, careful)
+            captured, sources = capture_call(
+                self.module, invocation, earlier, is_first, careful, self.planner.outputs
+            )
             entry = _Entry(captured, captured.outcome.expected, weights_among(sources, invocation))
             if captured.receivers:
                 self._captures += 1
@@ -313,15 +326,26 @@ class Runner:
     def _plan_forward(
         self, entry: _Entry, geometry: Geometry, volatile: frozenset[int], counts: bool = True
     ) -> Plan:
-        """Reruns that rewind the shared generator are allowed only if nothing else will fit."""
-        variant = entry.pattern, volatile, entry.rewinds
-        try:
-            return self._plan(entry, geometry, variant, counts)
-        except (BudgetError, InputError):  # the latter from a stored plan that rewinds
-            calls = entry.prepared(variant).step.forward
-            if entry.rewinds or not any(map(operators.needs_rewinding, calls)):
-                raise
-        plan = self._plan(entry, geometry, (entry.pattern, volatile, True), counts)
+        """Reruns that rewind the shared generator are allowed only if nothing else will fit, or
+        nothing else that is exact."""
+        variant, rewinding = ((entry.pattern, volatile, each) for each in (entry.rewinds, True))
+        if variant in entry.plans.get(geometry, ()):
+            return entry.plans[geometry][variant]
+        attempts = [(variant, True)]
+        if not entry.rewinds and any(
+            map(operators.needs_rewinding, entry.prepared(variant).step.forward)
+        ):
+            exact = [(variant, False), (rewinding, False)] * self.planner.prefers_exact
+            attempts = [*exact, (variant, True), (rewinding, True)]
+        for place, (chosen, may_tile) in enumerate(attempts, start=1):
+            try:
+                plan = self._plan(entry, geometry, chosen, counts, may_tile)
+                break
+            except (BudgetError, InputError):  # the latter from a stored plan that rewinds
+                if place == len(attempts):
+                    raise
+        if chosen == variant:
+            return plan
         entry.rewinds = True
         warnings.warn(
             "checkmate_py: this budget needs fused attention to be rerun with its dropout, which"
@@ -332,14 +356,20 @@ class Runner:
         return plan
 
     def _plan(
-        self, entry: _Entry, geometry: Geometry, variant: _Variant, counts: bool = True
+        self,
+        entry: _Entry,
+        geometry: Geometry,
+        variant: _Variant,
+        counts: bool = True,
+        may_tile: bool = True,
     ) -> Plan:
         plans = entry.plans.get(geometry, {})
         if variant not in plans:
             cards.check_may_plan()
             searches = self.planner.searches
             with progress.shown():
-                plans[variant] = Plan(self.planner.plan(*self._step(entry, geometry, variant)))
+                step = self._step(entry, geometry, variant)
+                plans[variant] = Plan(self.planner.plan(*step, may_tile))
             _put(entry.plans, geometry, plans, _MOST_GEOMETRIES)
             if counts and self.planner.searches > searches:
                 self._count_replan("an input's shape")
