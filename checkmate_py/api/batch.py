@@ -3,7 +3,7 @@
 import contextlib
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -16,7 +16,6 @@ from ..costs.optimizer import Needs
 from ..costs.rehearsal import Rehearsal
 from ..costs.table import Costs, Table
 from ..errors import BudgetError, InputError
-from ..ir import Step
 from ..ir.sizes import Sizes
 from ..planning import automatic, progress
 from ..planning.prepared import Prepared
@@ -25,10 +24,11 @@ from ..planning.schedules import Schedules
 from ..planning.searching import Options, Priced, search
 from ..planning.solution import Solution
 from ..runtime.plan import Plan
-from ..solvers import Problem, simulate
-from ..solvers.bounds import least_peak
+from ..solvers import simulate
 from ..tracing.refusal import RejectedCallError
-from .arguments import plain_module, read_example
+from ..tracing.results import Wanted, read_outputs
+from .arguments import plain_module, read_exact, read_example
+from .batch_tiles import Tiler
 from .solving import optimizer_needs
 from .steps import prepare
 
@@ -60,6 +60,8 @@ def max_batch_size(
     max_overhead: float | None = None,
     *,
     solver: str = "cpsat",
+    exact: bool | None = None,
+    outputs: Sequence[str | int] | None = None,
     costs: Costs = "profile",
     time_limit: float = 30,
     seed: int = 0,
@@ -75,6 +77,8 @@ def max_batch_size(
         make_inputs: Gives the inputs for a batch of n: a tensor, a tuple of forward's arguments,
             or a dict of its keyword arguments.
         max_overhead: The most extra time to accept: 0.2 is +20%.
+        exact: With False, tiles may make room for a larger batch. With None they are tried only if
+            no batch fits without them.
 
     Raises:
         BudgetError: Not even the smallest batch fits.
@@ -83,13 +87,17 @@ def max_batch_size(
     options = Options(solver, costs, time_limit, seed)
     limit = absolute_budget(budget)
     needs = optimizer_needs(optimizer, limit)
+    exact, wanted = read_exact(exact), read_outputs(outputs)
     check_overhead(max_overhead)
     if not callable(make_inputs):
         raise InputError("make_inputs must be a function that gives the inputs for a batch of n")
     with progress.shown():
-        trials = _Trials(module, make_inputs, limit, max_overhead, options, needs)
+        trials = _Trials(module, make_inputs, limit, max_overhead, options, needs, wanted)
         baseline = _largest(trials.eager, _FIRST_BATCH)
-        batch = _largest(trials.planned, max(baseline, _FIRST_BATCH))
+        first = max(baseline, _FIRST_BATCH)
+        batch = _largest(partial(trials.planned, tiles=exact is False), first)
+        if not batch and exact is None:
+            batch = _largest(partial(trials.planned, tiles=True), first)
         return MaxBatch(batch, baseline, Plan(trials.best_plan()))
 
 
@@ -152,20 +160,22 @@ class _Trials:
         max_overhead: float | None,
         options: Options,
         optimizer: Needs | None,
+        wanted: Wanted | None,
     ) -> None:
+        self._wanted, self._tiler = wanted, Tiler(options, max_overhead)
         self._module, self._make_inputs, self._budget = module, make_inputs, budget
         self._max_overhead, self._options, self._optimizer = max_overhead, options, optimizer
         self._prepare = lru_cache(_CAPTURES_KEPT)(self._capture)
         self._batches: dict[int, int] = {}  # by the bytes of all the step's buffers
         self._in_hand = Schedules()
-        self._best: tuple[Priced, Solution, Room | None] | None = None
+        self._best: tuple[Solution, Room | None] | None = None
         self._refusal = BudgetError("no batch fits: its inputs alone run out of memory", 0)
 
     def eager(self, batch: int) -> _Verdict:
         if (captured := self._prepare(batch)) is None:
             return _Verdict(False)
         prepared, sizes, budget, room = captured
-        problem = _without_workspace(prepared.eager, sizes)
+        problem = Table(prepared.eager, abstract=True).unmeasured(sizes)
         peak = simulate(problem, problem.plain_schedule).peak
         if peak <= budget:
             try:
@@ -180,18 +190,20 @@ class _Trials:
             )
         return _Verdict(peak <= budget, peak / budget)
 
-    def planned(self, batch: int) -> _Verdict:
+    def planned(self, batch: int, tiles: bool) -> _Verdict:
         if (captured := self._prepare(batch)) is None:
             return _Verdict(False)
         prepared, sizes, budget, room = captured
-        floor = least_peak(_without_workspace(prepared.step, sizes))
+        tiles &= self._options.solver != "marks"
+        floor = self._tiler.floor(prepared, sizes, budget) if tiles else prepared.floor_bytes(sizes)
         if floor > budget:
             return self._refuse(batch, budget, f"needs at least {format_bytes(floor)}", floor)
         # Times matter only to a limit on the overhead, and measuring them is slow.
         costs = "estimate" if self._max_overhead is None else self._options.costs
         try:
-            priced = Priced.of(prepared, sizes, costs)
-            within = partial(self._plan, priced)
+            within = partial(self._tiler.plan, prepared, sizes)
+            if not tiles:
+                within = partial(self._plan, Priced.of(prepared, sizes, costs))
             plan = within(budget) if room is None else automatic.fit(room, budget, within)
         except BudgetError as error:
             peak = error.smallest_found
@@ -200,17 +212,17 @@ class _Trials:
             verdict = f"takes {plan.overhead:+.1%} time, over max_overhead"
             self._refuse(batch, budget, verdict, plan.peak_bytes)
             return _Verdict(False)
-        self._best = priced, plan, room
+        self._best = plan, room
         return _Verdict(True)
 
     def best_plan(self) -> Solution:
         """The cheapest plan for the largest batch, by the solver that was asked for."""
         if self._best is None:
             raise self._refusal
-        priced, plan, room = self._best
+        plan, room = self._best
         budget, result = plan.budget_bytes, plan.result
-        if priced.costs != self._options.costs:
-            priced = Priced.of(priced.prepared, priced.sizes, self._options.costs)
+        priced = Priced.of(plan.prepared, plan.sizes, self._options.costs)
+        if plan.costs != self._options.costs:
             result = priced.run(result.schedule, result.solver)
         plan = priced.solution(result, budget)
         if result.solver != "none":
@@ -240,7 +252,7 @@ class _Trials:
             )
         call = read_example(self._module, *(None, made) if isinstance(made, Mapping) else (made,))
         try:
-            prepared, sizes = prepare(self._module, *call)
+            prepared, sizes = prepare(self._module, *call, self._wanted)
         except RejectedCallError:
             if batch == 1:
                 return None
@@ -287,9 +299,3 @@ class _Trials:
             peak,
         )
         return _Verdict(False, peak / budget)
-
-
-def _without_workspace(step: Step, sizes: Sizes) -> Problem:
-    """From shapes alone, so it is safe at any size."""
-    table = Table(step, abstract=True)
-    return table.problem(table.price(sizes, "estimate"))

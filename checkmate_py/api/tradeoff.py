@@ -15,11 +15,15 @@ from ..costs.table import Costs
 from ..errors import BudgetError, InputError
 from ..planning import progress
 from ..planning.searching import Options, Priced, search
+from ..planning.solution import Solution
+from ..planning.tile_planner import finish
+from ..planning.tile_search import TileSearch
 from ..report import figures
 from ..runtime.plan import Plan
 from ..solvers import Result
 from ..text import table
-from .arguments import given_or_recorded, plain_module
+from ..tracing.results import read_outputs
+from .arguments import given_or_recorded, plain_module, read_exact
 from .steps import prepare
 
 if TYPE_CHECKING:
@@ -60,7 +64,12 @@ class Frontier(Sequence[Plan]):
             for plan in self
         ]
         header = "Peak", "Of eager's", "Extra time", "Lower bound", "Status", "Solver"
-        return f"{table([header, *rows], '>>>><<')}\nEager's peak is {format_bytes(baseline)}."
+        lines: list[tuple[str, ...]] = [header, *rows]
+        if not all(plan.exact for plan in self):
+            marks = "Exact", *("yes" if plan.exact else "no: tiles" for plan in self)
+            lines = [(*line, mark) for line, mark in zip(lines, marks, strict=True)]
+        shown = table(lines, ">>>><<<"[: len(lines[0])])
+        return f"{shown}\nEager's peak is {format_bytes(baseline)}."
 
 
 def frontier(
@@ -69,6 +78,8 @@ def frontier(
     points: int = 8,
     *,
     solver: str = "cpsat",
+    exact: bool | None = None,
+    outputs: Sequence[str | int] | None = None,
     example_kwargs: Mapping[str, Any] | None = None,
     costs: Costs = "profile",
     time_limit: float = 60,
@@ -79,9 +90,11 @@ def frontier(
     The step is captured and profiled once. There are fewer plans only if the step has no more
     that are worth their memory, or time runs out. `solve(module, plan.peak_bytes, plan=plan)`
     runs one. `time_limit` is for all the searches together; the other options are `solve`'s.
+    The plans have tiles only with `exact=False`.
     """
     module = plain_module(module)
     options = Options(solver, costs, time_limit, seed)
+    may_tile, wanted = read_exact(exact) is False, read_outputs(outputs)
     if solver == "marks":
         raise InputError('solver="marks" gives one plan, not a frontier: choose another solver')
     if not isinstance(points, numbers.Integral) or not 2 <= points <= _MOST_POINTS:
@@ -89,9 +102,12 @@ def frontier(
     if not (call := given_or_recorded(module, example_inputs, example_kwargs)):
         raise InputError("a frontier needs example_inputs: give the arguments of one call")
     with progress.shown():
-        priced = Priced.of(*prepare(module, *call), costs)
+        priced = Priced.of(*prepare(module, *call, wanted), costs)
+        options = replace(options, time_limit=time_limit / (1 + may_tile))
         plans = [priced.solution(each, "min") for each in sweep(priced, int(points), options)]
         baseline = plans[0].baseline_peak_bytes
+        if may_tile:
+            plans = _with_tiles(plans, int(points), options)
     return Frontier(Plan(replace(each, known_baseline=baseline)) for each in plans)
 
 
@@ -121,6 +137,30 @@ def sweep(priced: Priced, points: int, options: Options) -> list[Result]:
         except BudgetError:
             continue  # a method that ignores hints can miss a budget that the plan below meets
     return found
+
+
+def _with_tiles(exact: list[Solution], points: int, options: Options) -> list[Solution]:
+    """Search budgets in equal ratios from the lowest peak with tiles up, and keep the plans, with
+    tiles or without, that are the most evenly spread. The last of `exact` has no reruns."""
+    plain, options = exact[-1], replace(options, time_limit=options.time_limit / points)
+    tiles = TileSearch(plain.prepared, plain.sizes, options)
+    if (lowest := tiles.best("min")) is None:
+        return exact
+    found = [finish(lowest, "min", options)]
+    ratio = plain.peak_bytes / max(found[0].peak_bytes, 1)
+    for step in range(1, points - 1) if ratio > 1 else ():
+        budget = int(found[0].peak_bytes * ratio ** (step / (points - 1)))
+        found += [finish(trial, budget, options) for trial in [tiles.best(budget)] if trial]
+    plans = {id(each.result): each for each in (*found, *exact)}
+    kept = [plans[id(each)] for each in _undominated([each.result for each in plans.values()])]
+    while len(kept) > points:
+        peaks = [each.peak_bytes for each in kept]
+        del kept[min(range(1, len(kept) - 1), key=lambda at: peaks[at + 1] / peaks[at - 1])]
+    once = plain.result.cost / (1 + plain.overhead)
+    return [
+        replace(each, budget_bytes=each.peak_bytes, overhead=each.result.cost / once - 1)
+        for each in kept
+    ]
 
 
 def _undominated(results: list[Result]) -> list[Result]:

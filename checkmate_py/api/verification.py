@@ -4,7 +4,8 @@ import contextlib
 import copy
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,9 @@ from ..costs import memory
 from ..errors import InputError
 from ..runtime.module import runner_for, runner_of, wrap
 from ..tracing.restoring import fresh_call, restored
+from ..tracing.results import Wanted, only
 from ..tracing.tree import flatten, generators_in, loss_of
+from .rounding import draws_alike, in_float64
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,9 @@ class Verification:
     """The largest absolute differences between a planned and a plain step, and their peaks.
 
     A difference is infinite if a tensor is missing on one side, or has another shape or dtype.
+
+    A plan with tiles is not `exact`. Then `rounding` has eager's own distances from a run in
+    float64, in outputs, gradients and buffers, or else the reason why there was no such run.
     """
 
     output_difference: float
@@ -31,14 +37,19 @@ class Verification:
     buffer_difference: float
     peak_bytes: int
     baseline_peak_bytes: int
+    exact: bool = True
+    rounding: tuple[float, ...] | str = ()
 
     def __str__(self) -> str:
-        return (
-            f"Largest difference: {self.output_difference:.3g} in outputs,"
-            f" {self.gradient_difference:.3g} in gradients, {self.buffer_difference:.3g} in buffers"
-            f"\nMeasured peak: {format_bytes(self.baseline_peak_bytes)} in eager,"
-            f" {format_bytes(self.peak_bytes)} planned"
-        )
+        each_kind = "{:.3g} in outputs, {:.3g} in gradients, {:.3g} in buffers".format
+        differences = self.output_difference, self.gradient_difference, self.buffer_difference
+        lines = [f"Largest difference: {each_kind(*differences)}"]
+        if isinstance(self.rounding, str):
+            lines.append(f"Tiles round differently. By how much is unknown, since {self.rounding}")
+        elif self.rounding:
+            lines.append(f"Rounding explains: {each_kind(*self.rounding)} (eager against float64)")
+        peaks = map(format_bytes, (self.baseline_peak_bytes, self.peak_bytes))
+        return "\n".join([*lines, "Measured peak: {} in eager, {} planned".format(*peaks)])
 
 
 class _Observed(NamedTuple):
@@ -46,13 +57,15 @@ class _Observed(NamedTuple):
     gradients: list[Any]
     buffers: list[Any]
     peak_bytes: int
+    tangents: tuple[torch.dtype, ...]
 
 
 def verify(planned: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     """Run a planned and a plain step from the same state, compare them, and restore the state.
 
     The plain step must fit in memory, so give a small batch. On a batch that it has no plan for,
-    the module's schedule is tried even if no recomputation is needed, and no plan is kept.
+    the module's schedule is tried even if no recomputation is needed, and no plan is kept. For
+    a plan with tiles, a copy of the module in float64 must fit too.
     """
     runner = runner_for(planned, args, kwargs)
     if runner is None:
@@ -70,15 +83,49 @@ def verify(planned: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
         try:
             _observe(planned, module, args, kwargs)  # plans, outside the measurement
             got = _observe(planned, module, args, kwargs)
-            want = _observe(module, module, args, kwargs)
+            used = (runner_for(planned, args, kwargs) or runner).plan
+            want = _observe(partial(_plainly, module, runner.planner.outputs), module, args, kwargs)
         finally:
             runner.graph_plan = last
-    differences = (_largest_difference(a, b) for a, b in zip(want[:3], got[:3], strict=True))
-    outputs, gradients, buffers = differences
-    return Verification(outputs, gradients, buffers, got.peak_bytes, want.peak_bytes)
+        outputs, gradients, buffers = map(_largest_difference, want[:3], got[:3])
+        found = Verification(outputs, gradients, buffers, got.peak_bytes, want.peak_bytes)
+        if used is None or used.exact:
+            return found
+        if not draws_alike(used.solution.prepared.step):
+            return replace(found, exact=False, rounding="float64 would draw other random numbers")
+        rounding = _rounding(module, runner.planner.outputs, args, kwargs, want)
+    return replace(found, exact=False, rounding=rounding)
 
 
-def _observe(run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> _Observed:
+def _plainly(module: nn.Module, wanted: Wanted | None, /, *args: Any, **kwargs: Any) -> Any:
+    return only(module(*args, **kwargs), wanted)
+
+
+def _rounding(
+    module: nn.Module, wanted: Wanted | None, args: Any, kwargs: Any, eager: _Observed
+) -> tuple[float, ...] | str:
+    """Autocast leaves float64 alone."""
+    try:
+        twin, args, kwargs = in_float64(module, args, kwargs)
+        true = _observe(partial(_plainly, twin, wanted), twin, args, kwargs, eager.tangents)
+    except (RuntimeError, TypeError) as error:
+        return f"the module cannot run in float64 ({next(iter(str(error).splitlines()), '')})"
+
+    def widened(group: list[Any]) -> list[Any]:
+        return [t.double() if t is not None and t.is_floating_point() else t for t in group]
+
+    return tuple(map(_largest_difference, map(widened, true[:3]), map(widened, eager[:3])))
+
+
+def _observe(
+    run: Callable[..., Any],
+    module: nn.Module,
+    args: Any,
+    kwargs: Any,
+    tangents: tuple[torch.dtype, ...] = (),
+) -> _Observed:
+    """`tangents` are the dtypes in which to draw the outputs' gradients, if not their own."""
+    drawn = list(tangents)
     args, kwargs = fresh_call(args, kwargs)
     inputs, spec = flatten((args, kwargs))
     for each in inputs:
@@ -92,8 +139,9 @@ def _observe(run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any)
         outputs = flatten(result)[0]
         tracked = [each for each in flatten(loss_of(result))[0] if each.requires_grad]
         tracked = tracked or [each for each in outputs if each.requires_grad]
+        drawn.extend(each.dtype for each in tracked[len(drawn) :])
         with _torch.autocast_off():
-            torch.autograd.backward(tracked, list(map(_tangent, tracked)))
+            torch.autograd.backward(tracked, list(map(_tangent, tracked, drawn)))
         return outputs
 
     with _restored(module, generators_in(spec)):
@@ -103,13 +151,13 @@ def _observe(run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any)
         gradients = [each.grad for each in (*weights, *inputs) if each.requires_grad]
         seen = (usage.result + inputs, gradients, list(module.buffers()))
         outputs, gradients, buffers = ([_on_host(each) for each in group] for group in seen)
-    return _Observed(outputs, gradients, buffers, usage.peak)
+    return _Observed(outputs, gradients, buffers, usage.peak, tuple(drawn))
 
 
-def _tangent(output: Tensor) -> Tensor:
+def _tangent(output: Tensor, dtype: torch.dtype) -> Tensor:
     """Not all ones, whose gradient through a softmax or a normalization is zero."""
     generator = torch.Generator(output.device).manual_seed(0)
-    return torch.empty_like(output).uniform_(0.5, 1.5, generator=generator)
+    return torch.empty_like(output, dtype=dtype).uniform_(0.5, 1.5, generator=generator).to(output)
 
 
 def _on_host(tensor: Tensor | None) -> Tensor | None:

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 
 from .. import _torch
-from ..costs import measure
+from ..costs import available, data, measure
 from ..costs.kernel import Kernel
-from ..errors import UnsupportedError
-from ..ir import Call, Dim, Layout
+from ..errors import BudgetError, UnsupportedError
+from ..ir import Call, Dim, Layout, tensors_in
 from ..ir.sizes import Sizes, layout_of
 
 # Their results are always contiguous, and asking would take a copy of the weight.
 _PRODUCTS = {"addmm", "baddbmm", "bmm", "mm"}
+_SURELY_FITS = 2**28
 
 
 def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
@@ -30,11 +31,15 @@ def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
         return result
     if any(map(_may_be_a_placeholder, layouts)) and not any(map(_is_channels_last, layouts)):
         return result
+    if _exceeds_the_host(layouts, result, sizes):
+        return result
     try:
         with _torch.function_modes_off():
             real = measure.measure(Kernel.of(call.op, call.args, call.kwargs).at(sizes)).outputs
     except UnsupportedError:
         return result  # pricing measures it again, with the true dtypes, and reports any failure
+    except BudgetError:
+        return result  # it can run only in tiles, or pricing says that it does not fit
 
     def mended(fake: Any, path: tuple[int, ...]) -> Any:
         if not isinstance(fake, torch.Tensor) or path not in real:
@@ -51,6 +56,14 @@ def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
     if isinstance(result, tuple):
         return tuple(mended(each, (index,)) for index, each in enumerate(result))
     return mended(result, ())
+
+
+def _exceeds_the_host(inputs: list[Layout], result: Any, sizes: Sizes) -> bool:
+    """A card says when it is out of memory, where the host would end the process."""
+    made = (sizes.layout(layout_of(tensor)) for _, tensor in tensors_in(result))
+    on_host = (each for each in (*inputs, *made) if each.device.type == "cpu")
+    needed = sum(data.extent(each) * each.dtype.itemsize for each in on_host)
+    return needed > _SURELY_FITS and needed > available.on(torch.device("cpu")).total_bytes
 
 
 def _strides_like(dense: Layout, shape: Sequence[Dim]) -> list[Dim]:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ _FIGURES = (
     "gap",
     "status",
     "solver",
+    "exact",
 )
 
 
@@ -88,13 +90,23 @@ def add_search_arguments(
         help=f"for {scope}; default: {time_limit}",
     )
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
+    parser.add_argument(
+        "--exact",
+        action=argparse.BooleanOptionalAction,
+        help="never use tiles, or use them wherever they help; default: as a last resort",
+    )
+    parser.add_argument(
+        "--outputs", metavar="NAMES", help="the results to make, by name or position: loss or 0,2"
+    )
 
 
 def search_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `solve`, checked before the model is built."""
     options = {name: getattr(args, name) for name in ("solver", "costs", "time_limit", "seed")}
     Options(**options)
-    return options
+    names = None if args.outputs is None else map(str.strip, args.outputs.split(","))
+    outputs = names and [int(each) if re.fullmatch("-?[0-9]+", each) else each for each in names]
+    return options | {"exact": args.exact, "outputs": outputs}
 
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:

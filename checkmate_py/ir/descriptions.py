@@ -110,6 +110,8 @@ _TORCHS: dict[Any, dict[str, Any]] = {
     aten.cudnn_batch_norm.default: {"without_statistics": aten.cudnn_batch_norm.default},
     aten.miopen_batch_norm.default: {"without_statistics": aten.miopen_batch_norm.default},
     aten._grouped_mm.default: {"flops": grouped.flops, "fake": grouped.fake, "fill": grouped.fill},
+    aten.addmm_.default: {"flops": flop_registry[aten.addmm]},
+    aten.baddbmm_.default: {"flops": flop_registry[aten.baddbmm]},
     aten.mkldnn_rnn_layer.default: {"runs_as": kernels.lstm_layer},
     aten.native_dropout.default: {"steered": kernels.dropout},
     aten.rrelu_with_noise_.default: {"steered": None},  # it reads what it writes

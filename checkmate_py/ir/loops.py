@@ -87,7 +87,7 @@ class Loop:
     def _key(self) -> Hashable:
         places: dict[Buffer, int] = {}
 
-        def named(leaf: Any) -> Hashable:
+        def named(leaf: Any) -> tuple[Any, ...]:
             if isinstance(leaf, Buffer):
                 return places.setdefault(leaf, len(places)), leaf.layout, leaf.source
             if isinstance(leaf, Ref):

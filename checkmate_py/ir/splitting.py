@@ -97,9 +97,8 @@ def _pointwise_loss(call: Call) -> Iterator[Split]:
 
 
 def _filled(call: Call) -> Iterator[Split]:
-    """Its only tensor, if it has one, says no more than the dtype and the device."""
     for dim in range(len(_result_shape(call))):
-        yield split(call, {}, [dim], shape_at=len(call.refs))
+        yield split(call, {}, [dim], shape_at=0)
 
 
 def _reduction(call: Call) -> Iterator[Split]:
@@ -203,7 +202,7 @@ def for_each(names: str, rule: Rule) -> dict[str, Rule]:
 
 
 # By the operator's name, without the underscore of an in-place form.
-_RULES: dict[str, Rule] = {
+RULES: dict[str, Rule] = {
     **for_each("_to_copy copy fill zero masked_fill where floor_divide", _pointwise),
     **for_each("empty_like full_like ones_like zeros_like", _pointwise),
     **for_each("elu gelu hardsigmoid hardswish hardtanh leaky_relu mish softplus", _pointwise),
@@ -215,7 +214,7 @@ _RULES: dict[str, Rule] = {
     **for_each(
         "mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward", _pointwise_loss
     ),
-    **for_each("empty full ones zeros new_empty new_full new_ones new_zeros", _filled),
+    **for_each("empty full ones zeros", _filled),
     **for_each("sum mean amax amin argmax argmin max min logsumexp all any", _reduction),
     **for_each("var std var_mean std_mean linalg_vector_norm", _reduction),
     **for_each("_softmax _log_softmax _safe_softmax cumsum topk glu glu_backward", _along_dim),
@@ -249,4 +248,4 @@ def rule_for(op: Any, more: Mapping[str, Rule]) -> Rule | None:
     name = op.__name__.partition(".")[0].removesuffix("_")
     if torch.Tag.pointwise in op.tags or (name in ("max", "min") and ".other" in op.__name__):
         return _pointwise
-    return _RULES.get(name) or more.get(name)
+    return RULES.get(name) or more.get(name)

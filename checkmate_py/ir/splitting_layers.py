@@ -11,6 +11,17 @@ from .step import Call
 _strict = partial(split, is_strict=True)
 
 
+def _unless_mixed(rule: Rule) -> Rule:
+    """Where the CPU normalizes in two dtypes, torch's fakes give the statistics the wrong one."""
+
+    def guarded(call: Call) -> Iterator[Split]:
+        if call.device.type != "cpu" or len({ref.layout.dtype for ref in call.refs}) == 1:
+            yield from rule(call)
+
+    return guarded
+
+
+@_unless_mixed
 def _norm(call: Call) -> Iterator[Split]:
     """A layer norm or an RMS norm. Backward sums the gradients of the weight and the bias."""
     is_backward = call.name.endswith("_backward")
@@ -23,6 +34,7 @@ def _norm(call: Call) -> Iterator[Split]:
             yield _strict(call, {0: dim}, [dim] * 3)
 
 
+@_unless_mixed
 def _group_norm(call: Call) -> Iterator[Split]:
     if call.name.endswith("_backward"):
         inputs = dict.fromkeys(range(4), 0)
@@ -31,6 +43,7 @@ def _group_norm(call: Call) -> Iterator[Split]:
         yield _strict(call, {0: 0}, [0] * 3, count_at=3)
 
 
+@_unless_mixed
 def _batch_norm(call: Call) -> Iterator[Split]:
     """In training each channel is alone. Otherwise the saved statistics are placeholders."""
     is_backward = call.name.endswith("_backward")

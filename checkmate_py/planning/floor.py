@@ -16,7 +16,7 @@ _SMALLER = "Use a smaller batch or shorter inputs"
 
 
 def advice(plan: Solution) -> str:
-    """Two sentences, the last without its full stop. `plan` is one at or near the lowest peak."""
+    """A few sentences, the last without its full stop. `plan` is one at or near the lowest peak."""
     history, step = History(plan), plan.prepared.step
     runs, peak = history.runs, history.peak_position
     run = history.peak_run
@@ -72,7 +72,26 @@ def advice(plan: Solution) -> str:
         for place, (kind, size) in enumerate(ranked)
         if not place or size >= _WORTH_NAMING * plan.peak_bytes
     ]
-    return f"Of that, {'; '.join(named)}. {meanings[ranked[0][0]][1]}"
+    text = f"Of that, {'; '.join(named)}. {meanings[ranked[0][0]][1]}"
+    return f"{text}. {unneeded}" if (unneeded := outputs_advice(plan)) else text
+
+
+def outputs_advice(plan: Solution) -> str:
+    """The `outputs=` to pass, if results that get no gradient are a large part of the peak."""
+    step, index = plan.prepared.step, plan.prepared.table.index
+    needed = dict.fromkeys(step.names[each] for each in step.tangents if step.names)
+    pairs = list(zip(step.names, step.outputs, strict=False))
+    spared = {ref.buffer: name for name, ref in pairs if ref.buffer in index}
+    for name, ref in pairs:
+        if name is None or name in needed:
+            spared.pop(ref.buffer, None)
+    size = sum(plan.sizes(buffer.nbytes) for buffer in spared)
+    if None in needed or not spared or size < _WORTH_NAMING * plan.peak_bytes:
+        return ""
+    return (
+        f"The results that get no gradient ({', '.join(map(repr, dict.fromkeys(spared.values())))})"
+        f" hold {format_bytes(size)}: if they are not needed, pass outputs={list(needed)!r}"
+    )
 
 
 def _place(scope: str) -> str:

@@ -36,8 +36,8 @@ class Planner:
     """Plans for one module. It holds plain data only, so it is copied and pickled with the module.
 
     `searches` counts the plans that took a solver. `optimizer` is what an "auto" budget leaves room
-    for, if that is not Adam. `exact` and `outputs` are those of `solve`. `tilings` are those that plans
-    have had, the newest first, each with the structure of the step that it is for.
+    for, if that is not Adam. `exact` and `outputs` are those of `solve`. `tilings` are those that
+    plans have had, the newest first, each with the structure of the step that it is for.
     """
 
     mode = "auto"
@@ -197,10 +197,13 @@ class Planner:
             return search(price(each), budget, options, known[-1] if known else None, wanted)
 
         def with_tiles() -> Solution:
-            for each in variants[:1] if budget != "min" else ():
-                with contextlib.suppress(BudgetError):  # other tiles may do
-                    if least_peak(price(each).problem) <= budget:
-                        return search_on(each)
+            with contextlib.suppress(BudgetError):  # other tiles may do
+                if (
+                    variants
+                    and budget != "min"
+                    and least_peak(price(variants[0]).problem) <= budget
+                ):
+                    return search_on(variants[0])
             exact = partial(search_on, prepared)
             plan = tile_planner.choose(
                 prepared, sizes, budget, options, wanted, self.exact is None, exact

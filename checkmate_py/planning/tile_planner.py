@@ -46,7 +46,7 @@ def choose(
             refusal = error
         if exact is not None and prefers_exact:
             return exact
-    trial = TileSearch(whole, sizes, options, options.costs).best(budget)
+    trial = TileSearch(whole, sizes, options).best(budget)
     found = trial and finish(trial, budget, options)
     if found and (budget == "min" or found.peak_bytes <= budget):
         if budget == "min" and whole.floor_bytes(sizes) <= found.peak_bytes:

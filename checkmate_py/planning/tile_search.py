@@ -53,9 +53,9 @@ class _Level(NamedTuple):
 class TileSearch:
     """The tilings of one step at one size. It keeps what it finds, for other budgets."""
 
-    def __init__(self, whole: Prepared, sizes: Sizes, options: Options, costs: Costs) -> None:
+    def __init__(self, whole: Prepared, sizes: Sizes, options: Options) -> None:
         self._whole, self._sizes, self._options = whole, sizes, options
-        self._costs: Costs = costs if whole.can_be_timed else "estimate"
+        self._costs: Costs = options.costs if whole.can_be_timed else "estimate"
         self._found: list[_Level] = []
         self._pending: Iterator[tuple[Tiling, Step]] | None = None
         self._floors: dict[Tiling, int] = {}

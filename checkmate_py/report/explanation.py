@@ -10,6 +10,7 @@ from ..ir import boundary
 from ..planning.history import History
 from ..planning.solution import Solution
 from ..text import printable, table
+from .tiles import TileLoop, as_table, tile_loops
 
 HEADER = "Submodule", "Kept", "Recomputed", "Extra time", "At the peak", "Rerun operators"
 _FEWEST_ROWS, _MOST_ROWS = 10, 40
@@ -47,7 +48,10 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """`rows` are in the order of forward. `total.at_peak_bytes` and the workspace make the peak."""
+    """`rows` are in the order of forward. `total.at_peak_bytes` and the workspace make the peak.
+
+    A tile loop counts as one operator, and all that one of its tiles holds counts as workspace.
+    """
 
     rows: tuple[Row, ...]
     total: Row
@@ -56,6 +60,7 @@ class Explanation:
     peak_phase: str
     peak_gradient_bytes: int
     peak_workspace_bytes: int
+    tiles: tuple[TileLoop, ...] = ()
 
     def describe_peak(self) -> str:
         tensors, workspace = self.total.at_peak_bytes, self.peak_workspace_bytes
@@ -70,7 +75,8 @@ class Explanation:
 
     def __repr__(self) -> str:
         cells = [HEADER, *(row.cells() for row in self.rows), self.total.cells("total")]
-        return f"{table(cells, '<>>>><')}\n\n{self.describe_peak()}"
+        loops = [as_table(self.tiles)] if self.tiles else []
+        return "\n\n".join([table(cells, "<>>>><"), *loops, self.describe_peak()])
 
 
 def explain(plan: Solution, depth: int | None = None) -> Explanation:
@@ -106,6 +112,7 @@ def explain(plan: Solution, depth: int | None = None) -> Explanation:
         "forward" if peak < history.turn else "backward",
         gradient_bytes,
         runs[peak].workspace_bytes,
+        tile_loops(plan),
     )
 
 

@@ -12,6 +12,7 @@ from ..budget import format_bytes
 from ..errors import InputError
 from ..planning.solution import Solution
 from ..text import printable
+from . import tiles
 from .explanation import HEADER, Explanation, explain
 from .figures import plan_figure
 from .summary import rows as summary_rows
@@ -76,7 +77,7 @@ def render(plan: Solution, title: str) -> str:
 <p>A tensor counts for the submodule that made it. Kept is what is still held when forward ends.</p>
 {_submodules(explanation)}
 {details}
-</body>
+{_tiles(explanation)}</body>
 </html>
 """
 
@@ -100,6 +101,13 @@ def _card(plan: Solution) -> str:
 def _submodules(explanation: Explanation) -> str:
     rows = (row.cells() for row in explanation.rows)
     return _table(HEADER, rows, explanation.total.cells("Total"))
+
+
+def _tiles(explanation: Explanation) -> str:
+    if not explanation.tiles:
+        return ""
+    loops = _table(tiles.HEADER, (each.cells() for each in explanation.tiles), ())
+    return f"<h2>Tiles</h2>\n<p>Each loop counts above as one operator.</p>\n{loops}\n"
 
 
 def _table(header: Iterable[str], rows: Iterable[Iterable[str]], footer: Iterable[str]) -> str:

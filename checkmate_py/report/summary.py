@@ -4,10 +4,12 @@ from collections import Counter
 
 from ..budget import format_bytes
 from ..costs import allocator
+from ..planning.floor import outputs_advice
 from ..planning.history import History
 from ..planning.room import EXPANDABLE
 from ..planning.solution import Solution
 from ..text import printable
+from . import tiles
 
 _KINDS_SHOWN = 4
 _WORTH_A_HINT = 0.05  # of the budget
@@ -19,13 +21,16 @@ def rows(solution: Solution, reason: str | None = None) -> dict[str, str]:
     baseline, budget = solution.baseline_peak_bytes, solution.budget_bytes
     weights, inputs, adam = map(format_bytes, solution.besides)
     timed = "measured" if solution.costs == "profile" else "estimated"
+    is_tiled = solution.prepared.tiling is not None
     found = {
         "Peak": f"{format_bytes(baseline)} in eager, {format_bytes(result.peak)} planned"
         f" ({result.peak / max(baseline, 1):.0%}); budget {format_bytes(budget)}",
         "Extra time": f"{solution.overhead:+.1%}, from {timed} operator times",
-        "Gap": f"{result.gap:.2%} to the proved lower bound ({result.status})",
+        "Gap": f"{result.gap:.2%} to the proved lower bound{' with these tiles' * is_tiled}"
+        f" ({result.status})",
         "Solver": "none: no search was needed" if result.solver == "none" else result.solver,
         "Recomputed": _reruns(solution),
+        **({"Tiles": tiles.in_brief(solution)} if is_tiled else {}),
         "Mode": f"live, because {printable(reason)}" if reason else solution.prepared.mode,
         "Counted": "activations, kernel workspace, outputs and new gradients",
         "Not counted": f"weights ({weights}), inputs ({inputs}), optimizer state ({adam} for Adam)",
@@ -45,6 +50,8 @@ def rows(solution: Solution, reason: str | None = None) -> dict[str, str]:
             f"{format_bytes(lost)} is set aside for the allocator's fragments;\n{EXPANDABLE} would"
             " let the plan use most of it"
         )
+    if advice := outputs_advice(solution):
+        found["Outputs"] = advice.replace(": ", ":\n", 1)
     if not step.results.issuperset(step.tangents.values()):
         found["Note"] = (
             "a loss computed outside the module is not counted; on large logits it\n"

@@ -61,7 +61,7 @@ class Web:
             and not any(buffer.source in self.step.volatile for buffer in others)
             and not any(old.source is not None and old in others for old, _ in call.writes)
             and all(self._touching[ref.buffer.source] <= {call} for ref in statistics)  # type: ignore[index]
-            and not any(each.layout.dtype.is_complex for each in (*call.refs, *call.made))
+            and not any(each.layout.dtype.is_complex for each in (*call.refs, *map(Ref, call.made)))
             and all(buffer.layout.device == call.device for buffer in call.made)
         )
 
@@ -92,7 +92,7 @@ class Band:
         for index, ref in enumerate(call.refs):
             place = axes.place_of(ref, self.cuts.get(ref.buffer))
             if place and (part := self._part(web, call, place, input_at=index)):
-                self._add(call, part)
+                self.add(call, part)
                 return True
         return False
 
@@ -119,10 +119,10 @@ class Band:
                 return None
         self.wide[buffer] = None
         for call, part in parts.items():
-            self._add(call, part)
+            self.add(call, part)
         return list(parts)
 
-    def _add(self, call: Call, part: Part) -> None:
+    def add(self, call: Call, part: Part) -> None:
         self.members[call] = part
         made = set(call.made)
         self.cuts.update((b, cut) for b, cut in cuts_of(call, part).items() if b in made and cut)
@@ -130,16 +130,20 @@ class Band:
     def _part(
         self, web: Web, call: Call, place: Place, input_at: int = 0, output_at: int | None = None
     ) -> Part | None:
-        for split in web.splits(call):
-            dim = split.inputs[input_at] if output_at is None else split.outputs[output_at]
-            if dim != place.dim:
-                continue
-            part: Part | None = Part(split, place.laps, place.window, place.window)
-            if split.start_at is not None:
-                part = _padded(call, split, place, is_output=output_at is not None)
-            if part and self._is_sound(call, part):
-                return part
-        return None
+        fitting = (
+            self.fit(call, split, place, is_output=output_at is not None)
+            for split in web.splits(call)
+            if place.dim
+            == (split.inputs[input_at] if output_at is None else split.outputs[output_at])
+        )
+        return next(filter(None, fitting), None)
+
+    def fit(self, call: Call, split: Split, place: Place, is_output: bool) -> Part | None:
+        """How `split` cuts a call, given where one of its operands has the axis."""
+        part: Part | None = Part(split, place.laps, place.window, place.window)
+        if split.start_at is not None:
+            part = _padded(call, split, place, is_output)
+        return part if part and self._is_sound(call, part) else None
 
     def _is_sound(self, call: Call, part: Part) -> bool:
         split, cuts = part.split, cuts_of(call, part)

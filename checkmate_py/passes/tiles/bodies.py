@@ -1,4 +1,4 @@
-"""Write the body of one loop: its calls on one tile, with what brings rows in and takes them out."""
+"""Write the body of one loop: its calls on one tile, and what moves rows in and out."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,6 +1,6 @@
 """Divide a band's calls into loops, and put each loop in the place of its calls."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import accumulate
 
 from ...ir import Buffer, Call, Step, operators
@@ -33,15 +33,16 @@ class _Descent:
         return True
 
 
-def _stretch(calls: Sequence[Call], members: dict[Call, object] | set[Call]) -> slice:
+def _stretch(calls: Sequence[Call], members: Container[Call]) -> slice:
     places = [index for index, call in enumerate(calls) if call in members]
     return slice(places[0], places[-1] + 1) if places else slice(0, 0)
 
 
 def absorb(web: Web, band: Band, calls: Sequence[Call], taken: set[Call]) -> None:
     """Take in the narrow calls that lead from one member to another, as a norm's statistics do."""
-    between, needed = [], set()
-    for call in reversed(calls[_stretch(calls, set(band.members))]):
+    between = []
+    needed: set[Buffer] = set()
+    for call in reversed(calls[_stretch(calls, band.members)]):
         if call in band.members or not needed.isdisjoint(call.made):
             needed.update(ref.buffer for ref in call.refs)
             between.append(call)
@@ -54,7 +55,7 @@ def stages(web: Web, band: Band, calls: Sequence[Call]) -> list[list[Call]]:
     """The members, in runs that can go tile by tile: none needs the whole of another's result."""
     found: list[list[Call]] = [[]]
     descent = _Descent(web.step)
-    for call in calls[_stretch(calls, set(band.members))]:
+    for call in calls[_stretch(calls, band.members)]:
         if call not in band.members:
             descent.waits(call)
             continue
@@ -175,7 +176,9 @@ def _waists(
 def contract(step: Step, calls: list[Call], members: Sequence[Call], loop: Call | None) -> None:
     """Put `loop` in the place of `members`, and after it what lay between them and must wait."""
     inside, descent = set(members), _Descent(step)
-    stretch, before, after = _stretch(calls, inside), [], []
+    stretch = _stretch(calls, inside)
+    before: list[Call] = []
+    after: list[Call] = []
     for call in calls[stretch]:
         if call in inside:
             descent.inside.update(call.made)

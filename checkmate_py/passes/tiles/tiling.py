@@ -1,8 +1,8 @@
 """`Tiling`, which says how a step is tiled, and the pass that applies one."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -67,7 +67,8 @@ def apply(step: Step, tiling: Tiling) -> Step:
         if (moved := early.moved_to_forward(step, set(tiling.early))) is None:
             raise UnsuitedError
         step = moved
-    web, taken, bands = Web(step), set(), []
+    web, bands = Web(step), []
+    taken: set[Call] = set()
     for seed, view, dim, wide, _ in tiling.bands:
         if max(seed, *wide) >= len(web.buffers):
             raise UnsuitedError
@@ -181,7 +182,8 @@ def _form(call: Call, part: Part, moves_statistics: bool) -> tuple[Call, Part]:
 def _common_scope(scopes: Iterable[str]) -> str:
     """The innermost submodule that holds all the calls which are in one."""
     paths = [scope.split(".") for scope in scopes if scope]
-    return ".".join(os.path.commonprefix(paths)) or ".".join(paths[0] if paths else ())
+    shared = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+    return ".".join([names[0] for names in shared] or next(iter(paths), []))
 
 
 def _finished(step: Step, forward: list[Call], backward: list[Call]) -> Step:
