@@ -1,6 +1,5 @@
 """Price a tile loop from its body, whose kernels are measured on one tile."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -29,9 +28,8 @@ def price(
             problem.base_cost + host_ns if is_host else max(problem.base_cost, host_ns)
         )
         workspace = max(workspace, simulate(problem, problem.plain_schedule).peak)
+    # A sum is kept in a wider dtype, and takes its own only when the last tile is gone.
+    sums = [each for each in loop.products if each.working != each.layout]
     sizes = loop.sizes(values)
-    for product in loop.products:
-        if product.working != product.layout:
-            layout = sizes.layout(product.working)
-            workspace += block_bytes(math.prod(layout.shape) * layout.dtype.itemsize, layout.device)
-    return cost_ns, workspace
+    wide = sum(block_bytes(sizes(each.working.nbytes), each.layout.device) for each in sums)
+    return cost_ns, wide + max(workspace - sum(sizes(each.layout.nbytes) for each in sums), 0)

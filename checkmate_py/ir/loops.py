@@ -163,4 +163,17 @@ def add_picked(rows: Tensor, columns: Tensor, values: Tensor) -> Tensor:
     return rows.index_put((torch.arange(len(rows), device=rows.device), columns), values, True)
 
 
-KERNELS = add_share_, take_share_, label_weight, weighted_mean, pick, add_picked
+def add_rows_(table: Tensor, rows: Tensor, indices: Tensor, padding: int) -> Tensor:
+    """Add an embedding's gradient to `table`. Each branch adds in a fixed order on its device."""
+    indices, rows = indices.flatten(), rows.reshape(-1, table.shape[1])
+    kept = table[padding].clone() if padding >= 0 else None
+    if table.is_cuda:
+        table.index_put_((indices,), rows, accumulate=True)
+    else:
+        table.index_add_(0, indices, rows)
+    if kept is not None:
+        table[padding] = kept
+    return table
+
+
+KERNELS = add_share_, take_share_, label_weight, weighted_mean, pick, add_picked, add_rows_

@@ -6,7 +6,7 @@ another, which first makes the wide values of its tile again. Each loop is one c
 """
 
 from .finding import tilings
-from .losses import restate
+from .restating import restate
 from .tiling import Choice, Tiling, UnsuitedError, apply, loops_of, with_lengths
 
 __all__ = [

@@ -1,11 +1,14 @@
-"""Restate the calls of a loss so that each row needs nothing but itself."""
+"""Restate some calls in ways that round differently, and so serve only a step with tiles.
+
+Those of a loss are restated so that each row needs nothing but itself.
+"""
 
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ...ir import Buffer, Call, Layout, Output, Ref, Step, loops
+from ...ir import Buffer, Call, Layout, Output, Ref, Step, Write, loops
 from ..shrink import drop_unused, each_call
 
 aten = torch.ops.aten
@@ -23,6 +26,7 @@ _MEAN = 1
 
 def restate(step: Step) -> Step:
     counting = {c.made[0] for c in step.forward if c.op is aten.arange.default}
+    lookups = {c.made[0]: c for c in step.backward if c.op is aten.embedding_dense_backward.default}
 
     def rewrite(call: Call) -> list[Call]:
         if call.op in _FACTORIES:
@@ -35,7 +39,7 @@ def restate(step: Step) -> Step:
             return [replace(call, op=loops.pick, args=(call.args[0], call.args[1][1]))]
         if call.op in _INDEX_PUTS and _is_one_of_each_row(call, counting):
             return [_added_to_each_row(call)]
-        return [call]
+        return [_added_in_place(call, lookups)]
 
     return drop_unused(each_call(step, rewrite))
 
@@ -82,3 +86,25 @@ def _added_to_each_row(call: Call) -> Call:
         return call
     args, outputs = (rows, columns, values), (Output(call.made[0]),)
     return replace(call, op=loops.add_picked, args=args, kwargs={}, outputs=outputs, writes=())
+
+
+def _added_in_place(call: Call, lookups: dict[Buffer, Call]) -> Call:
+    """An embedding that is tied to a head adds its rows to the head's gradient, and needs no table
+    of its own. In half precision that would round at every row."""
+    if call.op is not aten.add.Tensor or call.kwargs or len(call.refs) != 2:
+        return call
+    total = call.made[0]
+    for other, own in call.refs, call.refs[::-1]:
+        lookup, layout = lookups.get(own.buffer), total.layout
+        if (
+            lookup is not None
+            and not lookup.args[4]  # which would scale rows by their frequency
+            and other.layout == own.layout == other.buffer.layout == own.buffer.layout == layout
+            and other.buffer.source is None
+            and other.buffer is not own.buffer
+            and layout.dtype in (torch.float32, torch.float64)
+        ):
+            rows, indices, _, padding, _ = lookup.args
+            args, writes = (other, rows, indices, padding), (Write(other.buffer, total),)
+            return replace(call, op=loops.add_rows_, args=args, outputs=(), writes=writes)
+    return call
