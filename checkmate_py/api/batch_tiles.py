@@ -19,7 +19,8 @@ class Tiler:
             options = replace(options, solver="anneal", time_limit=options.time_limit / 3)
         # Times matter only to a limit on the overhead, and measuring them is slow.
         self._options = replace(options, costs="estimate") if max_overhead is None else options
-        self._max_overhead, self._planner = max_overhead, self._new_planner()
+        self._max_overhead = max_overhead
+        self._planner = self._new_planner()
 
     def _new_planner(self) -> Planner:
         planner = Planner(Budget(), self._options)

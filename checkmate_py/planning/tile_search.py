@@ -72,7 +72,7 @@ class TileSearch:
             if floor > (goal if budget == "min" else budget):
                 continue
             trial = self._try(level, budget, _FINE if budget == "min" else _FIRST, floor)
-            if trial and budget != "min" and trial.result.peak > budget:
+            if trial and budget != "min" and 0 < trial.result.peak - budget < 2 * _FIRST * budget:
                 trial = self._try(level, budget, _FINE, floor, trial) or trial
             if trial and (best is None or _is_better(trial, best[1], budget)):
                 best = level, trial
@@ -83,7 +83,7 @@ class TileSearch:
         level, trial = best
         for share in (_COARSE, _FINE) if budget != "min" and trial.result.peak <= budget else ():
             other = self._try(level, budget, share, 0, trial)
-            if other and _is_better(other, trial, budget, is_coarser=share == _COARSE):
+            if other and _is_better(other, trial, budget, share):
                 return other
         return trial
 
@@ -183,12 +183,13 @@ class TileSearch:
         return self._prices[key]
 
 
-def _is_better(
-    new: Trial, old: Trial, budget: int | Literal["min"], is_coarser: bool = False
-) -> bool:
-    """Fewer and coarser tiles win a tie."""
+def _is_better(new: Trial, old: Trial, budget: int | Literal["min"], share: float = _FIRST) -> bool:
+    """Fewer and coarser tiles win a tie. Finer ones must gain by saving reruns, since kernels that
+    are small enough to stay in the cache look faster alone than they are in a step."""
     if budget == "min":
         return new.result.peak < (1 - _WORTH_A_LEVEL) * old.result.peak
     if max(new.result.peak, old.result.peak) > budget:
         return new.result.peak < old.result.peak
-    return new.result.cost < (1 if is_coarser else 1 - _WORTH_A_CHANGE) * old.result.cost
+    unearned = max(old.priced.problem.base_cost - new.priced.problem.base_cost, 0)
+    cost = new.result.cost + unearned * (share == _FINE)
+    return cost < (1 if share == _COARSE else 1 - _WORTH_A_CHANGE) * old.result.cost

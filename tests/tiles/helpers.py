@@ -2,8 +2,11 @@
 
 import copy
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 import checkmate_py
 from checkmate_py.api.steps import prepare
@@ -78,3 +81,42 @@ def assert_rounds_like_eager(true, eager, tiled):
         assert distances[-1][1] <= 20 * distances[-1][0] + luck, name
     own, with_tiles = torch.tensor(distances).norm(dim=0)
     assert with_tiles <= 2 * own + luck
+
+
+class Result(NamedTuple):
+    loss: torch.Tensor
+    logits: torch.Tensor
+
+
+class Language(nn.Module):
+    """Its logits are by far its largest tensor. `pack` makes the result from the loss and them."""
+
+    def __init__(self, loss=None, pack=None, classes=512):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.head = nn.Embedding(classes, 8), nn.Linear(8, classes)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8)) for _ in range(2)
+        )
+        self.loss, self.pack = loss or F.cross_entropy, pack
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = x + block(x)
+        logits = self.head(x)
+        loss = self.loss(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+        return self.pack(loss, logits) if self.pack else loss
+
+
+def tokens(length=150, batch=2):
+    generator = torch.Generator().manual_seed(length)
+    drawn = torch.randint(512, (batch, length), generator=generator, device="cpu")
+    return drawn.to(torch.get_default_device())
+
+
+LOGITS_BYTES = 2 * 150 * 512 * 4
+
+
+def with_logits():
+    return Language(pack=Result)

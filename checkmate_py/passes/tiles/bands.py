@@ -66,9 +66,14 @@ class Web:
         )
 
     def layouts(self, buffer: Buffer) -> list[Layout]:
-        """Its own, and then that of each view of it that a call reads."""
-        refs = (ref for call in self.readers[buffer] for ref in call.refs if ref.buffer is buffer)
-        return [buffer.layout, *(ref.layout for ref in refs)]
+        """Its own, and then that of each view that leads to what a call reads of it."""
+        found = [buffer.layout]
+        for ref in (ref for call in self.readers[buffer] for ref in call.refs):
+            view = ref.view if ref.buffer is buffer else None
+            while view is not None:
+                found.append(view.layout)
+                view = view.parent
+        return found
 
 
 @dataclass

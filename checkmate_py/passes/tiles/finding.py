@@ -11,7 +11,7 @@ from .bands import Band, Web, grow
 from .tiling import Choice, Tiled, Tiling, assemble, off_limits
 
 _NEXT_LEVEL = 1.45  # each level takes in buffers down to this many times smaller than its largest
-_FINE_ENOUGH = 32  # rows, beyond which a longer axis is no better
+_FINE_ENOUGH = 16  # rows, beyond which a longer axis is no better
 _OTHER_SEEDS = 3
 
 
@@ -128,7 +128,7 @@ class _Finder:
 
     def _merit(self, band: Band) -> tuple[int, ...]:
         """First what it keeps from existing. Then the least summing in forward, which would round
-        all that follows differently. Then fineness, and the least that each tile goes over anew."""
+        all that follows differently. Then the least that each tile goes over anew."""
         summed = repeated = 0
         for call, part in band.members.items():
             inputs = zip(call.refs, part.split.inputs, strict=True)
@@ -136,8 +136,9 @@ class _Finder:
             summed += sums * (call in self._forward and self._weights.isdisjoint(call.made))
             repeated += sums + sum(self._size(ref.buffer) for ref, dim in inputs if dim is None)
         rows = self._evaluate(band.window.stop)
-        saved = sum(map(self.sizes.__getitem__, band.wide))
-        return saved, -summed, min(rows, _FINE_ENOUGH), -repeated, rows
+        tiles = min(rows, _FINE_ENOUGH)
+        saved = sum(map(self.sizes.__getitem__, band.wide)) * (tiles - 1) // tiles
+        return saved, -summed, -repeated, rows
 
 
 def _like_weights(web: Web) -> set[Buffer]:

@@ -33,6 +33,9 @@ def restate(step: Step) -> Step:
             layout = call.made[0].layout
             kwargs = {"dtype": layout.dtype, "device": layout.device}
             return [replace(call, op=_FACTORIES[call.op], args=call.args[1:], kwargs=kwargs)]
+        if call.op is aten.scatter_add.default and _may_be_edited(call.args[0], call):
+            writes = (Write(call.args[0].buffer, call.made[0]),)
+            return [replace(call, op=aten.scatter_add_.default, outputs=(), writes=writes)]
         if call.op in _LIKELIHOODS and len(call.args[0].layout.shape) > 1:
             return _by_rows(call)
         if call.op is aten.index.Tensor and _is_one_of_each_row(call, counting):
@@ -42,6 +45,15 @@ def restate(step: Step) -> Step:
         return [_added_in_place(call, lookups)]
 
     return drop_unused(each_call(step, rewrite))
+
+
+def _may_be_edited(ref: Ref, call: Call) -> bool:
+    """Whether it is a whole buffer of the step's, laid out as the result is and read only once."""
+    return (
+        ref.buffer.source is None
+        and ref.layout == ref.buffer.layout == call.made[0].layout
+        and sum(each.buffer is ref.buffer for each in call.refs) == 1
+    )
 
 
 def _by_rows(call: Call) -> list[Call]:
@@ -99,9 +111,8 @@ def _added_in_place(call: Call, lookups: dict[Buffer, Call]) -> Call:
         if (
             lookup is not None
             and not lookup.args[4]  # which would scale rows by their frequency
-            and other.layout == own.layout == other.buffer.layout == own.buffer.layout == layout
-            and other.buffer.source is None
-            and other.buffer is not own.buffer
+            and _may_be_edited(other, call)
+            and _may_be_edited(own, call)
             and layout.dtype in (torch.float32, torch.float64)
         ):
             rows, indices, _, padding, _ = lookup.args
