@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ..ir import Step
-from . import inplace, rewrite, shrink
+from . import free_sizes, inplace, rewrite, shrink
 
 Pass = Callable[[Step], Step]
 
@@ -12,6 +12,7 @@ AS_EAGER: tuple[Pass, ...] = (rewrite.settle_gradients,)
 
 # First make the step smaller. Some of these leave calls that nothing reads.
 SHRINKING: tuple[Pass, ...] = (
+    free_sizes.drop_whole_slices,
     shrink.drop_running_statistics,
     shrink.drop_clones,
     shrink.clamp_backward_reads_result,

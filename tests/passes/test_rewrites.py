@@ -12,6 +12,7 @@ from checkmate_py.costs.memory import block_bytes
 from checkmate_py.guards.shapes import Shapes
 from checkmate_py.ir import operators, slices
 from tests.support import (
+    Function,
     assert_like_eager,
     mlp,
     peak_bytes,
@@ -255,3 +256,18 @@ def test_atomic_cuda_operators_are_never_rerun():
 def test_cuda_blocks_are_counted_as_the_allocator_may_give_them():
     sizes = [block_bytes(size, torch.device("cuda")) for size in (0, 1, 513, 2**20, 2**20 + 1)]
     assert sizes == [0, 512, 1024, 2**20, 2**21 + 512]
+
+
+def test_a_slice_of_a_whole_free_axis_leaves_the_step_as_it_is_at_fixed_sizes():
+    def forward(first, second, x):
+        return second(first(x).tanh()[:, 0:]).square().sum()
+
+    torch.manual_seed(0)
+    module, structures = Function(forward, nn.Linear(4, 4), nn.Linear(4, 4)), set()
+    planned = solve(module, "1GiB", mode="graph")
+    for length in 5, 6:
+        x, weights = torch.randn(2, length, 4), list(module.parameters())
+        got, want = (torch.autograd.grad(each(x), weights) for each in (planned, module))
+        assert all(map(torch.equal, got, want))
+        structures.add(planned.plan.solution.prepared.structure)
+    assert planned.plan.solution.sizes.symbols and len(structures) == 1

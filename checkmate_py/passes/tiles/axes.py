@@ -37,13 +37,23 @@ def plain(value: Dim) -> Dim:
 
 @lru_cache(maxsize=4096)
 def _expanded(value: Any) -> Dim:
-    value = sympy.expand(value)
+    value = sympy.expand(
+        value.replace(lambda each: type(each).__name__ in ("Max", "Min"), _settled)
+    )
     return int(value) if value.is_Integer else value
+
+
+def _settled(extreme: Any) -> Any:
+    """Torch guards a stride against an empty dimension with a maximum, which is often idle."""
+    terms, sign = extreme.args, 1 if type(extreme).__name__ == "Max" else -1
+    sure = (a for a in terms if all(at_least(sign * a, sign * b) for b in terms))
+    return next(sure, extreme)
 
 
 @lru_cache(maxsize=4096)
 def quotient(whole: Dim, part: Dim) -> Dim | None:
     """`whole / part`, if that is always a whole number."""
+    whole, part = plain(whole), plain(part)
     if isinstance(whole, int) and isinstance(part, int):
         return whole // part if part and not whole % part else None
     if part == 0:
@@ -134,12 +144,21 @@ def place_of(ref: Ref, cut: Cut | None) -> Place | None:
 def is_whole(layout: Layout, cut: Cut) -> bool:
     """Whether a storage of this layout is made of whole laps of the axis."""
     place = locate(layout, cut)
-    return place is not None and place.window == cut.window and _is_packed(layout)
+    return place is not None and place.window == cut.window and is_packed(layout)
 
 
 @lru_cache(maxsize=4096)
-def _is_packed(layout: Layout) -> bool:
-    return layout.offset == 0 and layout.is_dense()
+def is_dense(layout: Layout) -> bool:
+    """As `Layout.is_dense`, for expressions in any form."""
+    left = {plain(b): a for a, b in zip(layout.shape, layout.stride, strict=True) if a != 1}
+    count, step = len(left), 1
+    while step in left:
+        step = plain(step * left.pop(step))
+    return not left and count == sum(size != 1 for size in layout.shape)
+
+
+def is_packed(layout: Layout) -> bool:
+    return layout.offset == 0 and is_dense(layout)
 
 
 def cut_behind(ref: Ref, place: Place) -> Cut | None:

@@ -158,7 +158,7 @@ class Band:
         return (
             all(cut and axes.covers(self.window, cut.window) for cut in cuts.values())
             and all(not place or axes.run_of(each, place) is not None for each, place in places)
-            and all(each.layout.is_dense() and not each.layout.offset for each in sums)
+            and all(axes.is_packed(each.layout) for each in sums)
             and (not split.is_strict or part.window == self.window)
             and (split.count_at is None or bool(axes.quotient(call.args[split.count_at], rows)))
         )

@@ -21,6 +21,7 @@ from ...ir import (
     kernels,
     loops,
     map_leaves,
+    operators,
 )
 from ...ir.loops import Loop, Product, Window
 from .. import inplace
@@ -75,7 +76,7 @@ class Body:
 
     def _run(self, call: Call, part: Part) -> None:
         split, places, cuts = part.split, count(), cuts_of(call, part)
-        edited = {}
+        edited, statistics = {}, operators.statistics_of(call)
         for before, after in call.writes:
             if before.source is None:
                 edited[before] = self._tiles.get(before) or self._copy_in(before, cuts[before])
@@ -92,7 +93,9 @@ class Body:
                     self._tiles[leaf.buffer], leaf.layout, self._band.cuts[leaf.buffer]
                 )
             return (
-                self._bring(leaf, place, split.is_strict) if place else Ref(self._source_of[leaf])
+                self._bring(leaf, place, split.is_strict and leaf not in statistics)
+                if place
+                else Ref(self._source_of[leaf])
             )
 
         positional, kwargs = map_leaves(on_tile, (call.args, call.kwargs))
@@ -178,7 +181,7 @@ class Body:
         if key not in self._brought:
             part = self._slice(self._source_of[ref], place)
             has_laps = len(part.layout.shape) > len(ref.layout.shape)
-            if has_laps or (is_strict and ref.layout.is_dense() and not part.layout.is_dense()):
+            if has_laps or (is_strict and not axes.is_dense(part.layout)):
                 shape = list(ref.layout.shape)
                 rows = self._rows(place.window)[1]
                 shape[place.dim] = place.laps * axes.run_of(ref.layout, place) * rows

@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 
 from ...ir import Buffer, Call, Output, Ref, Step, leaves, operators, switches
+from . import axes
 
 aten = torch.ops.aten
 
@@ -82,7 +83,7 @@ def _scales_in_place(buffer: Buffer, tangent: Buffer) -> bool:
     layout = buffer.layout
     keeps_dtype = bool(layout.shape) or layout.dtype == tangent.layout.dtype
     is_near = layout.device == tangent.layout.device
-    return keeps_dtype and is_near and layout.is_dense() and layout.offset == 0
+    return keeps_dtype and is_near and axes.is_packed(layout)
 
 
 def _proportional(step: Step, calls: list[Call], tangent: Buffer) -> set[Buffer] | None:
