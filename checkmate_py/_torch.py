@@ -496,7 +496,7 @@ def modes_set_to(modes: Sequence[Any]) -> Iterator[None]:
 
 
 def saved_tensor_hooks_allowed() -> bool:
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

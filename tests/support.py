@@ -2,7 +2,11 @@
 
 import copy
 import gc
+import os
+import subprocess
+import sys
 from itertools import accumulate
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -103,6 +107,23 @@ def solve(module, budget, *args, solver="anneal", **options):
     """A quick, repeatable plan. With no `args` it is made on the first call."""
     options = {"costs": "estimate", "time_limit": 2, "example_inputs": args or None} | options
     return checkmate_py.solve(module, budget, solver, **options)
+
+
+def within(budget, **options):
+    options = {"costs": "estimate", "time_limit": 0.5} | options
+    return checkmate_py.within(budget, "anneal", **options)
+
+
+def run_ranks(module, folder):
+    """Run a test module as a script on two ranks, with the folder and the rank as arguments."""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command, root = [sys.executable, "-m", module, str(folder)], Path(__file__).parents[1]
+    ranks = [subprocess.Popen([*command, str(rank)], env=environment, cwd=root) for rank in (0, 1)]
+    try:
+        assert [rank.wait(timeout=400) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
 def assert_like_eager(module, args, use=train_step, budget="80%", tolerance=1e-5, **options):

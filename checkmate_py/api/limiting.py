@@ -18,6 +18,7 @@ from ..costs.table import Costs
 from ..errors import InputError
 from ..live.limit import Limit
 from ..planning.planner import Planner
+from ..runtime.methods import accounted
 from ..runtime.plan import Plan, Shown
 from .solving import make_planner
 
@@ -38,9 +39,10 @@ class Within:
         return self._shown.plan(self._limit.adviser.solution, "it is under within")
 
     def __enter__(self) -> "Within":
-        stack = contextlib.ExitStack()
-        stack.enter_context(self._limit.applied())
-        vars(self._thread).setdefault("stacks", []).append(stack)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(accounted())
+            stack.enter_context(self._limit.applied())
+            vars(self._thread).setdefault("stacks", []).append(stack.pop_all())
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -60,7 +62,7 @@ class Within:
 
         @functools.wraps(function)
         def limited(*args: P.args, **kwargs: P.kwargs) -> T:
-            with self._limit.applied():
+            with self:
                 return function(*args, **kwargs)
 
         return torch.compiler.disable(limited, recursive=False)

@@ -48,7 +48,8 @@ def try_step(
         with contextlib.ExitStack() as stack:
             stack.enter_context(ONE_AT_A_TIME)
             found, spec = flatten(fresh_call(args, kwargs))
-            call = unflatten(spec, found, copies := [])
+            copies: list[Any] = []
+            call = unflatten(spec, found, copies)
             stack.enter_context(restored(module, generators_in(spec)))
             watcher = Watcher(module, lambda each: stack.callback(each.set_state, each.get_state()))
             stack.callback(watcher.undo)

@@ -45,7 +45,7 @@ class Effect(NamedTuple):
 
 
 class Watcher:
-    def __init__(self, root: nn.Module, on_generator: Callable[[torch.Generator], None]) -> None:
+    def __init__(self, root: nn.Module, on_generator: Callable[[torch.Generator], object]) -> None:
         self._on_generator = on_generator
         self.guard = StateGuard()
         self.slots: list[Probe] = []  # places that hold tensors: fetched anew for each call

@@ -13,6 +13,7 @@ import inspect
 import itertools
 import math
 import operator
+import random
 import sys
 import types
 import typing
@@ -116,6 +117,7 @@ _INQUIRIES = {
     getattr, hasattr, hash, id, repr, type, vars, ord, chr, object, bytes, inspect.signature,
     copy.copy, copy.deepcopy,
 }  # fmt: skip
+_WATCHED_GENERATORS = {id(each.random.__self__) for each in (random, np.random)}  # type: ignore[attr-defined]
 _NUMERICAL = ("numpy", "scipy", "torch", "math", "cmath", "fractions", "statistics", "typing")
 _ACTING = (
     "random", "npyio", "distributed", "serialization", "tensorboard", "profiler", "utils.data",
@@ -157,6 +159,12 @@ def is_pure(value: Any) -> bool:
     """Whether this is a function or a class that depends on its arguments and on guarded settings
     alone."""
     return id(value) in _NAMED or type(value) is np.ufunc or _torch.is_operator(value)
+
+
+def is_global_draw(value: Any) -> bool:
+    """Whether it uses Python's or NumPy's global generator, which the watcher puts back."""
+    is_method = isinstance(value, (types.MethodType, types.BuiltinMethodType))
+    return is_method and id(value.__self__) in _WATCHED_GENERATORS
 
 
 def has_no_effect(value: Any) -> bool:

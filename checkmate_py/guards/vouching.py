@@ -127,6 +127,8 @@ class Audit:
         elif kind is torch.fx.Graph:
             targets = (node.target for node in value.nodes if node.op == "call_function")
             self._reach_all((each for each in targets if each is not getattr), line)
+        elif trusted.is_global_draw(value):
+            self.look_only(Doubt(f"draws from {_name_of(value)}", line))
         elif parts := _parts(value):
             self._reach_all(parts, line)
         elif issubclass(kind, enum.Enum):

@@ -56,8 +56,8 @@ def remember(key: Hashable, demand: Demand) -> None:
 
 
 class FirstCall:
-    """A call whose demand is not known. It needs `least_bytes`, and `safe_bytes` should do. Both
-    include `trial_bytes`, which later calls will not need."""
+    """A call whose demand is not known. It needs `least_bytes`, and `safe_bytes` should do. The
+    latter includes `trial_bytes`, for copies that later calls will not need."""
 
     def __init__(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._traits, self._args, self._kwargs = traits, args, kwargs
@@ -72,17 +72,21 @@ class FirstCall:
         self._is_profiled = self.device.type == "cpu" and _torch.is_profiling()
         self._copied = self._to_copy() if self._is_profiled else []
         self.trial_bytes = sum(map(_extent_bytes, self._copied))
-        self.least_bytes = (made or 0) + self.trial_bytes
+        self.least_bytes = made or 0
         made = self._read_bytes if made is None else made
         workspace = int(self._share() * (self._read_bytes + made)) + self._extra_bytes()
         self.safe_bytes = made + workspace + self.trial_bytes
 
     def _to_copy(self) -> list[Tensor]:
-        """What a trial would write, unless the call is too plain to need one."""
+        """What a trial would spoil. A result that is given as `out` can just be written twice."""
         traits = self._traits
         if self._is_uniform or traits.reshapes or not traits.known.is_pure:
             return []
-        return list(filter(_torch.is_ordinary, traits.written(self._args, self._kwargs)))
+        written = list(filter(_torch.is_ordinary, traits.written(self._args, self._kwargs)))
+        given = filter(_torch.is_ordinary, filter(torch.is_tensor, leaves(self._args)))
+        read = set(map(_torch.storage_id, given))
+        is_out = traits.op.__name__.endswith("out")
+        return [each for each in written if not is_out or _torch.storage_id(each) in read]
 
     @property
     def _is_uniform(self) -> bool:
@@ -120,21 +124,22 @@ class FirstCall:
             return max(seen * _MARGIN, _USUAL_GUESS * (is_hungry or traits.varies))
         if is_hungry or traits.varies or not traits.known.is_pure:
             return _LARGE_GUESS
-        return 0 if self._is_uniform or not traits.known.moves_data else _USUAL_GUESS
+        is_plain = self._is_uniform and all(each.is_contiguous() for each in self._tensors)
+        return 0 if is_plain or not traits.known.moves_data else _USUAL_GUESS
 
     def _extra_bytes(self) -> int:
         if self.device.type == "cuda":
             return allocator.LARGEST_SMALL * (not self._traits.is_pointwise)
         return _WRAPPED_NUMBERS_BYTES + 2 * draws.CPU_STATE_BYTES * self._traits.known.is_random
 
-    def run(self, call: Callable[[], Any]) -> tuple[Any, Demand]:
+    def run(self, call: Callable[[], Any], may_copy: bool) -> tuple[Any, Demand]:
         traits, device = self._traits, self.device
         given = {_torch.storage_id(each): each.untyped_storage().nbytes() for each in self._tensors}
         peak, collects = None, gc.isenabled()
         gc.disable()  # old tensors that it freed would be taken for the kernel's own
         try:
             if self._is_profiled:
-                peak = self._tried_bytes()
+                peak = self._tried_bytes() if may_copy or not self.trial_bytes else None
                 result, ns = _timed(call)
             else:
                 watch = memory.watch if device.type == "cpu" else memory.cuda_peak_bound
@@ -182,7 +187,7 @@ class FirstCall:
                 return None
 
         def copied(leaf: Any) -> Any:
-            if not any(leaf is each for each in written):
+            if not any(leaf is each for each in self._copied):
                 return leaf
             return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype).copy_(leaf)
 

@@ -61,7 +61,8 @@ class Guide:
             return tuple(numbers[each] for each in buffers if each in numbers)
 
         dropped = {each for dying in frees[: turn + 1] for each in dying}
-        stages, moves = [], []
+        stages: list[Stage] = []
+        moves: list[Move] = []
         for index, dying in zip(schedule[turn + 1 :], frees[turn + 1 :], strict=True):
             operator = problem.operators[index]
             if index > turn and (reads := numbered(operator.inputs)):

@@ -112,10 +112,11 @@ class Meter:
         hoped = self.counted(first.safe_bytes, device)
         self.make_room(self.counted(first.least_bytes, device), hoped)
         held = self.ledger.held_bytes
-        result, demand = first.run(call)
+        may_copy = held + first.least_bytes + 2 * first.trial_bytes <= self.ceiling.most_bytes
+        result, demand = first.run(call, may_copy)
         demands.remember(key, demand)
         self.reading.is_regular &= demand.is_sure
-        needed = self.counted(demand.total_bytes + first.trial_bytes, device)
+        needed = self.counted(demand.total_bytes + first.trial_bytes * may_copy, device)
         if held + hoped > self._aim:
             self._reach_floor(held + needed)
         else:
@@ -167,6 +168,8 @@ class Meter:
             return ceiling.most_bytes
         if ceiling.share is not None:  # eager holds at least all that it saves
             return max(ceiling.share * reading.saved_bytes, reading.floor_bytes)
+        if reading.floor_bytes <= ceiling.aim_bytes:
+            return ceiling.aim_bytes
         # Without room for about sqrt(n) values, the reruns would grow with the square of n.
         room = math.sqrt(reading.saved_bytes * reading.largest_bytes)
-        return max(ceiling.aim_bytes, reading.floor_bytes + room)
+        return reading.floor_bytes + room

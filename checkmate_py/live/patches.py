@@ -121,7 +121,17 @@ def resize(original: Any, storage: torch.UntypedStorage, nbytes: int, /) -> Any:
     return result
 
 
+def _clone_storage(clone: Any, storage: torch.UntypedStorage, /) -> torch.UntypedStorage:
+    """`copy.deepcopy` takes a tensor's memory in this way, with no operator."""
+    if (tape := forward_tape()) is None:
+        return clone(storage)
+    tape.meter.make_room(tape.ledger.size(storage.nbytes(), storage.device))
+    tape.contents.after_resize(copy := clone(storage))
+    return copy
+
+
 IN_FORWARD = Patches(
+    (torch.UntypedStorage, "clone", _clone_storage),
     (nn.Module, "__call__", _call_module),
     (torch.utils.checkpoint, _torch.checkpoint_generator_name(), _around_checkpointed),
     (torch.utils.checkpoint.CheckpointFunction, "apply", _reentrant_checkpoint),

@@ -17,12 +17,12 @@ from .keys import Arguments, is_ordinary
 from .ledger import Block
 from .scopes import Names, Scopes
 from .traits import Traits
-from .values import Cell, Operand, Run, Setting, Value, witness_of
+from .values import Cell, Operand, Run, Setting, Value, whole, witness_of
 
 aten = torch.ops.aten
 
 _NUMBER_BYTES = 16  # autograd saves one of Python's numbers as a tensor, and tells no hook
-_RESIZING = ("resize_", "resize_as_", "set_")
+_RESIZING = ("resize_", "resize_as_")
 
 _Made = list[tuple[Any, Value, Tensor | None]]
 
@@ -97,6 +97,7 @@ class Tape:
             elif record is not None and edited:
                 is_planned = is_planned and all(record.may_rerun(each.value) for each in edited)
             blocks = {each: each.value.block for each in written}
+            storages = [each.untyped_storage() for each in written.values()]  # `set_` lets go
             for cell in written:
                 contents.vacate(cell)
         if run is not None and run.draw is not None:
@@ -115,14 +116,14 @@ class Tape:
                 if cell.value.is_armed and not _torch.is_copy_on_write(tensor):
                     contents.arm_again(cell, tensor)
             made: _Made = []
-            for cell, block in blocks.items():
+            for (cell, block), storage in zip(blocks.items(), storages, strict=True):
                 assert block is not None
                 old, new = cell.value, contents.succeed(cell, block, (site, len(made)))
                 cell.is_exposed |= traits.is_asynchronous
                 if new.size != old.size:
                     run, is_planned = None, False
                 if new.number >= 0:
-                    contents.arm(cell, written[cell])
+                    contents.arm(cell, whole(storage))
                     made.append((old, new, None))
             unrepeated = [each.value for each in written if each not in edited]
             loose = self._collect(result, site, made)
@@ -214,7 +215,7 @@ class Tape:
         run.kwargs = {name: operand(each) for name, each in kwargs.items()} if kwargs else kwargs
         if traits.known.is_random and operators.is_random(traits.op, args, kwargs):
             devices = (kwargs.get("device"), *(each.device for each in inputs.values()))
-            device = next(filter(_is_card, devices)) if on_card else torch.device("cpu")
+            device: Any = next(filter(_is_card, devices)) if on_card else torch.device("cpu")
             generator = operators.argument(traits.op, args, kwargs, "generator")
             run.draw = Draw(generator or operators.default_generator(device))
         return run
@@ -228,7 +229,8 @@ class Tape:
 
     def _collect(self, result: Any, site: Any, made: _Made) -> list[Block]:
         """Add the new values to `made`, and return the new storages that hold none."""
-        contents, ledger, loose = self.contents, self.ledger, []
+        contents, ledger = self.contents, self.ledger
+        loose: list[Block] = []
         for path, tensor in [((), result)] if type(result) is Tensor else tensors_in(result):
             if not is_ordinary(tensor):
                 new = (

@@ -163,7 +163,7 @@ class Operand(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
-    offset: int
+    offset: Any
 
     def on(self, storage: UntypedStorage) -> Tensor:
         return tensor_on(storage, self.dtype).set_(storage, self.offset, self.shape, self.stride)

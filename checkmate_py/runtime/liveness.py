@@ -20,6 +20,7 @@ from ..live.limit import Limit
 from ..planning.forecast import Forecast
 from ..planning.planner import Planner
 from ..planning.prepared import Prepared
+from .methods import accounted
 from .plan import Plan, Shown
 
 _ASKED = 'mode="live" was given'
@@ -96,7 +97,7 @@ class Liveness:
         return self.limit.applied()
 
     def run(self, reason: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with self.applied(reason):
+        with accounted(), self.applied(reason):
             return forward(*args, **kwargs)
 
     def too_late(self, graph_bytes: int) -> AbstractContextManager[None]:

@@ -1,9 +1,10 @@
 """Notice when a method other than `forward` trains a planned module's weights outside its plan."""
 
+import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,12 +12,30 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..capture.sandbox import capturing
 from ..live.watching import is_live
 
 _FEW_NODES = 8  # a method that returns no tensor, and makes fewer, is not running the model
 
-planned_spans: ContextVar[list[range] | None] = ContextVar("planned_spans", default=None)
-"""While such a method runs: the numbers of the autograd nodes that planned forwards have made."""
+# While such a method runs: the numbers of the autograd nodes that it need not answer for.
+_spans: ContextVar[list[range] | None] = ContextVar("spans", default=None)
+_NOTHING_TO_NOTE = contextlib.nullcontext()
+
+
+def accounted() -> contextlib.AbstractContextManager[None]:
+    """Stand round code that is planned, or that has been warned of."""
+    spans = _spans.get()
+    return _NOTHING_TO_NOTE if spans is None else _noted(spans)
+
+
+@contextlib.contextmanager
+def _noted(spans: list[range]) -> Iterator[None]:
+    first, token = _torch.next_node_number(), _spans.set(None)
+    try:
+        yield
+    finally:
+        _spans.reset(token)
+        spans.append(range(first, _torch.next_node_number()))
 
 
 def watched_methods(base: type, original: Callable[[Any], nn.Module]) -> dict[str, Any]:
@@ -48,16 +67,21 @@ def _watched(function: Any) -> Any:
     @functools.wraps(function)
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal has_warned
-        is_idle = has_warned or not torch.is_grad_enabled() or torch.compiler.is_compiling()
-        if is_idle or planned_spans.get() is not None or is_live():
+        if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return function(self, *args, **kwargs)
+        if is_live() or capturing():
             return function(self, *args, **kwargs)
         first, spans = _torch.next_node_number(), []  # type: ignore[var-annotated]
-        token = planned_spans.set(spans)
+        token = _spans.set(spans)
         try:
             result = function(self, *args, **kwargs)
         finally:
-            planned_spans.reset(token)
-        if _trains_outside(self, result, range(first, _torch.next_node_number()), spans):
+            _spans.reset(token)
+        made = range(first, _torch.next_node_number())
+        is_outside = has_warned or _trains_outside(self, result, made, spans)
+        if (outer := _spans.get()) is not None:
+            outer += [made] if is_outside else spans
+        if is_outside and not has_warned:
             has_warned = True
             warnings.warn(
                 f"checkmate_py: {function.__qualname__} uses the module's weights without going"

@@ -32,7 +32,7 @@ from ..tracing.refusal import refusal
 from . import cards, tenancy
 from .chain import Execution, Pattern
 from .liveness import Liveness
-from .methods import planned_spans
+from .methods import accounted
 from .plan import Plan
 from .replay import Replay
 
@@ -145,12 +145,8 @@ class Runner:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not is_planned_call(args):
             return self.module.forward(*args, **kwargs)
-        if (spans := planned_spans.get()) is None:
+        with accounted():
             return self._call(args, kwargs)
-        first = _torch.next_node_number()
-        result = self._call(args, kwargs)
-        spans.append(range(first, _torch.next_node_number()))
-        return result
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         taken, known = threads.taken_bytes(), self._entries

@@ -64,19 +64,24 @@ class RandomNetwork(nn.Module):
         return values[-1], self.second_output and values[self.second_output]
 
 
+@pytest.mark.parametrize("mode", ["graph", "live"])
 @pytest.mark.parametrize("seed", range(30))
-def test_a_random_network(seed):
+def test_a_random_network(seed, mode):
     network, x = RandomNetwork(seed), rows(requires_grad=seed % 2 == 0)
-    lowest = solve(network, "min", x, time_limit=0.3).plan
+    lowest = solve(network, "min", x, time_limit=0.3, mode=mode)
+    if mode == "live":  # until there has been a step, its plan is a forecast
+        step_peak(lowest, x)
+    lowest = lowest.plan
     budget = random.Random(seed).choice([0, 0.3, 0.6, 1])
     budget = int(lowest.peak_bytes + budget * (lowest.baseline_peak_bytes - lowest.peak_bytes))
 
     def use(module, x):
         return [train_step(module, x) for _ in range(2)]
 
-    options = {"plan": lowest} if budget == lowest.peak_bytes else {}
+    options = {"plan": lowest} if budget == lowest.peak_bytes and mode == "graph" else {}
+    options |= {"mode": mode, "time_limit": 0.3 if mode == "live" else 2}
     # An inner value that is also an output may add up its gradients in another order.
-    tolerance = 1e-5 if network.second_output else 0
+    tolerance = 1e-5 if network.second_output and mode == "graph" else 0
     planned = assert_like_eager(network, (x,), use, budget, tolerance, **options)
     assert step_peak(planned, x) <= budget
 
@@ -119,8 +124,9 @@ BLOCKS = [
 
 @pytest.mark.each_device
 @pytest.mark.filterwarnings("ignore:checkmate_py. backward brought")
+@pytest.mark.parametrize("mode", ["graph", "live"])
 @pytest.mark.parametrize("seed", range(12))
-def test_a_random_choice_of_outputs_at_each_step(seed):
+def test_a_random_choice_of_outputs_at_each_step(seed, mode):
     choose = random.Random(seed)
     blocks = [choose.choice(BLOCKS) for _ in range(4)] + [BLOCKS[seed % len(BLOCKS)]]
     choices = [choose.sample(range(3), choose.randint(1, 3)) for _ in range(3)]
@@ -145,4 +151,4 @@ def test_a_random_choice_of_outputs_at_each_step(seed):
     torch.manual_seed(seed)
     network = Function(forward, nn.ModuleList(nn.Linear(32, 32) for _ in blocks))
     budget = choose.choice(["min", "1GiB"])
-    assert_like_eager(network, (rows(128),), use, budget, tolerance=0, time_limit=0.3)
+    assert_like_eager(network, (rows(128),), use, budget, tolerance=0, time_limit=0.3, mode=mode)

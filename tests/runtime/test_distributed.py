@@ -1,10 +1,7 @@
-"""DistributedDataParallel on two gloo ranks, and FSDP2."""
+"""DistributedDataParallel on two gloo ranks, and FSDP2 under a graph."""
 
 import contextlib
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from checkmate_py import UnsupportedError
-from tests.support import differences, mlp, recomputed, rows, snapshot, solve
+from tests.support import differences, mlp, recomputed, rows, run_ranks, snapshot, solve
 
 
 def train(module, x):
@@ -48,22 +45,14 @@ def rank_main(rank, folder):
 
     mesh = init_device_mesh("cpu", (2,))
     with pytest.raises(UnsupportedError, match="FSDP2"):
-        solve(fully_shard(mlp(), mesh=mesh), "60%")
+        solve(fully_shard(mlp(), mesh=mesh), "60%", mode="graph")
     with pytest.raises(UnsupportedError, match="FSDP2"):
-        fully_shard(solve(mlp(), "60%"), mesh=mesh)(rows())
+        fully_shard(solve(mlp(), "60%", mode="graph"), mesh=mesh)(rows())
     dist.destroy_process_group()
 
 
 def test_two_ranks_get_the_plain_models_gradients_during_backward(tmp_path):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, "-m", "tests.runtime.test_distributed", str(tmp_path)]
-    root = Path(__file__).parents[2]
-    ranks = [subprocess.Popen([*command, str(rank)], env=environment, cwd=root) for rank in (0, 1)]
-    try:
-        assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_ranks("tests.runtime.test_distributed", tmp_path)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,90 @@
+"""TRL's trainers, as they come and with adapters."""
+
+import peft
+import pytest
+import torch
+import transformers
+import trl
+from datasets import Dataset
+
+from tests.frameworks.support import arguments, assert_trains_alike, measure, saved_llama, texts
+from tests.support import solve, within
+
+pytestmark = pytest.mark.filterwarnings("error:checkmate_py")
+
+NO_CHECKPOINTS = {"activation_checkpointing": False}
+
+
+def run(trainer, budget, peaks):
+    if budget:
+        trainer.compute_loss = within(budget)(trainer.compute_loss)
+    measure(trainer, "training_step", peaks)
+    trainer.train()
+    return trainer.model
+
+
+def adapters():
+    return peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", lora_dropout=0.1)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_sft(tmp_path, lora):
+    name, data = saved_llama(tmp_path), Dataset.from_dict({"text": texts(12, 64)})
+
+    def train(budget, peaks):
+        config, lora_config = trl.SFTConfig(**arguments(tmp_path)), adapters() if lora else None
+        trainer = trl.SFTTrainer(name, config, train_dataset=data, peft_config=lora_config)
+        return run(trainer, budget, peaks)
+
+    assert_trains_alike(train, 0.9)  # the plain run checkpoints each block
+
+
+def test_sft_on_a_planned_module(tmp_path):
+    name, data = saved_llama(tmp_path), Dataset.from_dict({"text": texts(12, 64)})
+
+    def train(budget, peaks):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        config = trl.SFTConfig(**arguments(tmp_path), **NO_CHECKPOINTS)
+        model = solve(model, budget) if budget else model
+        return run(trl.SFTTrainer(model, config, train_dataset=data), None, peaks)
+
+    assert_trains_alike(train, 0.6)
+
+
+def test_dpo(tmp_path):
+    columns = {"prompt": texts(12, 40), "chosen": texts(12, 48, 1), "rejected": texts(12, 48, 2)}
+    name, data = saved_llama(tmp_path), Dataset.from_dict(columns)
+
+    def train(budget, peaks):
+        config = trl.DPOConfig(**arguments(tmp_path))
+        return run(trl.DPOTrainer(name, args=config, train_dataset=data), budget, peaks)
+
+    assert_trains_alike(train, 0.9)
+
+
+def test_grpo(tmp_path):
+    name, data = saved_llama(tmp_path), Dataset.from_dict({"prompt": texts(6, 96)})
+
+    def reward(completions, **_):
+        return [float(len(each)) for each in completions]
+
+    def train(budget, peaks):
+        config = trl.GRPOConfig(**arguments(tmp_path), num_generations=2, max_completion_length=8)
+        return run(trl.GRPOTrainer(name, reward, config, data), budget, peaks)
+
+    assert_trains_alike(train, 0.9)
+
+
+def test_qlora(tmp_path):
+    name, data = saved_llama(tmp_path), Dataset.from_dict({"text": texts(12, 64)})
+    nf4 = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
+    )
+
+    def train(budget, peaks):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, quantization_config=nf4)
+        config = trl.SFTConfig(**arguments(tmp_path))
+        trainer = trl.SFTTrainer(model, config, train_dataset=data, peft_config=adapters())
+        return run(trainer, budget, peaks)
+
+    assert_trains_alike(train, 0.9)
