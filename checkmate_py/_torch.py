@@ -392,6 +392,7 @@ def versions_preserved(tensors: list[torch.Tensor]) -> contextlib.AbstractContex
 
 
 modes_off = torch._C._DisableTorchDispatch
+transforms_off = torch._C._DisableFuncTorch
 is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 lazy_clone = torch._lazy_clone
 running_node = torch._C._current_autograd_node

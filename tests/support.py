@@ -1,6 +1,7 @@
 """Judge a step by torch's own profiler and by eager, with none of the planner's accounting."""
 
 import copy
+import functools
 import gc
 import os
 import subprocess
@@ -104,9 +105,14 @@ def step_peak(module, *args, **kwargs):
 
 
 def solve(module, budget, *args, solver="anneal", **options):
-    """A quick, repeatable plan. With no `args` it is made on the first call."""
+    """A quick, repeatable plan, for a graph unless a `mode` is given. With no `args` it is made on
+    the first call."""
+    options.setdefault("mode", "graph")
     options = {"costs": "estimate", "time_limit": 2, "example_inputs": args or None} | options
     return checkmate_py.solve(module, budget, solver, **options)
+
+
+solve_auto = functools.partial(solve, mode="auto")
 
 
 def within(budget, **options):

@@ -1,8 +1,11 @@
 """Decide whether a capture, with its guard, is sure to stand in for the Python that ran."""
 
+import builtins
 import contextlib
 import enum
+import functools
 import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import CodeType, FrameType, FunctionType, MethodType
@@ -73,7 +76,8 @@ class Hearing:
         with listener.listening(partial(self._hear, ran)):
             if self._careful and listener.has_missed:
                 raise Stopped(Doubt(_UNHEARD))
-            with mock.patch.object(watcher, "after_read", self._take_care):
+            muted = _print_muted() if self._careful else contextlib.nullcontext()
+            with muted, mock.patch.object(watcher, "after_read", self._take_care):
                 yield
 
     def _take_care(self, code: CodeType | None = None) -> None:
@@ -211,6 +215,17 @@ class Hearing:
         if names := {name for each in audit.readings.values() for name in each.lookups if name}:
             reads = [slot.read for slot in watcher.slots]
             audit.probes.summaries.add(partial(_any_has, names, reads), "a tensor's attributes")
+
+
+def _print_muted() -> Any:
+    thread, plain = threading.get_ident(), builtins.print
+
+    @functools.wraps(plain)
+    def muted(*args: Any, **kwargs: Any) -> None:
+        if threading.get_ident() != thread:
+            plain(*args, **kwargs)
+
+    return mock.patch.object(builtins, "print", muted)
 
 
 def _as_doubt(error: Exception) -> Doubt:

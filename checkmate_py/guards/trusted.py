@@ -11,12 +11,16 @@ import enum
 import functools
 import inspect
 import itertools
+import logging
 import math
 import operator
+import os
 import random
 import sys
+import time
 import types
 import typing
+import warnings
 from typing import Any
 
 import numpy as np
@@ -115,7 +119,9 @@ WAYS_OUT = {
 }  # fmt: skip
 _INQUIRIES = {
     getattr, hasattr, hash, id, repr, type, vars, ord, chr, object, bytes, inspect.signature,
-    copy.copy, copy.deepcopy,
+    copy.copy, copy.deepcopy, os.getenv, warnings.warn, time.time, time.perf_counter,
+    time.monotonic, logging.debug, logging.info, logging.warning, logging.getLogger,
+    print,  # a careful capture mutes it
 }  # fmt: skip
 _WATCHED_GENERATORS = {id(each.random.__self__) for each in (random, np.random)}  # type: ignore[attr-defined]
 _NUMERICAL = ("numpy", "scipy", "torch", "math", "cmath", "fractions", "statistics", "typing")
@@ -169,7 +175,10 @@ def is_global_draw(value: Any) -> bool:
 
 def has_no_effect(value: Any) -> bool:
     """Whether this unlisted thing can do no more than compute, or tell of some state."""
+    if isinstance(value, logging.Logger):  # a line that is logged twice changes no result
+        return True
     if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType)):
+        value = getattr(value, "__wrapped__", value)
         if value in _INQUIRIES or (isinstance(value, type) and issubclass(value, Exception)):
             return True
         home = str(value.__module__)

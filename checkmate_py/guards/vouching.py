@@ -6,9 +6,11 @@ change. Where the watcher has passed over a mere name, such as a global, we add 
 """
 
 import builtins
+import contextvars
 import dataclasses
 import enum
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from operator import attrgetter
@@ -30,6 +32,7 @@ Where = Line | str | None
 _DEFINITION = attrgetter("__code__", "__defaults__", "__kwdefaults__")
 _NATIVE = (types.BuiltinFunctionType, types.WrapperDescriptorType, types.MethodDescriptorType)
 _FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType, type(Line.file))
+_SETTERS = ("set", "reset")
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, *_torch.OPERATORS)
 
 
@@ -62,6 +65,7 @@ class Audit:
         self.tensors: list[Tensor] = []
         self._written: dict[str, Line] = {}
         self._unwatched: set[str] = set()  # attributes whose writes nothing undoes or repeats
+        self._has_variable = False
         self._seen: dict[Any, Any] = {}
         self._namespaces: list[tuple[Any, Where]] = []
 
@@ -99,6 +103,8 @@ class Audit:
                     is_named = name in self.names or (any_name and is_users and name[0] != "_")
                     if is_named or (is_users and self._has_run(value)):
                         self._attribute(holder, name, self.names.get(name, line))
+        if self._has_variable and not self.names.keys().isdisjoint(_SETTERS):
+            raise Doubt("may set a ContextVar", self.names.get("set") or self.names["reset"])
         for name in sorted(self._unwatched & self._written.keys()):
             raise Doubt(f"sets {name} where a plan would not", self._written[name])
         for holder, _ in self._namespaces:
@@ -127,6 +133,10 @@ class Audit:
         elif kind is torch.fx.Graph:
             targets = (node.target for node in value.nodes if node.op == "call_function")
             self._reach_all((each for each in targets if each is not getattr), line)
+        elif (behind := _behind(value)) is not None:
+            self._has_variable |= kind is contextvars.ContextVar
+            self.look_only(Doubt(f"reads {_a(kind)}", line))
+            self._reach_all(behind, line)
         elif trusted.is_global_draw(value):
             self.look_only(Doubt(f"draws from {_name_of(value)}", line))
         elif parts := _parts(value):
@@ -321,6 +331,18 @@ def _parts(value: Any) -> tuple[Any, ...]:
     if kind is partial:
         return value.func, *value.args, *value.keywords.values()
     return ()
+
+
+def _behind(value: Any) -> list[Any] | None:
+    """What can be had through an object that only gives access to others."""
+    if type(value) is contextvars.ContextVar:
+        try:
+            return [value.get()]
+        except LookupError:
+            return []
+    if type(value) is weakref.ReferenceType:
+        return [value()]
+    return list(value.values()) if type(value) is types.MappingProxyType else None
 
 
 def _is_open(kind: type) -> bool:

@@ -203,7 +203,7 @@ class Contents:
     def seal(self) -> None:
         """Forward is over for now. What the user still holds is watched by its version."""
         armed, self._armed = self._armed, []
-        with _torch.modes_off(), _torch.function_modes_off():
+        with _torch.modes_off(), _torch.function_modes_off(), _torch.transforms_off():
             for block in armed:
                 cell, storage = block.cell, block()
                 if cell is None or storage is None or not (value := cell.value).is_armed:

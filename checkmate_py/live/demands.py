@@ -70,14 +70,14 @@ class FirstCall:
         self._read_bytes = sum(each.nbytes for each in tensors)
         made = self._foreseen_bytes()
         self._is_profiled = self.device.type == "cpu" and _torch.is_profiling()
-        self._copied = self._to_copy() if self._is_profiled else []
+        self._copied = self._spoilt() if self._is_profiled else []
         self.trial_bytes = sum(map(_extent_bytes, self._copied))
         self.least_bytes = made or 0
         made = self._read_bytes if made is None else made
         workspace = int(self._share() * (self._read_bytes + made)) + self._extra_bytes()
         self.safe_bytes = made + workspace + self.trial_bytes
 
-    def _to_copy(self) -> list[Tensor]:
+    def _spoilt(self) -> list[Tensor]:
         """What a trial would spoil. A result that is given as `out` can just be written twice."""
         traits = self._traits
         if self._is_uniform or traits.reshapes or not traits.known.is_pure:

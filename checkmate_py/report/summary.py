@@ -26,10 +26,13 @@ def rows(solution: Solution, reason: str | None = None) -> dict[str, str]:
         "Gap": f"{result.gap:.2%} to the proved lower bound ({result.status})",
         "Solver": "none: no search was needed" if result.solver == "none" else result.solver,
         "Recomputed": _reruns(solution),
-        "Mode": f"live, because {printable(reason)}" if reason else solution.prepared.mode,
         "Counted": "activations, kernel workspace, outputs and new gradients",
         "Not counted": f"weights ({weights}), inputs ({inputs}), optimizer state ({adam} for Adam)",
     }
+    if solution.prepared.mode == "live":
+        found = {"Mode": f"live, because {printable(reason)}" if reason else "live", **found}
+    else:
+        found["Solver"] += ", on a captured graph" * (result.solver != "none")
     if room is None:
         total = format_bytes(budget + sum(solution.besides))
         found["In all"] = f"{total}: the budget, weights, inputs and Adam's state"

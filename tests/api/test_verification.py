@@ -1,5 +1,6 @@
+import contextvars
+
 import pytest
-import torch
 from torch import nn
 
 import checkmate_py
@@ -40,14 +41,15 @@ def test_it_does_not_turn_a_share_into_bytes():
     assert planned.plan.budget_bytes == int(0.6 * planned.plan.baseline_peak_bytes)
 
 
-def test_it_finds_what_no_guard_can_see(monkeypatch):
+def test_it_finds_what_a_graph_has_frozen():
+    gain = contextvars.ContextVar("gain", default=1.0)
+
     class Unseen(nn.Linear):
         def forward(self, x):
-            return super().forward(x) * torch.gain
+            return super().forward(x) * gain.get()
 
-    monkeypatch.setattr(torch, "gain", 1.0, raising=False)
     planned = solve(Unseen(32, 32), "1GiB", rows())
-    torch.gain = 2.0
+    gain.set(2.0)
     found = checkmate_py.verify(planned, rows())
     assert found.output_difference > 0.1 and found.gradient_difference > 0.1
 

@@ -19,7 +19,7 @@ from tests.frameworks.support import (
     texts,
     tokenizer,
 )
-from tests.support import mlp, peak_bytes, rows, solve, within
+from tests.support import mlp, peak_bytes, rows, solve_auto, within
 
 pytestmark = pytest.mark.filterwarnings("error:checkmate_py")
 
@@ -62,11 +62,11 @@ def test_lightning():
 
 def test_a_planned_lightning_module_says_that_its_step_goes_round_the_plan():
     with pytest.warns(UserWarning, match="training_step.*within"):
-        lightning_trainer().fit(solve(Task(), "50%"), batches())
+        lightning_trainer().fit(solve_auto(Task(), "50%"), batches())
 
 
 def test_timms_features_are_not_silently_unplanned():
-    planned = solve(timm.create_model("test_resnet"), "70%")
+    planned = solve_auto(timm.create_model("test_resnet"), "70%")
     with pytest.warns(UserWarning, match="forward_features.*within"):
         planned.forward_features(torch.randn(2, 3, 64, 64))
 
@@ -116,7 +116,7 @@ def test_a_planned_module_with_quantized_weights(quantize):
         net = nn.Sequential(nn.Linear(64, 64), *(layer for _ in range(8) for layer in block()))
         trained = nn.ParameterList(each for each in net.parameters() if each.requires_grad)
         optimizer, x = torch.optim.SGD(trained.parameters(), lr=0.1), rows(1024, 64)
-        used = solve(net, budget) if budget else net
+        used = solve_auto(net, budget) if budget else net
         for _ in range(3):
             peaks.append(peak_bytes(lambda: used(x).backward(x)))
             optimizer.step()

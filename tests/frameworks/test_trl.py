@@ -8,7 +8,7 @@ import trl
 from datasets import Dataset
 
 from tests.frameworks.support import arguments, assert_trains_alike, measure, saved_llama, texts
-from tests.support import solve, within
+from tests.support import solve_auto, within
 
 pytestmark = pytest.mark.filterwarnings("error:checkmate_py")
 
@@ -45,7 +45,7 @@ def test_sft_on_a_planned_module(tmp_path):
     def train(budget, peaks):
         model = transformers.AutoModelForCausalLM.from_pretrained(name)
         config = trl.SFTConfig(**arguments(tmp_path), **NO_CHECKPOINTS)
-        model = solve(model, budget) if budget else model
+        model = solve_auto(model, budget) if budget else model
         return run(trl.SFTTrainer(model, config, train_dataset=data), None, peaks)
 
     assert_trains_alike(train, 0.6)
@@ -87,4 +87,4 @@ def test_qlora(tmp_path):
         trainer = trl.SFTTrainer(model, config, train_dataset=data, peft_config=adapters())
         return run(trainer, budget, peaks)
 
-    assert_trains_alike(train, 0.9)
+    assert_trains_alike(train, 0.97)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from tests.support import differences, mlp, peak_bytes, recomputed, rows, run_ranks, solve
+from tests.support import differences, mlp, peak_bytes, recomputed, rows, run_ranks, solve_auto
 
 
 def network():
@@ -49,8 +49,8 @@ def rank_main(rank, folder):
     for options in {}, mixed, {"reshard_after_forward": False}:
         want, peaks = train(shard(network(), mesh, **options))
         budget = int((0.5 + 0.15 * rank) * peaks[0])
-        after = solve(shard(network(), mesh, **options), budget, time_limit=0.3)
-        before = shard(solve(network(), budget, time_limit=0.3), mesh, **options)
+        after = solve_auto(shard(network(), mesh, **options), budget, time_limit=0.3)
+        before = shard(solve_auto(network(), budget, time_limit=0.3), mesh, **options)
         for planned in after, before:
             got, peaks = train(planned)
             assert differences(want, got, tolerance=0) == [] and max(peaks) <= budget

@@ -1,6 +1,7 @@
 """Double backward by a second forward, and backward run in two halves."""
 
 import contextlib
+import functools
 import weakref
 
 import pytest
@@ -11,10 +12,25 @@ from torch.nn.utils import parametrizations
 
 from checkmate_py import UnsupportedError
 from checkmate_py.runtime import runner
+from checkmate_py.runtime.liveness import Liveness
 from checkmate_py.runtime.replay import Replay
-from tests.support import Function, assert_like_eager, mlp, peak_bytes, rows, solve, step_peak
+from tests import support
+from tests.support import Function, assert_like_eager, mlp, peak_bytes, rows, step_peak
 
-pytestmark = pytest.mark.each_device
+pytestmark = [
+    pytest.mark.each_device,
+    pytest.mark.filterwarnings("ignore:checkmate_py. this step has taken"),
+]
+solve = functools.partial(support.solve, mode="auto")
+
+
+@pytest.fixture(autouse=True)
+def stay_a_graph(monkeypatch):
+    """Whatever is doubted in these modules, each step begins as a graph."""
+    monkeypatch.setattr(Liveness, "is_careful", False)
+    monkeypatch.setattr(Liveness, "replaces_graph", lambda *_: False)
+    monkeypatch.setattr(Liveness, "warn_of_graph", lambda *_: None)
+    monkeypatch.setattr(Liveness, "turn_on", lambda *_: None)
 
 
 def slope_of(output, x):
@@ -32,7 +48,9 @@ def penalty(module, x):
 
 
 def like_eager(module, use=penalty, count=512, **options):
-    return assert_like_eager(module, (rows(count, requires_grad=True),), use, **options)
+    return assert_like_eager(
+        module, (rows(count, requires_grad=True),), use, mode="auto", **options
+    )
 
 
 def noisy():

@@ -1,0 +1,161 @@
+"""What live mode costs: extra work beside the graph's, and the tape's time beside eager's."""
+
+import argparse
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+from torch.utils.flop_counter import flop_registry
+
+import checkmate_py
+
+from . import harness, measuring, models
+from .harness import Log, Row
+
+COLUMNS = ("check", "model", "value", "unit")
+Figures = Iterator[tuple[str, float, str]]
+_FLOPS_PER_BYTE = 10
+_NO_LIMIT = "1000GiB"
+
+
+class _Work(TorchDispatchMode):
+    """Prices each operator that really runs by a roofline, which has none of a clock's noise."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.total = self.operators = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = op(*args, **(kwargs := kwargs or {})), op.__name__
+        self.operators += 1
+        if not (op.is_view or "empty" in name or "_unsafe_view" in name):
+            flops, formula = 0, flop_registry.get(op.overloadpacket)
+            if "attention_for_cpu" in name:
+                query = args["backward" in name]
+                flops = (10 if "backward" in name else 4) * query.numel() * query.shape[-2]
+            elif formula is not None:
+                flops = formula(*args, **kwargs, out_val=result)
+            tensors = filter(torch.is_tensor, tree_leaves((args, kwargs, result)))
+            self.total += max(flops, _FLOPS_PER_BYTE * sum(each.nbytes for each in tensors))
+        return result
+
+
+def _work(module: nn.Module, inputs: Any) -> _Work:
+    with _Work() as counter:
+        measuring.train_step(module, inputs)
+    return counter
+
+
+def _rounds(modules: dict[str, Any], inputs: Any, count: int) -> Callable[[str], list[float]]:
+    steps = {name: partial(measuring.train_step, each, inputs) for name, each in modules.items()}
+    for step in 3 * list(steps.values()):
+        step()
+    rounds = [measuring.best_seconds(steps, 1, inputs[0].device) for _ in range(count)]
+    return lambda name: [each[name] / each["eager"] for each in rounds]
+
+
+def _at_half(name: str, args: argparse.Namespace) -> Figures:
+    module, inputs, _ = models.build(name, harness.model_size(args), args.device)
+    budget = int((0.9 if args.quick else 0.5) * measuring.step_peak_bytes(module, inputs))
+    eager, limit = _work(module, inputs).total, 1 if args.quick else 15
+    for mode in "graph", "live":
+        options: Any = {"mode": mode, "costs": "estimate", "time_limit": limit}
+        planned = checkmate_py.solve(module, budget, example_inputs=inputs, **options)
+        peaks = [measuring.step_peak_bytes(planned, inputs, warm_up=False) for _ in range(2)]
+        if max(peaks) > budget:
+            raise AssertionError(f"{mode} peaks at {peaks} bytes, over its budget of {budget}")
+        yield f"extra work, {mode}", 100 * (_work(planned, inputs).total / eager - 1), "%"
+
+
+def _nothing_to_drop(name: str, args: argparse.Namespace) -> Figures:
+    module, inputs, _ = models.build(name, harness.model_size(args), args.device)
+    modules = {"eager": module, "live": checkmate_py.solve(module, _NO_LIMIT, mode="live")}
+    ratios = _rounds(modules, inputs, 2 if args.quick else 15)
+    yield "step time with nothing to drop", statistics.median(ratios("live")), "of eager's"
+
+
+def _save_products(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    is_saved = op.overloadpacket in flop_registry
+    return CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _per_operator(name: str, args: argparse.Namespace) -> Figures:
+    """At tiny shapes the time is all overhead."""
+    module, inputs, _ = models.build(name, "tiny", args.device)
+    contexts = partial(create_selective_checkpoint_contexts, _save_products)
+
+    class Selective(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.inner = module
+
+        def forward(self, *given: Any) -> Any:
+            return checkpoint(module, *given, use_reentrant=False, context_fn=contexts)
+
+    options: Any = {"mode": "live", "costs": "estimate", "time_limit": 1 if args.quick else 5}
+    modules = {
+        "eager": module,
+        "selective checkpointing": Selective(),
+        "the tape, keeping all": checkmate_py.solve(module, _NO_LIMIT, **options),
+        "the tape, at its lowest peak": checkmate_py.solve(module, "min", "anneal", **options),
+    }
+    ratios, count = _rounds(modules, inputs, 3 if args.quick else 40), _work(module, inputs)
+    step = {"eager": partial(measuring.train_step, module, inputs)}
+    eager_us = 1e6 * measuring.best_seconds(step, 10, inputs[0].device)["eager"] / count.operators
+    for key in list(modules)[1:]:
+        yield key, (statistics.median(ratios(key)) - 1) * eager_us, "µs more for each operator"
+
+
+_CHECKS = {
+    "operator": (_per_operator, ("llama", "gpt2", "resnet50")),
+    "work": (_at_half, models.NAMES),
+    "tax": (_nothing_to_drop, models.NAMES),
+}
+
+
+def measure(args: argparse.Namespace, log: Log) -> None:
+    for key in args.checks or _CHECKS:
+        check, names = _CHECKS[key]
+        for name in args.models or (("llama",) if args.quick else names):
+            with log.attempt(check=key, model=name):
+                for label, value, unit in check(name, args):
+                    log.add(check=label, model=name, value=value, unit=unit)
+
+
+def draw(figure: Figure, rows: list[Row]) -> None:
+    groups = harness.grouped(rows, "unit")
+    figure.set_size_inches(8, 1 + len(groups) + len(rows) / 4)
+    heights = list(map(len, groups.values()))
+    panels = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (unit, group) in zip(panels, groups.items(), strict=True):
+        labels = [f"{row['model']}: {row['check']}" for row in group]
+        axes.barh(labels, [row["value"] for row in group])
+        axes.set(xlabel=unit)
+
+
+def summarize(rows: list[Row]) -> list[Any]:
+    lines = ((row["check"], row["model"], f"{row['value']:.3g} {row['unit']}") for row in rows)
+    return [("Check", "Model", "Result"), *lines]
+
+
+def main() -> int:
+    parser = harness.parser("live", __doc__)
+    harness.add_model_arguments(parser, models.NAMES)
+    parser.add_argument("--checks", nargs="+", choices=_CHECKS, help="default: all")
+    return harness.run(parser.parse_args(), COLUMNS, measure, draw, summarize)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
