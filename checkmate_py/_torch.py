@@ -392,6 +392,7 @@ def versions_preserved(tensors: list[torch.Tensor]) -> contextlib.AbstractContex
 
 
 modes_off = torch._C._DisableTorchDispatch
+transforms_off = torch._C._DisableFuncTorch
 is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 lazy_clone = torch._lazy_clone
 running_node = torch._C._current_autograd_node
@@ -496,7 +497,7 @@ def modes_set_to(modes: Sequence[Any]) -> Iterator[None]:
 
 
 def saved_tensor_hooks_allowed() -> bool:
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
