@@ -2,11 +2,13 @@
 
 The tilings come in levels, each of which tiles smaller buffers than the last. A level whose floor
 is within the budget gets a short search, and the next level gets one for as long as that pays. The
-best then tries coarser and finer tiles, and goes to the solver that was asked for.
+best then tries coarser and finer tiles, and goes to the solver that was asked for. Before
+that, each loop's tiles grow into whatever memory the schedule leaves around it.
 """
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
@@ -20,7 +22,7 @@ from ..ir.loops import Loop
 from ..ir.sizes import Sizes
 from ..passes import tiles
 from ..passes.tiles import Tiling
-from ..solvers import Result
+from ..solvers import Result, simulate
 from ..solvers.bounds import least_peak
 from . import progress
 from .prepared import Prepared
@@ -28,7 +30,7 @@ from .searching import Options, Priced
 from .tiled import Tiled, restated
 
 # The share of the budget that the tiles of one loop may take: at first, then coarser, then finer.
-_FIRST, _COARSE, _FINE = 1 / 12, 1 / 4, 1 / 64
+_FIRST, _COARSE, _FINE = 1 / 12, 1 / 4, 1 / 48
 _SMALLEST_LEVEL = 1 / 128  # of the budget
 _WORTH_A_CHANGE = 0.005  # of the time
 _WORTH_A_LEVEL = 0.02  # of the peak
@@ -84,8 +86,40 @@ class TileSearch:
         for share in (_COARSE, _FINE) if budget != "min" and trial.result.peak <= budget else ():
             other = self._try(level, budget, share, 0, trial)
             if other and _is_better(other, trial, budget, share):
-                return other
-        return trial
+                trial = other
+                break
+        limit = trial.result.peak if budget == "min" else budget
+        return self._filled(level, trial, limit) if trial.result.peak <= limit else trial
+
+    def _filled(self, level: _Level, trial: Trial, limit: int) -> Trial:
+        """The same schedule, with each loop's tiles as large as the memory around it allows."""
+        priced, result = trial.priced, trial.result
+        calls, held = priced.prepared.step.calls, defaultdict[Call, int](int)
+        memory = simulate(priced.problem, result.schedule).memory
+        for index, amount in zip(result.schedule, memory, strict=True):
+            call = calls[index].repeats or calls[index]
+            held[call] = max(held[call], amount)
+        try:
+            loops = tiles.loops_of(priced.prepared.step)
+            lengths = tuple(self._longer(call, limit - held[call]) for call in loops)
+            if lengths == tuple(call.args[0] for call in loops):
+                return trial
+            other = Priced.of(self._variant(level, lengths), self._sizes, self._costs)
+        except (BudgetError, UnsupportedError) as error:
+            _log.info("cannot use larger tiles: %s", error)
+            return trial
+        again = other.run(result.schedule, result.solver)
+        return Trial(other, again, False) if again.peak <= limit else trial
+
+    def _longer(self, call: Call, spare: int) -> int:
+        length, rows = call.args[0], call.op.extent(self._sizes.values)
+        cost, workspace = self._price(call, length, True)
+        while 2 * length < rows and self._price(call, 2 * length, False)[1] <= workspace + spare:
+            new_cost, needed = self._price(call, 2 * length, True)
+            if needed > workspace + spare or new_cost >= cost:
+                break
+            length, cost = 2 * length, new_cost
+        return length
 
     def least_floor(self, budget: int) -> int | None:
         """The first floor within `budget`, or else the lowest. No kernel is run."""
