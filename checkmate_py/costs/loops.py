@@ -18,7 +18,7 @@ def price(
     tiles = list(loop.tiles(length, values))
     kinds = [tile[len(values) + 1 :: 2] for tile in tiles]  # the rows that each window has
     examples = dict(zip(kinds, tiles, strict=True))
-    is_host = loop.body.sources[0].layout.device.type == "cpu"
+    is_host = all(each.layout.device.type == "cpu" for each in loop.body.sources)
     cost_ns = workspace = 0
     for kind, count in Counter(kinds).most_common():
         problem = body_at(Sizes(loop.body.symbols, examples[kind]))

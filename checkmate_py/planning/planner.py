@@ -11,14 +11,14 @@ from typing import Any, Literal
 
 import torch
 
-from ..budget import Budget, format_bytes
+from ..budget import Budget
 from ..costs.optimizer import Needs
 from ..errors import BudgetError, InputError
 from ..ir.sizes import Sizes
 from ..passes.tiles import Tiling
-from ..solvers import Result
 from ..solvers.bounds import least_peak
 from . import automatic, planfile, tile_planner
+from .adopting import adopt
 from .planfile import StoredPlan
 from .prepared import Prepared
 from .room import Room
@@ -77,9 +77,7 @@ class Planner:
 
     def plan(self, prepared: Prepared, sizes: Sizes, may_tile: bool = True) -> Solution:
         """Unless it `may_tile`, a step that is far over the budget is refused with no search."""
-        tiles = (
-            self.exact is not True and prepared.mode == "graph" and self.options.solver != "marks"
-        )
+        tiles = not (self.exact or prepared.mode == "live" or self.options.solver == "marks")
         if tiles and not may_tile and not self.budget.auto and self.budget.size:
             tile_planner.check_reach(prepared, sizes, self.budget.size)
         tiles &= may_tile
@@ -129,7 +127,7 @@ class Planner:
         is_near = not tiles or tile_planner.is_in_reach(prepared, sizes, room.free.total_bytes)
         if is_first and is_near and prepared.table.cards:
             # CUDA loads each kernel's code into the card at its first run.
-            with contextlib.suppress(*[BudgetError] * tiles):  # the search meets it again
+            with _unless_it_cannot_run(tiles):
                 prepared.table.price(sizes, "estimate")
             room = Room.of(prepared, sizes, needs, self.budget.card)
         budget = known[2] if known else room.first_budget
@@ -183,30 +181,33 @@ class Planner:
         if options.solver == "marks":
             return search(price(prepared), budget, options, asked=wanted)
         variants = self._variants(prepared) if tiles else []
-        is_passed_over = variants and (budget == "min" or self.always_recompute)
-        is_near = not tiles or tile_planner.is_in_reach(prepared, sizes, budget)
-        is_settled = budget != "min" or not tiles or bool(self.in_hand.of(prepared))
-        for each in [prepared] * (is_near and is_settled and not is_passed_over) + variants:
-            with contextlib.suppress(*[BudgetError] * tiles):  # an operator may not fit alone
-                if plan := self._at_hand(price(each), budget, reuses):
+        if not tiles:
+            tried = [prepared]
+        elif budget == "min":  # the last search has said which kind goes lower
+            tried = variants or [prepared] * bool(self.in_hand.of(prepared))
+        elif variants and self.always_recompute:
+            tried = variants
+        else:
+            is_small = not variants and tile_planner.is_easily_measured(prepared, sizes, budget)
+            is_near = is_small or tile_planner.is_in_reach(prepared, sizes, budget)
+            tried = [prepared] * is_near + variants
+        for each in tried:
+            with _unless_it_cannot_run(tiles):
+                if plan := self.in_hand.serving(price(each), budget, reuses, self.always_recompute):
                     return plan
         self.searches += 1
 
         def search_on(each: Prepared) -> Solution:
-            known = self._known(each)
-            return search(price(each), budget, options, known[-1] if known else None, wanted)
+            return search(price(each), budget, options, self.in_hand.longest(each), wanted)
 
         def with_tiles() -> Solution:
-            with contextlib.suppress(BudgetError):  # other tiles may do
-                if (
-                    variants
-                    and budget != "min"
-                    and least_peak(price(variants[0]).problem) <= budget
-                ):
-                    return search_on(variants[0])
-            exact = partial(search_on, prepared)
+            if variants and budget != "min":
+                with contextlib.suppress(BudgetError):  # other tiles may do
+                    if least_peak(price(variants[0]).problem) <= budget:
+                        return search_on(variants[0])
+            exact, is_preferred = partial(search_on, prepared), self.exact is None
             plan = tile_planner.choose(
-                prepared, sizes, budget, options, wanted, self.exact is None, exact
+                prepared, sizes, budget, options, wanted, is_preferred, exact
             )
             return replace(plan, known_baseline=baseline or None)
 
@@ -218,26 +219,6 @@ class Planner:
     def _variants(self, prepared: Prepared) -> list[Prepared]:
         return suited(prepared, (t for kind, t in self.tilings if kind == prepared.structure))
 
-    def _known(self, prepared: Prepared) -> list[Result]:
-        return sorted(self.in_hand.of(prepared), key=lambda result: len(result.schedule))
-
-    def _at_hand(
-        self, priced: Priced, budget: int | Literal["min"], reuses: bool
-    ) -> Solution | None:
-        """The plan with no reruns, or else a schedule in hand, if one will do."""
-        known = self._known(priced.prepared)
-        if not (known and (budget == "min" or self.always_recompute)):
-            plain = priced.run(priced.problem.plain_schedule, "none")
-            is_lowest = budget == "min" and priced.prepared.tiling is not None
-            if is_lowest or (budget != "min" and plain.peak <= budget):
-                return priced.solution(plain, budget)
-        for old in known if reuses else ():
-            new = priced.run(old.schedule, old.solver)
-            if budget == "min" or new.peak <= budget:
-                unchanged = (new.peak, new.cost) == (old.peak, old.cost)
-                return priced.solution(old if unchanged else new, budget)
-        return None
-
     def _adopt_given(
         self, stored: StoredPlan, wanted: Budget, prepared: Prepared, sizes: Sizes
     ) -> Solution | None:
@@ -248,7 +229,7 @@ class Planner:
         if stored.fingerprint.startswith(planfile.FORECAST):
             return None
         try:
-            return _adopt(stored, wanted, prepared, sizes)
+            return adopt(stored, wanted, prepared, sizes)
         except (InputError, BudgetError) as error:
             if prepared.mode == "live":
                 warnings.warn(f"checkmate_py replaces the given plan: {error}", stacklevel=2)
@@ -279,7 +260,7 @@ class Planner:
         path = folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
         if os.path.exists(path):  # unlike Path.exists, it does not raise on an unreadable folder
             try:
-                return _adopt(planfile.read(path), wanted, prepared, sizes)
+                return adopt(planfile.read(path), wanted, prepared, sizes)
             except (InputError, BudgetError) as error:
                 warnings.warn(f"checkmate_py replaces a cached plan: {error}", stacklevel=2)
         plan = make()
@@ -290,36 +271,7 @@ class Planner:
         return plan
 
 
-def _adopt(stored: StoredPlan, wanted: Budget, prepared: Prepared, sizes: Sizes) -> Solution:
-    """Simulate a stored plan again, with workspace measured anew unless it is sure to hold."""
-    if stored.tiling is not None and prepared.mode == "graph":
-        prepared = next(iter(suited(prepared, [stored.tiling])), prepared)
-    if stored.fingerprint != prepared.fingerprint(sizes):
-        raise InputError(
-            f"{stored.origin} is for another graph: the operators, shapes, dtypes or device"
-            " differ. Use it with the model, mode and inputs that it was made for"
-        )
-    table, prices = prepared.table, stored.prices
-    same_kernels = stored.kernels == table.kernels_hash(sizes)
-    if not same_kernels or stored.environment != prepared.environment or table.chooses_by_trial():
-        prices = replace(table.price(sizes, "estimate"), cost_ns=prices.cost_ns)
-    try:
-        priced = Priced.of(prepared, sizes, stored.costs, prices)
-        result = priced.run(stored.result.schedule, stored.result.solver)
-    except ValueError as error:
-        raise InputError(f"{stored.origin} is damaged: {error}") from None
-    is_another_steps = stored.kernels and not same_kernels
-    baseline = (
-        max(prepared.baseline_memory(sizes)) if is_another_steps else stored.baseline_peak_bytes
-    )
-    budget = wanted.resolve(baseline)
-    if budget != "min" and result.peak > budget:
-        raise BudgetError(
-            f"the budget of {format_bytes(budget)} is not met by {stored.origin}, whose peak here"
-            f" is {format_bytes(result.peak)} ({result.peak} bytes). Raise it, or plan again",
-            result.peak,
-        )
-    if prices == stored.prices and (budget == "min" or budget <= stored.budget_bytes):
-        result = replace(result, lower_bound=min(stored.result.lower_bound, result.cost))
-    plan = priced.solution(result, budget)
-    return replace(plan, known_baseline=baseline) if prices is stored.prices else plan
+def _unless_it_cannot_run(tiles: bool) -> contextlib.AbstractContextManager[None]:
+    """An operator that does not fit the device even alone is no reason not to try `tiles`. If they
+    do not help, the search meets that error again."""
+    return contextlib.suppress(BudgetError) if tiles else contextlib.nullcontext()

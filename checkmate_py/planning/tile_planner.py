@@ -16,11 +16,18 @@ from .tiled import Tiled, keep
 
 # A floor from shapes alone can be a little high, where a fake tensor is larger than the real one.
 _OUT_OF_REACH = 1.25
+_OPERANDS = 3  # the large tensors of one operator
 
 
 def is_in_reach(whole: Prepared, sizes: Sizes, budget: int | Literal["min"]) -> bool:
     """If not, the step without tiles is not even measured: one operator may not fit the device."""
     return budget == "min" or whole.floor_bytes(sizes) <= _OUT_OF_REACH * budget
+
+
+def is_easily_measured(whole: Prepared, sizes: Sizes, budget: int) -> bool:
+    """Far quicker than finding the floor, which most steps then need not do at each new size."""
+    largest = max(map(sizes, {buffer.nbytes for buffer in whole.table.buffers}), default=0)
+    return bool(_OPERANDS * largest <= budget)
 
 
 def check_reach(whole: Prepared, sizes: Sizes, budget: int) -> None:

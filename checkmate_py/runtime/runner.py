@@ -390,7 +390,8 @@ class Runner:
             try:
                 plan = self._plan(entry, geometry, variant, counts=False)
             except BudgetError:
-                plan = Plan(self.planner.lowest(*self._step(entry, geometry, variant)))
+                has_tiles = bool(self.planner.tilings)
+                plan = Plan(self.planner.lowest(*self._step(entry, geometry, variant), has_tiles))
                 entry.plans.setdefault(geometry, {})[variant] = plan
                 warnings.warn(
                     "checkmate_py: backward brought gradients for other outputs than planned, and"

@@ -18,6 +18,7 @@ from tests.support import (
     peak_bytes,
     recomputed,
     rows,
+    solve,
     step_peak,
     train_step,
 )

@@ -74,7 +74,7 @@ def test_exact_true_never_tiles_and_false_goes_lowest():
 
 def test_a_refusal_says_what_its_proof_covers_and_what_would_do():
     with pytest.raises(
-        BudgetError, match="alone, and .* with the tiles that were chosen"
+        BudgetError, match=r"alone, and .* with the tiles that were chosen"
     ) as caught:
         solve(Language(), 1000, tokens())
     assert caught.value.smallest_found < LOGITS_BYTES / 4

@@ -63,6 +63,7 @@ class Web:
             and all(self._touching[ref.buffer.source] <= {call} for ref in statistics)  # type: ignore[index]
             and not any(each.layout.dtype.is_complex for each in (*call.refs, *map(Ref, call.made)))
             and all(buffer.layout.device == call.device for buffer in call.made)
+            and all(ref.layout.device == call.device or not ref.layout.shape for ref in call.refs)
         )
 
     def layouts(self, buffer: Buffer) -> list[Layout]:

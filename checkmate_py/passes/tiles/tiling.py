@@ -161,7 +161,7 @@ def _loop_call(
             outputs=tuple(Output(buffer, (place,)) for place, buffer in enumerate(made)),
             writes=tuple(w for call in own if call in moves for w in call.writes),
             scope=_common_scope(call.scope for call in own),
-            region=min(regions, key=str) if len(regions) == 1 else None,
+            region=own[0].region if len(regions) == 1 else None,
         )
 
     if not kept:

@@ -1,0 +1,47 @@
+"""Turn a stored plan into a solution for the step at hand, or say why it does not serve."""
+
+from dataclasses import replace
+
+from ..budget import Budget, format_bytes
+from ..errors import BudgetError, InputError
+from ..ir.sizes import Sizes
+from .planfile import StoredPlan
+from .prepared import Prepared
+from .searching import Priced
+from .solution import Solution
+from .tiled import suited
+
+
+def adopt(stored: StoredPlan, wanted: Budget, prepared: Prepared, sizes: Sizes) -> Solution:
+    """Simulate a stored plan again, with workspace measured anew unless it is sure to hold."""
+    if stored.tiling is not None and prepared.mode == "graph":
+        prepared = next(iter(suited(prepared, [stored.tiling])), prepared)
+    if stored.fingerprint != prepared.fingerprint(sizes):
+        raise InputError(
+            f"{stored.origin} is for another graph: the operators, shapes, dtypes or device"
+            " differ. Use it with the model, mode and inputs that it was made for"
+        )
+    table, prices = prepared.table, stored.prices
+    same_kernels = stored.kernels == table.kernels_hash(sizes)
+    if not same_kernels or stored.environment != prepared.environment or table.chooses_by_trial():
+        prices = replace(table.price(sizes, "estimate"), cost_ns=prices.cost_ns)
+    try:
+        priced = Priced.of(prepared, sizes, stored.costs, prices)
+        result = priced.run(stored.result.schedule, stored.result.solver)
+    except ValueError as error:
+        raise InputError(f"{stored.origin} is damaged: {error}") from None
+    is_another_steps = stored.kernels and not same_kernels
+    baseline = (
+        max(prepared.baseline_memory(sizes)) if is_another_steps else stored.baseline_peak_bytes
+    )
+    budget = wanted.resolve(baseline)
+    if budget != "min" and result.peak > budget:
+        raise BudgetError(
+            f"the budget of {format_bytes(budget)} is not met by {stored.origin}, whose peak here"
+            f" is {format_bytes(result.peak)} ({result.peak} bytes). Raise it, or plan again",
+            result.peak,
+        )
+    if prices == stored.prices and (budget == "min" or budget <= stored.budget_bytes):
+        result = replace(result, lower_bound=min(stored.result.lower_bound, result.cost))
+    plan = priced.solution(result, budget)
+    return replace(plan, known_baseline=baseline) if prices is stored.prices else plan
