@@ -142,10 +142,11 @@ def reorder(tensor: Tensor, stride: list[int]) -> Tensor:
 
 def label_weight(labels: Tensor, weight: Tensor | None, ignored: int, dtype: torch.dtype) -> Tensor:
     """What a negative log-likelihood's mean divides by, from the labels alone."""
+    labels = labels.long()
     counted = labels != ignored
     if weight is None:
         return counted.sum().to(dtype)
-    return weight[(labels * counted).long()].where(counted, 0).sum().to(dtype)
+    return weight[labels * counted].where(counted, 0).sum().to(dtype)
 
 
 def weighted_mean(losses: Tensor, total_weight: Tensor) -> Tensor:

@@ -66,14 +66,14 @@ class Prepared:
             allocator.refresh()
             threads.warm_up(self.table.cards)
         self.environment = "no device" if self.abstract else measure.environment(self.table.device)
-        self.executable = lru_cache(_EXECUTABLES)(self._compile)
+        self.executable = lru_cache(_EXECUTABLES)(self.compile)
 
     def lower(
         self, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
     ) -> Lowered:
         return lower(self.table, schedule, restrided, roomy, loops.executable)
 
-    def _compile(
+    def compile(
         self, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
     ) -> Executable:
         return compile_executable(self.step, self.lower(schedule, restrided, roomy))

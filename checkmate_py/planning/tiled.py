@@ -1,13 +1,16 @@
 """A prepared step with tile loops."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 from ..costs.table import Table
 from ..ir import Step
 from ..ir.sizes import Sizes
+from ..lowering.codegen import Executable
 from ..passes import pipeline, tiles
 from ..passes.tiles import Tiling
+from ..solvers import Schedule
 from .prepared import Prepared
 
 _MOST_KEPT = 8
@@ -26,7 +29,16 @@ class Tiled(Prepared):
         self.superseded, self.replayed = whole.superseded, whole.replayed
         self.abstract, self.tiling = whole.abstract, tiling
         self._whole_shapes = whole.shapes
+        read = (ref.buffer.source for call in whole.step.backward for ref in call.refs)
+        self._rereads = {source for source in read if source is not None}
         self.set_up(pipeline.run(tiles.with_lengths(looped, tiling.lengths), pipeline.SETTLING))
+
+    def compile(
+        self, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
+    ) -> Executable:
+        """What backward would have read must not change before it, though forward now reads it."""
+        code = super().compile(schedule, restrided, roomy)
+        return replace(code, rereads=tuple(sorted(self._rereads.union(code.rereads))))
 
     @cached_property
     def eager_table(self) -> Table:

@@ -28,7 +28,7 @@ def test_a_real_step_fits_and_one_more_sample_does_not(found):
     planned = checkmate_py.solve(support.mlp(), BUDGET, plan=found.plan)
     assert support.step_peak(planned, make_inputs(found.batch_size)) <= BUDGET
     with pytest.raises(checkmate_py.BudgetError):
-        support.solve(support.mlp(), BUDGET, make_inputs(found.batch_size + 1))
+        support.solve(support.mlp(), BUDGET, make_inputs(found.batch_size + 1), exact=True)
 
 
 def test_the_baseline_is_eagers_largest(found):

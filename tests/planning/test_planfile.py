@@ -60,10 +60,11 @@ def convolutions(step=1):
 @pytest.mark.parametrize("through", ["plan", "cache_dir"])
 def test_workspace_is_not_taken_from_a_step_with_other_arguments(tmp_path, through):
     x = torch.randn(16, 4, 32, 32).double()
-    first = solve(convolutions(2), 3_000_000, x, cache_dir=tmp_path).plan
+    first = solve(convolutions(2), 3_000_000, x, cache_dir=tmp_path, exact=True).plan
     assert step_peak(solve(convolutions(), "min", x), x) > 3_000_000
     with pytest.raises(BudgetError):
-        solve(convolutions(), 3_000_000, x, **{through: first if through == "plan" else tmp_path})
+        stored = {through: first if through == "plan" else tmp_path}
+        solve(convolutions(), 3_000_000, x, exact=True, **stored)
 
 
 def test_other_strides_have_a_cache_entry_of_their_own(tmp_path):

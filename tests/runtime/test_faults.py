@@ -76,9 +76,9 @@ def test_a_step_that_captures_again_counts_what_the_capture_keeps():
     assert peak_bytes(step) <= planned.plan.budget_bytes
 
 
-def refusal(module, budget, x):
+def refusal(module, budget, x, **options):
     with pytest.raises(BudgetError) as caught:
-        solve(module, budget, x)
+        solve(module, budget, x, **options)
     assert "Checkmate" not in str(caught.value)
     return str(caught.value)
 
@@ -98,7 +98,9 @@ def test_an_unmet_budget_names_what_holds_the_floor_up():
     assert "the weights' gradients" in gradients and "Use a smaller batch" not in gradients
     logits = refusal(nn.Sequential(mlp(), wide[0]), "1%", rows())
     assert "logits, and their gradients (most from 1)" in logits and "loss in forward" in logits
-    operator = refusal(Function(lambda net, x: net(x).square().sum(), wide), "1%", rows())
+    operator = refusal(
+        Function(lambda net, x: net(x).square().sum(), wide), "1%", rows(), exact=True
+    )
     assert "one operator, softmax_backward_data in parts.0.1" in operator
 
 

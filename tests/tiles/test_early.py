@@ -24,6 +24,14 @@ class Nudged(Clipped):
         return gradient + 1e-4
 
 
+class Masked(Clipped):
+    @staticmethod
+    def backward(ctx, gradient):
+        gradient = gradient.clone()
+        gradient[:, :9].zero_()
+        return gradient
+
+
 def first_plan(module):
     return next(tiled_plans(module, (tokens(),), lambda: 32))
 
@@ -45,6 +53,7 @@ def scaled(module):
         (F.cross_entropy, True),
         (lambda z, y: F.cross_entropy(z, y, label_smoothing=0.2) / y.max(), True),
         (lambda z, y: F.cross_entropy(z, y, reduction="none").square().mean(), True),
+        (lambda z, y: F.cross_entropy(Masked.apply(z), y), True),
         (lambda z, y: F.cross_entropy(z, y).log(), False),
         (lambda z, y: F.cross_entropy(Clipped.apply(z), y), False),
         (lambda z, y: Nudged.apply(F.cross_entropy(z, y)), False),
@@ -60,7 +69,15 @@ def test_float16_waits_for_the_scale_of_its_loss():
     assert not first_plan(module).solution.prepared.tiling.early
 
 
-def test_backward_can_run_twice_and_with_a_graph():
+def test_a_weight_that_is_edited_before_backward_is_an_error_as_in_eager():
+    module = Language()
+    loss = following(first_plan(module), module)(tokens())
+    module.head.weight.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_backward_can_run_twice():
     def twice(module):
         loss = module(tokens())
         (2 * loss).backward(retain_graph=True)

@@ -15,7 +15,7 @@ from . import axes
 
 aten = torch.ops.aten
 
-_ZEROS = {"zeros", "zeros_like", "zero"}
+_ZEROS = {"zeros", "zeros_like"}
 # Linear in the first argument. So is each of torch's own backward operators.
 _IN_THE_FIRST = {
     "_log_softmax_backward_data", "_softmax_backward_data", "_to_copy", "clone", "cumsum", "div",
@@ -26,7 +26,7 @@ _IN_EITHER = {"bmm", "mm", "mul"}
 _IN_ALL = {
     "add": (0, 1), "add_picked": (0, 2), "cat": (0,), "constant_pad_nd": (0, 2), "copy": (0, 1),
     "masked_fill": (0, 2), "scatter": (0, 3), "scatter_add": (0, 3), "stack": (0,), "sub": (0, 1),
-    "where": (1, 2),
+    "where": (1, 2), "zero": (0,),
 }  # fmt: skip
 
 
