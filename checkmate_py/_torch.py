@@ -432,7 +432,7 @@ def key_of(storage: torch.UntypedStorage) -> int:
 
 def is_weight(tensor: torch.Tensor) -> bool:
     """Whether it is a parameter, or a view of one."""
-    return isinstance(base_of(tensor), torch.nn.Parameter)
+    return issubclass(type(base_of(tensor)), torch.nn.Parameter)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

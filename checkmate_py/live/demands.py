@@ -36,6 +36,7 @@ class Demand:
     estimate_ns: int
     is_sure: bool
     time_ns: int
+    on_card: bool
 
     @property
     def total_bytes(self) -> int:
@@ -165,7 +166,9 @@ class FirstCall:
         workspace += self._extra_bytes() * (device.type == "cpu")
         is_sure = peak is not None and not traits.depends_on_values(self._args)
         made = sum(memory.block_bytes(size, device) for size in sizes)
-        return result, Demand(device, made, workspace, estimate_ns, is_sure, ns)
+        return result, Demand(
+            device, made, workspace, estimate_ns, is_sure, ns, device.type == "cuda"
+        )
 
     def _tried_bytes(self) -> int | None:
         """A thread has one profiler, and here it is the user's. So the call is tried beforehand on

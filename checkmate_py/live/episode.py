@@ -40,10 +40,10 @@ class Episode:
         self.match, self.follows = guide, guide is not None and guide.fits
 
     def note(self, event: Hashable) -> None:
-        place = len(self.trail)
+        place, match = len(self.trail), self.match
         self.signature = signature = hash((self.signature, event))
         self.trail.append(signature)
-        if self.match is not None and self.match.trail[place : place + 1] != [signature]:
+        if match is not None and (place >= len(match.trail) or match.trail[place] != signature):
             same = (each for each in self._guides if each.trail[place : place + 1] == [signature])
             self._set_match(next(same, None))
 

@@ -1,9 +1,10 @@
 """Describe a call by all that its memory depends on, quickly enough to do it for every call."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from .. import _torch
 from .traits import Traits
@@ -29,47 +30,82 @@ def is_ordinary(tensor: Tensor) -> bool:
     return answer
 
 
+class Operand(NamedTuple):
+    """A tensor's geometry, and its place among the tensors of a call."""
+
+    place: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    offset: Any
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.stride)
+
+
+operand = partial(tuple.__new__, Operand)  # from a tuple, with no Python in between
+
+
 class Arguments:
     """Attributes:
     key: Equal for calls of the same kernel. Numbers that only enter arithmetic are left out,
         since a temperature or a count of tokens is new at every step.
     tensors: The ordinary tensors, in order.
+    args: The arguments with an `Operand` for each of those, as `kwargs` are too.
     has_others: Whether there is a sparse or nested tensor among them, or another odd object.
     numbers: How many of Python's numbers there are that autograd may save as tensors.
     """
 
-    __slots__ = ("_parts", "has_others", "key", "numbers", "tensors")
+    __slots__ = ("args", "has_others", "key", "kwargs", "numbers", "on_card", "tensors")
 
     def __init__(self, traits: Traits, args: Any, kwargs: dict[str, Any], setting: int) -> None:
-        self._parts: list[Any] = [traits.op, setting]
+        parts: list[Any] = [traits.name, setting]
         self.tensors: list[Tensor] = []
-        self.has_others, self.numbers = False, 0
-        self._add(args, traits.is_pointwise)
+        self.has_others, self.on_card, self.numbers = False, False, 0
+        self.args, self.kwargs = self._add(parts, args, traits.is_pointwise), kwargs
         if kwargs:
-            self._parts += kwargs
-            self._add(kwargs.values(), False)
-        self.key = tuple(self._parts)
+            parts += kwargs
+            self.kwargs = dict(zip(kwargs, self._add(parts, kwargs.values(), False), strict=True))
+            self.on_card |= is_card(kwargs.get("device"))
+        self.key = tuple(parts)
 
-    def _add(self, values: Any, is_arithmetic: bool) -> None:
-        parts = self._parts
+    def _add(self, parts: list[Any], values: Any, is_arithmetic: bool) -> list[Any]:
+        found, tensors = [], self.tensors
         for each in values:
             kind = type(each)
             if kind in _BY_VALUE and not (is_arithmetic and kind is int):
                 parts.append(each)
-            elif isinstance(each, Tensor):
+            elif kind is Tensor or isinstance(each, Tensor):
                 if is_ordinary(each):
-                    self.tensors.append(each)
-                    parts += (each.shape, each.stride(), each.dtype, each.is_cuda)
-                else:
-                    self.has_others = True
-                    parts += (each.dtype, each.layout, each.numel())
+                    shape, stride, dtype, is_cuda = (
+                        each.shape,
+                        each.stride(),
+                        each.dtype,
+                        each.is_cuda,
+                    )
+                    parts += (shape, stride, dtype, is_cuda)
+                    found.append(
+                        operand((len(tensors), shape, stride, dtype, each.storage_offset()))
+                    )
+                    tensors.append(each)
+                    self.on_card |= is_cuda
+                    continue
+                self.has_others = True
+                parts += (each.dtype, each.layout, each.numel())
             elif kind is list or kind is tuple:
                 parts.append(len(each))
-                self._add(each, False)
-            elif kind is float and not is_arithmetic and not self.tensors:
+                each = self._add(parts, each, False)
+            elif kind is float and not is_arithmetic and not tensors:
                 parts.append(each)  # the bounds of an `arange`
             else:
                 parts.append(kind)
                 is_number = kind in (float, int, complex)
                 self.numbers += is_number
                 self.has_others |= not is_number and kind is not torch.Generator
+            found.append(each)
+        return found
+
+
+def is_card(device: torch.device | None) -> bool:
+    return device is not None and device.type == "cuda"

@@ -9,6 +9,8 @@ from torch import UntypedStorage
 from .. import _torch
 from ..costs.memory import block_bytes
 
+_CPU = torch.device("cpu")
+
 
 class Block(weakref.ref):  # type: ignore[type-arg]
     """A weak reference to a storage, with the bytes that it is counted for.
@@ -47,7 +49,7 @@ class Ledger:
     def size(self, nbytes: int, device: torch.device) -> int:
         if self.on_card:
             return block_bytes(nbytes, device) if device.type == "cuda" else 0
-        return nbytes if device.type == "cpu" else 0
+        return nbytes if device == _CPU else 0
 
     def recount(self, block: Block, nbytes: int) -> None:
         if block.nbytes and self.freed is not None:

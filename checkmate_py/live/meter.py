@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -21,7 +22,7 @@ from .ledger import Ledger
 from .traits import Traits
 from .values import Value
 
-Call = Callable[[], Any]
+Call = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,14 @@ class Meter:
         demand = demands.known.get(key)
         if demand is None or not demand.is_sure:
             return self._first_call(traits, key, call, args, kwargs)
-        self.make_room(self.counted(demand.total_bytes, demand.device))
+        is_counted = demand.on_card == self.ledger.on_card
+        self.make_room(
+            demand.total_bytes if is_counted else self.counted(demand.total_bytes, demand.device)
+        )
         if not self._is_timing:
-            return call(), demand
+            return call(*args, **kwargs), demand
         start = time.perf_counter_ns()
-        result = call()
+        result = call(*args, **kwargs)
         demand.time_ns = min(demand.time_ns, time.perf_counter_ns() - start)
         return result, demand
 
@@ -113,7 +117,7 @@ class Meter:
         self.make_room(self.counted(first.least_bytes, device), hoped)
         held = self.ledger.held_bytes
         may_copy = held + first.least_bytes + 2 * first.trial_bytes <= self.ceiling.most_bytes
-        result, demand = first.run(call, may_copy)
+        result, demand = first.run(partial(call, *args, **kwargs), may_copy)
         demands.remember(key, demand)
         self.reading.is_regular &= demand.is_sure
         needed = self.counted(demand.total_bytes + first.trial_bytes * may_copy, device)

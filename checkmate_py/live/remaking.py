@@ -11,8 +11,9 @@ from torch import UntypedStorage
 
 from .. import _torch
 from ..ir import switches
+from .keys import Operand
 from .ledger import Ledger
-from .values import Operand, Run, Setting, Value, whole
+from .values import Run, Setting, Value, whole
 
 MakeRoom = Callable[[int], None]
 
@@ -104,10 +105,10 @@ def _rerun(run: Run, ledger: Ledger, make_room: MakeRoom, spent: list[Value]) ->
     def tensor(leaf: Any) -> Any:
         if type(leaf) is not Operand:
             return leaf
-        if leaf.value is None:
+        if (value := run.operands[leaf.place]) is None:
             options = {"dtype": leaf.dtype, "device": demand.device}
             return torch.empty_strided(leaf.shape, leaf.stride, **options).fill_(1)  # type: ignore[arg-type]
-        return leaf.on(storages[leaf.value])
+        return leaf.on(storages[value])
 
     with _torch.modes_off():
         for each in edited:

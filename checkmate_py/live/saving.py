@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .. import _torch
 from . import remaking
-from .keys import is_ordinary
+from .keys import Operand, is_ordinary, operand
 from .tape import Tape, Token
-from .values import Cell, Operand, Value, whole, witness_of
+from .values import Cell, Value, whole, witness_of
 
 
 class Saved:
@@ -50,10 +50,10 @@ def pack(tape: Tape, tensor: Tensor) -> Saved:
                 cell = None if tape.meter.in_backward else tape.contents.cell_of(tensor)
                 if cell is None or cell.value.number < 0:
                     cell = None
-                    held = tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
+                    held = tensor if type(tensor) is torch.nn.Parameter else tensor.detach()
                 else:
                     held = witness_of(tensor)
-                    place = tensor.shape, tensor.stride(), tensor.dtype, tensor.storage_offset()
+                    place = 0, tensor.shape, tensor.stride(), tensor.dtype, tensor.storage_offset()
                     _hold(tape, cell.value)
     saved = Saved()
     saved.tape, saved.cell, saved.tensor, saved.version = tape, cell, held, version
@@ -63,7 +63,7 @@ def pack(tape: Tape, tensor: Tensor) -> Saved:
         tape.contents.episode.opening = weakref.ref(saved.forward)
     if cell is not None:
         cell.value.saves += 1
-        saved.geometry, saved.scope = Operand(None, *place), tape.scopes.name
+        saved.geometry, saved.scope = operand(place), tape.scopes.name
     return saved
 
 

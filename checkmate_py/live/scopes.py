@@ -49,6 +49,6 @@ class Scopes:
     def leave(self, outer: tuple[Any, ...]) -> None:
         self.name, self.depth, self._visit, self._calls = outer
 
-    def site(self, op: Any) -> Site:
+    def site(self, op: str) -> Site:
         count = self._calls[op] = self._calls.get(op, 0) + 1
         return self.name, self._visit, op, count

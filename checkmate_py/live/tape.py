@@ -3,7 +3,6 @@
 import threading
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,14 +12,14 @@ from .. import _torch
 from ..ir import Call, operators, switches, tensors_in
 from ..ir.draws import Draw
 from .contents import Contents
-from .keys import Arguments, is_ordinary
+from .keys import Arguments, is_card, is_ordinary
 from .ledger import Block
 from .scopes import Names, Scopes
 from .traits import Traits
-from .values import Cell, Operand, Run, Setting, Value, whole, witness_of
+from .values import Cell, Run, Setting, Value, whole, witness_of
 
-aten = torch.ops.aten
-
+_LIFT = torch.ops.aten.lift_fresh.default
+_NONE: dict[Cell, Tensor] = {}
 _NUMBER_BYTES = 16  # autograd saves one of Python's numbers as a tensor, and tells no hook
 _RESIZING = ("resize_", "resize_as_")
 
@@ -65,49 +64,49 @@ class Tape:
 
     def forward(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         contents, setting = self.contents, self._setting
-        episode = contents.episode
-        if (switches.read(), torch.get_default_dtype()) != setting[:2]:
+        episode, record = contents.episode, contents.episode.record
+        is_switched = traits.minds_switches and switches.read() != setting.switches
+        if is_switched or torch.get_default_dtype() is not setting.default_dtype:
             self.set_modes(setting.modes)
         given = Arguments(traits, args, kwargs, self._setting_key)
-        tensors, site = given.tensors, self.scopes.site(traits.op)
+        tensors, site = given.tensors, self.scopes.site(traits.name)
         with _torch.modes_off():
-            if traits.op is aten.lift_fresh.default:
+            if traits.op is _LIFT:
                 return self._lift(args[0])
-            cells = list(map(contents.cell_of, tensors))
-            written = self._written(traits, args, kwargs) if traits.may_write else {}
-            statistics = args[3:5] if written and traits.known.without_statistics else ()
-            inputs = self._inputs(tensors, cells, statistics)
-            base = episode.base
-            episode.note((given.key, *[max(each.value.number - base, -1) for each in cells]))
-            edited = {c: t for c, t in written.items() if not any(t is s for s in statistics)}
-            on_card = any(each.is_cuda for each in tensors) or _is_card(kwargs.get("device"))
-            repeats = (
-                not given.has_others
-                and traits.repeats(args, kwargs, on_card)
-                and not any(each.is_exposed for each in inputs)
-                and not self.is_on_side_stream()
-            )
-            record = episode.record
+            cells, base = list(map(contents.cell_of, tensors)), episode.base
+            origins = [n - base if (n := each.value.number) >= base else -1 for each in cells]
+            episode.note((given.key, *origins))
+            inputs: list[Cell | None] = cells  # type: ignore[assignment]
+            written = edited = self._written(traits, args, kwargs) if traits.may_write else _NONE
+            if written and traits.known.without_statistics:
+                statistics = id(args[3]), id(args[4])
+                inputs = [
+                    None if id(t) in statistics else c for c, t in zip(cells, tensors, strict=True)
+                ]
+                edited = _NONE
+            is_planned = traits.repeats(args, kwargs, given.on_card) and not given.has_others
+            has_history = not (given.on_card and self.is_on_side_stream())
+            for each in inputs:
+                has_history = has_history and not (each and each.is_exposed)
+            is_planned = has_history = is_planned and has_history
+            for each in edited:
+                has_history = has_history and each.value.run is not None
+                is_planned = is_planned and each.value.number >= 0
             if record is not None:
                 call = Call(traits.op, *record.refs(args, kwargs), scope=self.scopes.name)
-            is_planned = repeats and all(each.value.number >= 0 for each in edited)
-            run = None
-            if is_planned and all(each.value.run is not None for each in edited):
-                run = self._prepare(traits, args, kwargs, inputs, statistics, on_card)
-            elif record is not None and edited:
-                is_planned = is_planned and all(record.may_rerun(each.value) for each in edited)
-            blocks = {each: each.value.block for each in written}
-            storages = [each.untyped_storage() for each in written.values()]  # `set_` lets go
+                if not has_history:
+                    is_planned = is_planned and all(record.may_rerun(c.value) for c in edited)
+            run = self._prepare(traits, given, inputs) if is_planned and has_history else None
+            work = traits.call
+            if run is not None and traits.known.is_random:
+                work = self._drawing(run, given, args, kwargs)
+            places = [(c, c.value.block, t.untyped_storage()) for c, t in written.items()]
             for cell in written:
                 contents.vacate(cell)
-        if run is not None and run.draw is not None:
-            work = partial(run.draw.run, traits.op, args, kwargs)
-        else:
-            work = partial(traits.call, *args, **kwargs)
         try:
             result, demand = self.meter.call(traits, given.key, work, args, kwargs)
         except BaseException:
-            self._spoil(blocks)
+            self._spoil(places)
             raise
         with _torch.modes_off():
             if given.numbers and not self.ledger.on_card:
@@ -116,28 +115,29 @@ class Tape:
                 if cell.value.is_armed and not _torch.is_copy_on_write(tensor):
                     contents.arm_again(cell, tensor)
             made: _Made = []
-            for (cell, block), storage in zip(blocks.items(), storages, strict=True):
+            for cell, block, storage in places:
                 assert block is not None
                 old, new = cell.value, contents.succeed(cell, block, (site, len(made)))
                 cell.is_exposed |= traits.is_asynchronous
                 if new.size != old.size:
                     run, is_planned = None, False
                 if new.number >= 0:
-                    contents.arm(cell, whole(storage))
+                    contents.arm(cell, whole(storage) if traits.reshapes else written[cell])
                     made.append((old, new, None))
-            unrepeated = [each.value for each in written if each not in edited]
+            unrepeated = 0 if edited else len(made)
             loose = self._collect(result, site, made)
             if run is not None and not loose:
                 run.demand, run.number = demand, contents.count
-                self._attach(run, [each for each in made if each[1] not in unrepeated])
+                for origin, value, _ in made[unrepeated:]:
+                    value.run = run
+                    run.made.append((origin, weakref.ref(value)))
             for _, value, _ in made:
-                if (value.saves and episode.holds(value)) or (
-                    value.is_kept and value.run is not None
-                ):
+                is_held = value.is_kept and value.run is not None
+                if is_held or (value.saves and episode.holds(value)):
                     value.storage = value.find()
             if record is not None:
                 record.call(call, is_planned, demand, site, made, loose)
-                for value in unrepeated:
+                for _, value, _ in made[:unrepeated]:
                     record.keep(value)
         return result
 
@@ -162,67 +162,52 @@ class Tape:
             if not cell.is_lent and not (only_reshapes and cell.value.is_armed)
         }
 
-    def _inputs(self, tensors: list[Tensor], cells: list[Cell], others: Any) -> dict[Cell, Tensor]:
-        pairs = zip(cells, tensors, strict=True)
-        return (
-            {c: t for c, t in pairs if not any(t is s for s in others)} if others else dict(pairs)
-        )
-
-    def _prepare(
-        self,
-        traits: Traits,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        inputs: dict[Cell, Tensor],
-        statistics: Any,
-        on_card: bool,
-    ) -> Run | None:
+    def _prepare(self, traits: Traits, given: Arguments, inputs: list[Cell | None]) -> Run | None:
         """How to repeat the call, unless the plan lets go of a leaf that it reads."""
         contents, episode = self.contents, self.contents.episode
         for cell in inputs if episode.follows else ():
-            value = cell.value
-            if value.run is None and value.number >= episode.base and not value.is_kept:
+            is_leaf = cell and (value := cell.value).run is None
+            if is_leaf and value.number >= episode.base and not value.is_kept:
                 return None
         run = Run()
         run.traits, run.setting, run.has_grad = traits, self._setting, torch.is_grad_enabled()
-        run.inputs, run.pins, run.made, run.draw = [], [], [], None
-        values, reader = {}, weakref.ref(run)
-        for cell, tensor in inputs.items():
-            value = cell.value
-            if cell.is_small:
-                value = Value(-1, None, value.size)
-                contents.copy(value, tensor.untyped_storage())
-            else:
-                if value.witness is None:
-                    value.witness, value.version = witness_of(tensor), _torch.version(tensor)
-                if value.number >= 0 and not value.is_armed:
-                    contents.arm(cell, tensor)
-                if value.run is None:
-                    run.pins.append(tensor.untyped_storage())
-                    value.back_up()
-                value.readers.append(reader)
-            values[_torch.storage_id(tensor)] = value
-            run.inputs.append(value)
-
-        def operand(each: Any) -> Any:
-            if isinstance(each, Tensor):
-                is_scratch = statistics and any(each is s for s in statistics)
-                value = None if is_scratch else values[_torch.storage_id(each)]
-                return Operand(value, each.shape, each.stride(), each.dtype, each.storage_offset())
-            return list(map(operand, each)) if type(each) is list else each
-
-        run.args = list(map(operand, args))
-        run.kwargs = {name: operand(each) for name, each in kwargs.items()} if kwargs else kwargs
-        if traits.known.is_random and operators.is_random(traits.op, args, kwargs):
-            devices = (kwargs.get("device"), *(each.device for each in inputs.values()))
-            device: Any = next(filter(_is_card, devices)) if on_card else torch.device("cpu")
-            generator = operators.argument(traits.op, args, kwargs, "generator")
-            run.draw = Draw(generator or operators.default_generator(device))
+        run.args, run.kwargs, run.draw = given.args, given.kwargs, None
+        run.inputs, run.operands, run.pins, run.made = [], [], [], []
+        values: dict[Cell | None, Value | None] = {None: None}
+        reader = weakref.ref(run)
+        for cell, tensor in zip(inputs, given.tensors, strict=True):
+            if cell and cell not in values:
+                value = cell.value
+                if cell.is_small:
+                    value = Value(-1, None, value.size)
+                    contents.copy(value, tensor.untyped_storage())
+                else:
+                    if value.witness is None:
+                        value.witness, value.version = witness_of(tensor), _torch.version(tensor)
+                    if value.number >= 0 and not value.is_armed:
+                        contents.arm(cell, tensor)
+                    if value.run is None:
+                        run.pins.append(tensor.untyped_storage())
+                        value.back_up()
+                    value.readers.append(reader)
+                values[cell] = value
+                run.inputs.append(value)
+            run.operands.append(values[cell])
         return run
 
-    def _spoil(self, blocks: dict[Cell, Block | None]) -> None:
+    def _drawing(self, run: Run, given: Arguments, args: Any, kwargs: Any) -> Callable[..., Any]:
+        op = run.traits.op
+        if not operators.is_random(op, args, kwargs):
+            return run.traits.call
+        devices = (kwargs.get("device"), *(each.device for each in given.tensors))
+        device: Any = next(filter(is_card, devices), torch.device("cpu"))
+        generator = operators.argument(op, args, kwargs, "generator")
+        run.draw = draw = Draw(generator or operators.default_generator(device))
+        return lambda *args, **kwargs: draw.run(op, args, kwargs)
+
+    def _spoil(self, places: list[tuple[Cell, Block | None, Any]]) -> None:
         """A write has failed part of the way, and the user's code may go on."""
-        for cell, block in blocks.items():
+        for cell, block, _ in places:
             assert block is not None
             with _torch.modes_off():
                 self.contents.found_written(cell, block)
@@ -247,11 +232,6 @@ class Tape:
                 made.append((path, value, tensor))
         return loose
 
-    def _attach(self, run: Run, made: _Made) -> None:
-        for origin, value, _ in made:
-            value.run = run
-            run.made.append((origin, weakref.ref(value)))
-
     def backward(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An operator of backward is only counted."""
         with self.lock:
@@ -260,10 +240,9 @@ class Tape:
             if record is not None:
                 record.before_call()
             sizes = {_torch.storage_id(t): t.untyped_storage().nbytes() for t in given.tensors}
-            if traits.op is aten.lift_fresh.default:
+            if traits.op is _LIFT:
                 sizes.clear()
-            work = partial(traits.call, *args, **kwargs)
-            result, demand = self.meter.call(traits, given.key, work, args, kwargs)
+            result, demand = self.meter.call(traits, given.key, traits.call, args, kwargs)
             if record is not None:
                 record.reach(self.meter.counted(demand.total_bytes, demand.device), demand)
             for _, tensor in [((), result)] if type(result) is Tensor else tensors_in(result):
@@ -280,7 +259,3 @@ class Tape:
                     elif (block := ledger.enter(storage)) and record is not None:
                         record.appear(block, tensor if is_plain else None)
             return result
-
-
-def _is_card(device: torch.device | None) -> bool:
-    return device is not None and device.type == "cuda"

@@ -1,6 +1,5 @@
 """What the tape needs to know of an operator, worked out once for each."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..ir import leaves, operators
-from ..ir.descriptions import Description, describe
+from ..ir.descriptions import Description, allowed, describe
 from ..ir.filling import distinct
 
 aten = torch.ops.aten
@@ -24,6 +23,10 @@ _MASKS = (torch.bool, torch.uint8)
 class Traits:
     """Attributes:
     call: The quickest way to run it.
+    name: What stands for it in keys, since an operator is slow to hash.
+    is_steady: On the CPU, every call of it gives the same bits again.
+    writes_first: It edits its first argument, and no other.
+    minds_switches: Its results may depend on torch's switches for kernels.
     is_free: It only makes views or answers questions, so the tape lets it pass.
     may_write: Some call of it edits an argument.
     reshapes: It changes a tensor's geometry or storage in place.
@@ -40,10 +43,16 @@ class Traits:
     is_asynchronous: bool = False
     is_pointwise: bool = False
     varies: bool = False
+    name: str = ""
+    is_steady: bool = False
+    minds_switches: bool = True
+    writes_first: bool = False
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         if self.is_asynchronous:
             return [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
+        if self.writes_first and type(args[0]) is not list:
+            return [args[0]]
         return operators.written_arguments(self.op, args, kwargs) if self.may_write else []
 
     def depends_on_values(self, args: tuple[Any, ...]) -> bool:
@@ -54,6 +63,8 @@ class Traits:
     def repeats(self, args: tuple[Any, ...], kwargs: dict[str, Any], on_card: bool) -> bool:
         """Whether a second run gives the same bits, and on a card does not wait for the host."""
         known = self.known
+        if self.is_steady and not on_card:
+            return not torch.is_inference_mode_enabled()
         if (
             not known.is_pure
             or self.is_asynchronous
@@ -79,24 +90,26 @@ def _target(kwargs: dict[str, Any]) -> str:
     return "cuda" if kwargs.get("device") is None else kwargs["device"].type
 
 
+_known: dict[int, Traits] = {}  # by the id of the operator, which they hold
+
+
 def traits_of(op: Any) -> Traits:
-    traits = _traits(op)
-    return traits if traits.known is describe(op) else _renewed(op)
+    traits = _known.get(id(op))
+    if traits is None or (allowed and traits.known is not describe(op)):
+        traits = _known[id(op)] = _traits(op)
+    return traits
 
 
-def _renewed(op: Any) -> Traits:
-    """`allow_rerun` has been called since."""
-    _traits.cache_clear()
-    return _traits(op)
-
-
-@functools.cache
 def _traits(op: Any) -> Traits:
     known = describe(op)
     if not isinstance(op, _torch.OpOverload):
-        return Traits(op, op, known, varies=True)
-    declared = (each.alias_info for each in _torch.schema(op).arguments)
-    writes = bool(known.without_statistics) or any(each and each.is_write for each in declared)
+        return Traits(op, op, known, varies=True, name=str(op))
+    declared = _torch.schema(op).arguments
+    places = [n for n, each in enumerate(declared) if each.alias_info and each.alias_info.is_write]
+    writes = bool(known.without_statistics or places)
+    is_simple = places == [0] and not (known.without_statistics or declared[0].kwarg_only)
+    reshapes, is_pointwise = torch.Tag.inplace_view in op.tags, torch.Tag.pointwise in op.tags
+    is_unsteady = known.is_random or known.is_atomic_if_accumulating or reshapes
     is_asynchronous = op.namespace in _ASYNCHRONOUS or op is aten.record_stream.default
     only_views = op.is_view and op is not aten.lift_fresh.default and not _torch.is_composite(op)
     return Traits(
@@ -105,8 +118,12 @@ def _traits(op: Any) -> Traits:
         known,
         only_views or op is aten._unsafe_view.default or op.namespace in _BOOKKEEPING,
         writes or is_asynchronous,
-        torch.Tag.inplace_view in op.tags,
+        reshapes,
         is_asynchronous,
-        torch.Tag.pointwise in op.tags,
+        is_pointwise,
         torch.Tag.dynamic_output_shape in op.tags or known.fill is distinct,
+        str(op),
+        known.is_pure and not (is_unsteady or is_asynchronous),
+        not is_pointwise or "gelu" in op.__name__,  # oneDNN has a GELU of its own
+        is_simple,
     )

@@ -156,19 +156,6 @@ class Cell:
         self.is_exposed = self.is_lent = self.is_small = False
 
 
-class Operand(NamedTuple):
-    """A tensor as a value and its geometry. Without a value it is scratch space."""
-
-    value: Value | None
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    offset: Any
-
-    def on(self, storage: UntypedStorage) -> Tensor:
-        return tensor_on(storage, self.dtype).set_(storage, self.offset, self.shape, self.stride)
-
-
 class Setting(NamedTuple):
     """All but its arguments that an operator's result depends on."""
 
@@ -182,17 +169,19 @@ class Run:
 
     Attributes:
         made: Each value that it made, with its place in the result or the value that it replaced.
+        operands: The value of each tensor among its arguments, and None for scratch space.
         pins: The storages of the leaves and the sources that it reads.
     """
 
     __slots__ = (
         "__weakref__", "args", "demand", "draw", "has_grad", "inputs", "kwargs", "made", "number",
-        "pins", "setting", "traits",
+        "operands", "pins", "setting", "traits",
     )  # fmt: skip
     traits: Traits
     args: Any
     kwargs: dict[str, Any]
     inputs: list[Value]
+    operands: list[Value | None]
     made: list[tuple[tuple[int, ...] | Value, weakref.ref[Value]]]
     pins: list[Any]
     number: int
@@ -202,13 +191,8 @@ class Run:
     has_grad: bool
 
 
-def tensor_on(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """An empty tensor, to be set on `storage`."""
-    return torch.empty(0, dtype=dtype, device=storage.device)
-
-
 def whole(storage: UntypedStorage) -> Tensor:
-    return tensor_on(storage).set_(storage)
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def witness_of(tensor: Tensor) -> Tensor:
