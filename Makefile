@@ -13,7 +13,7 @@ READY_PY := $(shell for each in $(PY) $(PYTHON); do \
 	$$each -c '$(HAS_ALL)' $(NEEDED) 2>/dev/null && echo $$each && break; done)
 endif
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-frameworks lint gpu-check
 
 demo: $(SETUP)
 	$(PY) -m experiments.demo
@@ -21,6 +21,9 @@ demo: $(SETUP)
 test: $(SETUP)
 	$(PY) -m pytest -q
 	$(PY) -m tests.cuda_stub.suite
+
+test-frameworks: $(if $(SETUP),.venv/.frameworks)
+	$(PY) -m pytest -q tests/frameworks
 
 lint: $(SETUP)
 	$(PY) -m ruff check .
@@ -33,4 +36,8 @@ gpu-check: $(if $(READY_PY),,$(SETUP))
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv/.frameworks: .venv/.installed
+	.venv/bin/python -m pip install --quiet --editable '.[frameworks]'
 	touch $@
