@@ -140,6 +140,13 @@ def reorder(tensor: Tensor, stride: list[int]) -> Tensor:
     return copy
 
 
+def padded(rows: Tensor, shape: list[int], *place: int) -> Tensor:
+    """A slice's backward, for `rows` that nothing else reads. Most tiles need no padding."""
+    if list(rows.shape) == shape:
+        return rows
+    return torch.ops.aten.slice_backward.default(rows, shape, *place)
+
+
 def label_weight(labels: Tensor, weight: Tensor | None, ignored: int, dtype: torch.dtype) -> Tensor:
     """What a negative log-likelihood's mean divides by, from the labels alone."""
     labels = labels.long()
@@ -177,4 +184,4 @@ def add_rows_(table: Tensor, rows: Tensor, indices: Tensor, padding: int) -> Ten
     return table
 
 
-KERNELS = add_share_, take_share_, label_weight, weighted_mean, pick, add_picked, add_rows_
+KERNELS = add_share_, take_share_, padded, label_weight, weighted_mean, pick, add_picked, add_rows_

@@ -1,5 +1,6 @@
 """Write the body of one loop: its calls on one tile, and what moves rows in and out."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
@@ -48,6 +49,7 @@ class Body:
         self._windows: dict[Window, tuple[Any, Any]] = {}
         self._rows(band.window)
         self._calls: list[Call] = []
+        self._paddings: list[Call] = []  # along the axis, of a whole tile in the same order
         self._tiles: dict[Buffer, Buffer] = {}
         self._brought: dict[tuple[Ref, Place, bool], Ref] = {}
         self.inputs = whole_inputs(band, runs)
@@ -62,7 +64,14 @@ class Body:
     @property
     def loop(self) -> Loop:
         sources, symbols = tuple(self._sources), tuple(self._symbols)
-        body = Step(sources, symbols, tuple(self._calls), (), 0, {}, (), {})
+        last_readers = {ref.buffer: call for call in self._calls for ref in call.refs}
+        calls = (
+            replace(call, op=loops.padded)
+            if call in self._paddings and last_readers[call.args[0].buffer] is call
+            else call
+            for call in self._calls
+        )
+        body = Step(sources, symbols, tuple(calls), (), 0, {}, (), {})
         return Loop(inplace.add_twins(body), tuple(self._windows), self._products)
 
     def _rows(self, window: Window) -> tuple[Any, Any]:
@@ -118,6 +127,8 @@ class Body:
         self._calls.append(
             Call(call.op, tuple(args), kwargs, tuple(outputs), writes, switches=call.switches)
         )
+        if split.start_at is not None and _fills(args[0], outputs[0].buffer):
+            self._paddings.append(self._calls[-1])
         for (buffer, _), (tile, _) in zip(call.outputs, outputs, strict=True):
             if buffer not in cuts:
                 self._add_up(buffer, tile, (rows, whole) if split.averages else None)
@@ -227,6 +238,24 @@ def whole_inputs(band: Band, runs: Sequence[tuple[Call, Part]]) -> list[Ref]:
 
 def _is_at_hand(band: Band, ref: Ref, place: Place | None) -> bool:
     return place is not None and place == axes.place_of(ref, band.cuts.get(ref.buffer))
+
+
+def _fills(part: Ref, whole: Buffer) -> bool:
+    """Whether `part` is all of a tile, and could stand for `whole` where they are equally long."""
+
+    def is_row_major(layout: Layout) -> bool:
+        steps = enumerate(zip(layout.shape, layout.stride, strict=True))
+        return all(
+            size == 1 or axes.plain(step - math.prod(layout.shape[at + 1 :])) == 0
+            for at, (size, step) in steps
+        )
+
+    is_all = axes.plain(part.layout.nbytes - part.buffer.nbytes) == 0
+    return (
+        is_all
+        and part.buffer.source is None
+        and all(map(is_row_major, (part.layout, whole.layout)))
+    )
 
 
 def _as(tile: Buffer, layout: Layout) -> Ref:
