@@ -1,6 +1,7 @@
 """Private names of torch that we rely on, gathered so that a new release breaks few files."""
 
 import contextlib
+import importlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +47,14 @@ __all__ = [
 _VERSION = operator.attrgetter("_version")
 
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
-SIGNS_OF_FAKES = ("faketensor", "fake tensor", "meta tensor", "data pointer", "data-dependent")
+SIGNS_OF_FAKES = (
+    "faketensor",
+    "fake tensor",
+    "meta tensor",
+    "data pointer",
+    "data-dependent",
+    "torchscript",
+)
 MODULE_CALL = "_call_impl"
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -401,6 +409,20 @@ ENGINE_CALL = "_engine_run_backward"
 CROSS_ENTROPY = torch._C._nn, "cross_entropy_loss"
 
 
+def eager_stance() -> tuple[Any, str, Any]:
+    """Where `torch.compile` keeps its stance, and the one under which it compiles nothing."""
+    frames = importlib.import_module("torch._dynamo.eval_frame")
+    return frames, "_stance", frames.DynamoStance("force_eager")
+
+
+def identity(tensor: torch.Tensor) -> int:
+    """The same for as long as anyone, autograd included, holds this very tensor."""
+    return tensor._cdata
+
+
+DATA: Any = vars(torch._C.TensorBase)["data"]
+
+
 def checkpoint_generator_name() -> str:
     """The generator that stands round forward in the non-reentrant `torch.utils.checkpoint`."""
     name = "_checkpoint_without_reentrant_generator"
@@ -417,7 +439,7 @@ def is_builtin_node(node: Any) -> bool:
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def is_viewed(storage: torch.UntypedStorage) -> bool:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from .. import _torch
 from ..capture.formulas import eager_backward, nodes_behind
@@ -54,17 +55,19 @@ def run_backward(
             stack.enter_context(eager_backward(nodes))
             host.tape.contents.episode.has_inner_backward = True
             return run()
-        form = hash((*(node.name() for node in nodes), args[1], len(args[3])))
+        form = hash((*(node.name() for node in nodes), args[1], *_places(args[3], nodes)))
         weights = [node for node in nodes if hasattr(node, "variable")]
         with _torch.function_modes_off():
             added = sum(node.variable.grad is not None for node in weights)
-        is_plain = all(map(_torch.is_builtin_node, nodes))
+            is_hooked = any(_torch.has_gradient_hooks(node.variable) for node in weights)
+        # What an unwatched backward leaves is not counted, so nothing of the step may follow it.
+        is_plain = running is None and not is_hooked and all(map(_torch.is_builtin_node, nodes))
         quiet = [stack.enter_context(_turned(each, form, added, is_plain)) for each in involved]
         modes = [each for each in _torch.dispatch_modes() if each is not watch]
         if not all(quiet):
             stack.enter_context(eager_backward(nodes))
             _add_hooks(stack, nodes, starts, owners, weights)
-            modes.append(Watch(_Finder(owners, involved), is_backward=True))
+            modes.append(Watch(_Finder(owners, involved, nodes), is_backward=True))
         del nodes, starts, weights
         with _torch.modes_set_to(modes):
             found = run()
@@ -72,6 +75,14 @@ def run_backward(
             for each in involved if isinstance(weight, Tensor) else ():
                 _note_gradient(each.tape, weight, [gradient], is_stored=False)
         return found
+
+
+def _places(inputs: Sequence[Any], nodes: list[Any]) -> list[int]:
+    """Where in the graph the gradients are wanted, if not everywhere."""
+    places = {node: place for place, node in enumerate(nodes)} if inputs else {}
+    with _torch.function_modes_off(), _torch.modes_off():
+        edges = (get_gradient_edge(each) if isinstance(each, Tensor) else each for each in inputs)
+        return [places.get(each.node, -1) for each in edges]
 
 
 def _owners(pending: Sequence[Pending], nodes: list[Any]) -> dict[int, Pending]:
@@ -86,14 +97,19 @@ def _owners(pending: Sequence[Pending], nodes: list[Any]) -> dict[int, Pending]:
 
 
 class _Finder:
-    """The tape that the running node counts towards. A gradient is stored, and FSDP's last work is
-    done, for the tape that came before."""
+    """The tape that the running node counts towards. A gradient is stored, FSDP's last work is
+    done, and a backward inside a node runs, for the tape that came before."""
 
-    def __init__(self, owners: dict[int, Pending], involved: list[Pending]) -> None:
-        self._tapes = {number: each.tape for number, each in owners.items()}
-        self._others = next((each.tape for each in involved if each.counts_outside), None)
-        self._only = self._others if len(involved) == 1 else None
-        self._last = involved[0].tape
+    def __init__(
+        self, owners: dict[int, Pending], involved: list[Pending], nodes: list[Any]
+    ) -> None:
+        others = next((each.tape for each in involved if each.counts_outside), None)
+        self._only = others if len(involved) == 1 else None
+        self._last, self._current = involved[0].tape, others
+        self._tapes = {
+            node: owner.tape if (owner := owners.get(_torch.node_number(node))) else others
+            for node in (nodes if self._only is None else ())
+        }
 
     def __call__(self) -> Tape | None:
         if self._only is not None:
@@ -101,9 +117,9 @@ class _Finder:
         node = _torch.running_node()
         if node is None or hasattr(node, "variable"):
             return self._last
-        tape = self._tapes.get(_torch.node_number(node), self._others)
-        self._last = tape or self._last
-        return tape
+        self._current = self._tapes.get(node, self._current)
+        self._last = self._current or self._last
+        return self._current
 
 
 @contextlib.contextmanager
@@ -128,16 +144,21 @@ def _turned(pending: Pending, form: int, added: int, is_plain: bool) -> Iterator
         episode.turn(form)
         if episode.record is not None:
             episode.record.turn()
+    else:  # this backward belongs to a forward that an earlier one has already ended
+        episode.record = tape.ledger.freed = None
     contents.release()
     guide, held, reading = episode.match, tape.ledger.held_bytes, meter.reading
     may_prove = is_plain and episode.has_turned and episode.follows and not reading.is_unplanned
+    may_prove = may_prove and reading.is_regular
     if may_prove and guide is not None:
         is_quiet = held <= guide.proofs.get(added, -1)
     meter.in_backward = True
     try:
         yield is_quiet
         has_failed = False
-        went_well = reading.is_regular and not (reading.is_unplanned or reading.is_over)
+        went_well = reading.is_regular and not (
+            reading.is_unplanned or reading.is_over or tape.saves
+        )
         if may_prove and went_well and not is_quiet and guide is not None:
             guide.proofs[added] = held
     finally:

@@ -7,12 +7,13 @@ its mark is *exposed*: it is kept as it is, and no rerun reads it.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from torch import Tensor, UntypedStorage
 
 from .. import _torch
 from ..ir import Call
+from ..tracing import stepping
 from .episode import Episode
 from .ledger import Block
 from .meter import Meter
@@ -31,6 +32,7 @@ class Contents:
         values = weakref.WeakMethod(self.values)  # a cycle would wait for the garbage collector
         self.meter = Meter(on_card, lambda: (values() or tuple)())
         self.ledger = self.meter.ledger
+        stepping.listen(self)
 
     @property
     def count(self) -> int:
@@ -50,7 +52,10 @@ class Contents:
         if cell is None:
             size = tensor.untyped_storage().nbytes()
             block.cell = cell = Cell(Value(-1, block, size))
-            cell.is_small = size <= _SMALL_SOURCE_BYTES and not _torch.is_weight(tensor)
+            if not _torch.is_weight(tensor):
+                cell.is_small = size <= _SMALL_SOURCE_BYTES
+                # NumPy may share it, and refill it at any time.
+                cell.is_exposed = not (cell.is_small or tensor.untyped_storage().resizable())
             return cell
         value = cell.value
         if value.run is None and value.number >= 0 and not value.saves and _torch.is_weight(tensor):
@@ -161,6 +166,13 @@ class Contents:
             value.become_leaf()
         if self.episode.record is not None:
             self.episode.record.keep(value, is_marked)
+
+    def after_edit(self, storage_ids: Set[int]) -> None:
+        """These weights have changed, and kept their versions."""
+        read = {each for value in self.values() if value.run for each in value.run.inputs}
+        for each in read:
+            if each.run is None and each.block is not None and each.block.key in storage_ids:
+                each.version = -1
 
     def before_resize(self, storage: UntypedStorage, nbytes: int, is_fsdps: bool) -> None:
         block = self.ledger.blocks.get(_torch.key_of(storage))

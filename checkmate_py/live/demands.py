@@ -63,6 +63,7 @@ class FirstCall:
     def __init__(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._traits, self._args, self._kwargs = traits, args, kwargs
         tensors = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
+        self._is_meta = any(each.is_meta for each in tensors) and "device" not in kwargs
         self._tensors = tensors = list(filter(_torch.is_ordinary, tensors))
         devices = (kwargs.get("device"), *(each.device for each in tensors))
         self.device = next((d for d in devices if d is not None and d.type == "cuda"), _CPU)
@@ -104,6 +105,8 @@ class FirstCall:
         traits, kwargs = self._traits, self._kwargs
         if traits.depends_on_values(self._args) or traits.is_asynchronous:
             return None
+        if getattr(kwargs.get("device"), "type", None) == "meta" or self._is_meta:
+            return 0
         is_factory = not self._tensors or "device" in kwargs
         try:
             args, kwargs = map_leaves(on_meta, (self._args, kwargs))

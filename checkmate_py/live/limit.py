@@ -69,7 +69,12 @@ class Limit:
         with session.entered():
             if beside_bytes:
                 session.begin_beside(beside_bytes)
-            yield
+            try:
+                yield
+            except RuntimeError as error:  # TorchScript puts an error of its own in place of ours
+                if "TorchScript" in str(error) and (make := session.tape.meter.reading.error):
+                    raise make() from error
+                raise
             session.tape.contents.episode.check_forward()
 
 
@@ -126,6 +131,9 @@ class _Session:
         contents.release()
         ledger.freed = None
         if is_fresh:
+            tape.new_data = {
+                key: each for key, each in tape.new_data.items() if each[1].value.saves
+            }
             ledger.write_off({v.block.key for v in contents.values() if v.block is not None})
         record = Record(ledger) if adviser.wants_record and (is_fresh or self._is_inside) else None
         contents.begin(Episode(contents.count, adviser.guides, record))
@@ -182,6 +190,7 @@ class _Session:
         if is_idle and self._home.get(self._limit) is self:
             del self._home[self._limit]
             tape.ledger.close()
+            tape.new_data.clear()
             tape.contents.begin(Episode(0, (), None))
             tape.on_empty = lambda tape: None
             _WHILE_PENDING.release()

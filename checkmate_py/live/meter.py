@@ -46,6 +46,7 @@ class Reading:
         is_unplanned: It dropped or remade something that no plan told it to.
         is_strained: It dropped something that the nearest plan keeps.
         is_regular: The same operators would surely take the same memory again.
+        error: Makes the error that it raised, if it did.
     """
 
     peak_bytes: int = 0
@@ -56,6 +57,7 @@ class Reading:
     is_unplanned: bool = False
     is_strained: bool = False
     is_regular: bool = True
+    error: Callable[[], BudgetError] | None = None
 
 
 class Meter:
@@ -157,13 +159,15 @@ class Meter:
         reading, most = self.reading, self.ceiling.most_bytes
         reading.floor_bytes = max(reading.floor_bytes, held_bytes)
         if held_bytes > most and not self.in_backward and self.ceiling.on_overflow == "raise":
-            raise BudgetError(
+            reading.error = partial(
+                BudgetError,
                 f"the budget of {format_bytes(most)} is too small: forward needs"
                 f" {format_bytes(held_bytes)} ({held_bytes} bytes) with all dropped that can be"
                 f" recomputed{users_line()}. Backward may need more. Raise the budget, use a"
                 ' smaller batch, or give "min" to learn what would do.',
                 held_bytes,
             )
+            raise reading.error()
         self.notice(held_bytes, "nothing that can be recomputed was left to drop")
 
     def _aim_now(self) -> float:

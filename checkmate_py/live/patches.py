@@ -16,11 +16,13 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..capture import formulas
-from .saving import unpack
+from ..tracing.refusal import refusal
+from .saving import note_new_data, unpack
 from .watching import forward_tape, watch_in_force
 
-Replacement = tuple[Any, str, Callable[..., Any]]
-"""The holder, the name, and a function that takes the original and then its arguments."""
+Replacement = tuple[Any, str, Any]
+"""The holder, the name, and either a function that takes the original and then its arguments, or a
+value that is not callable."""
 
 _ABSENT = object()
 
@@ -37,7 +39,8 @@ class Patches:
             self._holders += 1
             for index, (holder, name, function) in enumerate(self._replacements):
                 if index not in self._installed:
-                    patch = _in_place_of(getattr(holder, name), function)
+                    original = getattr(holder, name)
+                    patch = _in_place_of(original, function) if callable(function) else function
                     self._installed[index] = vars(holder).get(name, _ABSENT), patch
                     setattr(holder, name, patch)
 
@@ -130,7 +133,31 @@ def _clone_storage(clone: Any, storage: torch.UntypedStorage, /) -> torch.Untype
     return copy
 
 
+def _assign_data(tensor: Tensor, data: Tensor) -> None:
+    if (tape := forward_tape()) is not None:
+        note_new_data(tape, tensor, data)
+    _torch.DATA.__set__(tensor, data)
+
+
+def _with_hook(register: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A hook may take any memory, so the backward that runs it must be watched."""
+    if (tape := forward_tape()) is not None:
+        tape.meter.reading.is_regular = False
+    return register(*args, **kwargs)
+
+
+def _cond(cond: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if forward_tape() is not None:
+        raise refusal("torch.cond must be compiled, and a live step is not", "Write a plain `if`.")
+    return cond(*args, **kwargs)
+
+
 IN_FORWARD = Patches(
+    _torch.eager_stance(),
+    (Tensor, "data", property(_torch.DATA.__get__, _assign_data)),
+    (Tensor, "register_hook", _with_hook),
+    (Tensor, "retain_grad", _with_hook),
+    (torch, "cond", _cond),
     (torch.UntypedStorage, "clone", _clone_storage),
     (nn.Module, "__call__", _call_module),
     (torch.utils.checkpoint, _torch.checkpoint_generator_name(), _around_checkpointed),

@@ -96,6 +96,7 @@ class Record:
     def _source(self, block: Block, tensor: Tensor) -> Buffer:
         if id(block) not in self._sources:
             base = _torch.base_of(tensor)
+            base = base if _torch.is_ordinary(base) else tensor
             buffer = Buffer(layout_of(base), 0, source=len(self._source_list))
             self._sources[id(block)] = block, buffer
             self._source_list.append(buffer)

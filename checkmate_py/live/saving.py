@@ -16,10 +16,11 @@ from .values import Cell, Value, whole, witness_of
 class Saved:
     """`tensor` is the saved one if there is no `cell`, and otherwise a witness of its version."""
 
-    __slots__ = ("cell", "forward", "geometry", "scope", "tape", "tensor", "version")
+    __slots__ = ("cell", "forward", "geometry", "origin", "scope", "tape", "tensor", "version")
     cell: Cell | None
     forward: Token
     geometry: Operand
+    origin: tuple[int, int]  # the tensor's identity, and the number of the next node
     scope: str
     tape: Tape
     tensor: Tensor
@@ -63,6 +64,7 @@ def pack(tape: Tape, tensor: Tensor) -> Saved:
         tape.contents.episode.opening = weakref.ref(saved.forward)
     if cell is not None:
         cell.value.saves += 1
+        saved.origin = _torch.identity(tensor), _torch.next_node_number()
         saved.geometry, saved.scope = operand(place), tape.scopes.name
     return saved
 
@@ -79,6 +81,20 @@ def _hold(tape: Tape, value: Value) -> None:
         reading.largest_bytes = max(reading.largest_bytes, value.block.nbytes)
 
 
+def note_new_data(tape: Tape, tensor: Tensor, data: Tensor) -> None:
+    """`tensor.data = data`. A node that saved `tensor` as an input would then see the new data."""
+    with _torch.function_modes_off(), _torch.modes_off():
+        if not (isinstance(data, Tensor) and is_ordinary(tensor)):
+            return
+        key, maker = _torch.identity(tensor), tensor.grad_fn
+        if (earlier := tape.new_data.get(key)) is not None and earlier[0]() is tensor:
+            earlier[3:] = [data.detach()]
+        elif (cell := tape.contents.cell_of(tensor)).value.saves:
+            first = -1 if maker is None else _torch.node_number(maker) + 2
+            readers = range(first, _torch.next_node_number() + 1)
+            tape.new_data[key] = [weakref.ref(tensor), cell, readers, data.detach()]
+
+
 def unpack(saved: Saved) -> Tensor:
     tape, cell = saved.tape, saved.cell
     with _torch.function_modes_off():
@@ -91,6 +107,10 @@ def unpack(saved: Saved) -> Tensor:
             )
         if cell is None:
             return saved.tensor
+        if tape.new_data and (found := tape.new_data.get(saved.origin[0])):
+            _, old, readers, data = found
+            if old is cell and saved.origin[1] in readers:
+                return data
         with tape.lock:
             storage = _fetch(tape, cell, saved.scope)
             with _torch.modes_off():

@@ -36,6 +36,7 @@ class Tape:
     Attributes:
         saves: How many references autograd holds.
         spans: The numbers of the autograd nodes that were made under it.
+        new_data: What was assigned to the `.data` of saved tensors, by their identity.
         watchers: How many running backwards know of it.
     """
 
@@ -45,6 +46,7 @@ class Tape:
         self.scopes, self.on_empty = Scopes(names), on_empty
         self.saves = self.watchers = 0
         self.forward_token = Token()
+        self.new_data: dict[int, list[Any]] = {}
         self.spans: list[range] = []
         self.lock = threading.RLock()  # each device has a thread of its own in backward
         self.stream: int | None = None

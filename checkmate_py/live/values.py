@@ -200,5 +200,5 @@ def witness_of(tensor: Tensor) -> Tensor:
     with _torch.sharing_versions():
         witness = tensor.detach()
     if not witness.is_inference():
-        witness.data = _NOTHING
+        _torch.DATA.__set__(witness, _NOTHING)
     return witness

@@ -7,7 +7,7 @@ carries the backward that is under way.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from .. import _torch
 from ..capture.trace import Capture
 from ..ir import kernels, leaves, map_leaves, switches
 from ..planning.solution import Solution
+from ..tracing import stepping
 from ..tracing.refusal import refusal
 from .replay import Replay
 
@@ -104,6 +105,8 @@ class Execution:
         if step.differentiable > 1:
             self._watched = range(len(sources))
         self._versions = _torch.versions(list(map(sources.__getitem__, self._watched)))
+        if executable.rereads:
+            stepping.listen(self)
         if _torch.has_saved_tensor_hooks():
             self._strides = [None if each is None else each.stride() for each in saved]
         for index, make_distinct in self._prepared.output_aliases:
@@ -182,6 +185,12 @@ class Execution:
             if is_shared or _torch.storage_id(saved[index]) in storages:
                 saved[index] = saved[index].clone()
         return saved
+
+    def after_edit(self, storage_ids: Set[int]) -> None:
+        for place, index in enumerate(() if self._spent else self._watched):
+            is_reread = index in self._executable.rereads
+            if is_reread and _torch.storage_id(self._sources[index]) in storage_ids:
+                self._versions[place] = -1
 
     def _check_versions(self, indices: Sequence[int]) -> None:
         now = _torch.versions(list(map(self._sources.__getitem__, self._watched)))

@@ -24,6 +24,8 @@ def torchs_state():
         vars(torch.utils.checkpoint.CheckpointFunction).get("apply"),
         torch.autograd.graph.disable_saved_tensors_hooks,
         torch._C._nn.cross_entropy_loss,
+        vars(torch.Tensor).get("data"),
+        torch._dynamo.eval_frame._stance,
     )
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from checkmate_py import BudgetError, InputError
+from checkmate_py import BudgetError, InputError, UnsupportedError
 from tests.support import differences, mlp, peak_bytes, recomputed, rows, snapshot, within
 
 pytestmark = pytest.mark.filterwarnings("error:checkmate_py")
@@ -99,7 +99,34 @@ def in_half_precision(net, x):
         return net(x).float().sum()
 
 
+def assigns_data(net, x):
+    hidden = net[:3](x) * 2
+    activated, rectified = F.gelu(hidden), hidden.relu()
+    hidden.data = hidden.data.clamp(-0.01, 0.01)
+    rectified.data = rectified.data.round()
+    return net[3:](activated + rectified + hidden.sin()).sum()
+
+
+STAGING = torch.zeros(512, 32)
+STAGING_ARRAY = STAGING.numpy()
+
+
+def refills_through_numpy(net, x):
+    for index, layer in enumerate(net):
+        STAGING_ARRAY[:] = index
+        x = layer(x + STAGING * 2 if index < 2 else x)
+    return x.sum()
+
+
+def odd_tensors(net, x):
+    parts = torch.nested.as_nested_tensor([x[:10], x[10:20]]).relu().unbind()
+    return net(x).sum() * parts[0].sum() * torch.empty(4096, 4096, device="meta").exp().dim()
+
+
 LOSSES = {
+    "assigns data": assigns_data,
+    "refills through numpy": refills_through_numpy,
+    "odd tensors": odd_tensors,
     "a loss outside": lambda net, x: F.cross_entropy(net(x), torch.randint(32, (512,))),
     "branches": branches,
     "routes": routes,
@@ -128,6 +155,60 @@ def test_backward_may_be_inside():
             net(torch.randn(512, 32)).square().mean().backward()
 
     assert recomputed(assert_holds(job).plan)
+
+
+def accumulates(net, x):
+    for part in x.chunk(2):
+        net(part).square().mean().backward()
+
+
+def chunks_its_head(net, x):
+    hidden = net[:5](x)
+    detached = hidden.detach().requires_grad_()
+    for part in detached.chunk(2):
+        net[5:](part).square().mean().backward()
+    hidden.backward(detached.grad)
+
+
+@pytest.mark.parametrize("run", [accumulates, chunks_its_head])
+def test_several_backwards_may_be_inside(run):
+    def job(net, limit):
+        with limit:
+            run(net, torch.randn(512, 32))
+
+    assert_holds(job, 0.7, steps=5)
+
+
+def test_a_backward_that_changes_after_some_steps_is_watched_again():
+    net, x, limit, kept = network(), rows(), within("800KiB"), []
+
+    def step(weight, is_hooked):
+        with limit:
+            hidden = net[:7](x)
+            if is_hooked:
+                hidden.register_hook(lambda gradient: kept.append(gradient.repeat(3, 1)))
+            loss = net[7](hidden).sum()
+        loss.backward(inputs=[weight])
+        kept.clear()
+
+    last, first = net[-1][0].weight, net[0][0].weight
+    for case in [(last, False)] * 4 + [(first, False)] * 4 + [(first, True)]:
+        net.zero_grad()
+        assert peak_bytes(lambda case=case: step(*case)) <= 800 * 1024
+
+
+def test_a_compiled_part_runs_and_torch_cond_is_refused():
+    part = torch.compile(lambda x: x.sin() + 1, fullgraph=True, backend="eager")
+    assert_holds(stepping(lambda net, x: net[4:](part(net[:4](x))).sum()))
+    with pytest.raises(UnsupportedError, match="plain `if`"), within("1GiB"):
+        torch.cond(rows().sum() > 0, torch.sin, torch.cos, (rows(),))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_does_not_hide_a_budget_error():
+    scripted = torch.jit.script(network())
+    with pytest.raises(BudgetError), within("100KiB"):
+        scripted(rows())
 
 
 def test_several_entries_share_one_budget_until_backward():

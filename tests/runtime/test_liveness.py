@@ -278,6 +278,40 @@ def test_verify_copies_and_marks():
     assert marked.plan.solver == "marks" and recomputed(marked.plan)
 
 
+@pytest.mark.parametrize("mode", ["graph", "live"])
+def test_a_fused_optimizers_step_before_a_rerun_is_an_error(mode):
+    module = Function(lambda first, second, x: second(first(x).detach()), mlp(3), mlp(3))
+    planned, weights = solve_auto(module, "min", mode=mode), list(module.parts[0].parameters())
+    train_step(planned, rows())
+    output = planned(rows())
+    for each in weights:
+        each.grad = torch.ones_like(each)
+    torch.optim.Adam(weights, fused=True).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        output.sum().backward()
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, part, x):
+        ctx.part = part
+        ctx.save_for_backward(x)
+        return part(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.part(x).backward(gradient)
+        return None, x.grad
+
+
+def test_a_backward_inside_a_node_is_counted():
+    module = Function(lambda a, b, x: OwnCheckpoint.apply(b, a(x)).sum(), mlp(8), mlp(3))
+    budget = int(0.6 * step_peak(module, rows()))
+    assert step_peak(solve_auto(module, budget, mode="live"), rows()) <= budget
+
+
 def test_an_unknown_mode_is_refused():
     with pytest.raises(InputError, match="unknown mode"):
         solve_auto(mlp(), "60%", mode="eager")
