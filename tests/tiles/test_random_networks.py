@@ -134,7 +134,7 @@ def case(seed):
     return rng, module, (torch.randint(CLASSES, shape), torch.randint(CLASSES, shape))
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("N", 11))))
+@pytest.mark.parametrize("seed", range(len(LOSSES)))
 def test_tiles_differ_from_eager_by_rounding_and_keep_to_their_peak(seed):
     rng, module, args = case(seed)
     true, eager = seen(module, args, dtype=torch.float64), seen(module, args)
