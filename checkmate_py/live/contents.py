@@ -104,7 +104,7 @@ class Contents:
         else:
             is_needed = bool(value.readers) and not value.free_dependents(value.size - 1)
             is_needed = is_needed and next(value.followers(), None) is not None
-        if is_needed and storage is not None:
+        if (is_needed or value.fixed) and storage is not None:
             self.copy(value, storage)
         else:
             value.leave()
@@ -133,7 +133,7 @@ class Contents:
                 self.appear(block)
             return cell.value
         cell.value = new = self.new_value(block, size, site)
-        new.saves, old.saves = old.saves, 0
+        new.saves, old.saves = old.saves - old.fixed, old.fixed
         return new
 
     def found_written(self, cell: Cell, block: Block, exposes: bool = True) -> None:

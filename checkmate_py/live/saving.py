@@ -16,10 +16,14 @@ from .values import Cell, Value, whole, witness_of
 class Saved:
     """`tensor` is the saved one if there is no `cell`, and otherwise a witness of its version."""
 
-    __slots__ = ("cell", "forward", "geometry", "origin", "scope", "tape", "tensor", "version")
+    __slots__ = (
+        "__weakref__", "cell", "forward", "geometry", "is_fixed", "origin", "scope", "tape",
+        "tensor", "version",
+    )  # fmt: skip
     cell: Cell | None
     forward: Token
     geometry: Operand
+    is_fixed: bool
     origin: tuple[int, int]  # the tensor's identity, and the number of the next node
     scope: str
     tape: Tape
@@ -27,17 +31,32 @@ class Saved:
     version: int
 
     def __del__(self) -> None:
-        tape, cell = self.tape, self.cell
-        if cell is not None:
-            value = cell.value
-            value.saves -= 1
-            # Once backward has begun it may serve a rerun, and goes with the last that needs it.
-            is_listed = value.block is not None and value.block.cell is not None
-            if not value.saves and is_listed and not (value.is_kept and value.run is not None):
-                value.storage = None
+        tape = self.tape
+        if self.cell is not None:
+            self._release(self.cell.value)
         tape.saves -= 1
         if not tape.saves:
             tape.on_empty(tape)
+
+    def _release(self, value: Value) -> None:
+        value.saves, value.fixed = value.saves - 1, value.fixed - self.is_fixed
+        # Once backward has begun it may serve a rerun, and goes with the last that needs it.
+        is_listed = value.block is not None and value.block.cell is not None
+        if not value.saves and is_listed and not (value.is_kept and value.run is not None):
+            value.storage = None
+
+    def take_result(self, copy_number: int, result: Tensor) -> None:
+        """Autograd copies the input of an in-place ReLU6, though its result would serve as well."""
+        value = self.tape.contents.cell_of(result).value
+        if self.cell is None or self.cell.value.number != copy_number or not value.is_armed:
+            return
+        if (result.shape, result.stride()) == self.geometry[1:3]:
+            self._release(self.cell.value)
+            self.cell.value.storage, self.cell, self.is_fixed = None, Cell(value), True
+            self.geometry = self.geometry._replace(offset=result.storage_offset())
+            _hold(self.tape, value)
+            value.saves, value.fixed = value.saves + 1, value.fixed + 1
+            value.witness, value.version = witness_of(result), _torch.version(result)
 
 
 def pack(tape: Tape, tensor: Tensor) -> Saved:
@@ -64,6 +83,7 @@ def pack(tape: Tape, tensor: Tensor) -> Saved:
         tape.contents.episode.opening = weakref.ref(saved.forward)
     if cell is not None:
         cell.value.saves += 1
+        saved.is_fixed, tape.last_saved = False, weakref.ref(saved)
         saved.origin = _torch.identity(tensor), _torch.next_node_number()
         saved.geometry, saved.scope = operand(place), tape.scopes.name
     return saved
@@ -131,7 +151,7 @@ def _fetch(tape: Tape, cell: Cell, scope: str) -> torch.UntypedStorage:
             " forward, so its memory is not watched, and it may be over the budget",
             stacklevel=2,
         )
-    if (storage := value.find()) is None:
+    if (storage := value.find()) is None or (value.fixed and not remaking.is_at_hand(value)):
         meter.reading.is_unplanned = True
         if isinstance(runs := remaking.missing_runs(value), Value):
             raise remaking.lost_error(runs)

@@ -19,6 +19,7 @@ from .traits import Traits
 from .values import Cell, Run, Setting, Value, whole, witness_of
 
 _LIFT = torch.ops.aten.lift_fresh.default
+_CLAMP = torch.ops.aten.hardtanh_.default
 _NONE: dict[Cell, Tensor] = {}
 _NUMBER_BYTES = 16  # autograd saves one of Python's numbers as a tensor, and tells no hook
 _RESIZING = ("resize_", "resize_as_")
@@ -46,6 +47,7 @@ class Tape:
         self.scopes, self.on_empty = Scopes(names), on_empty
         self.saves = self.watchers = 0
         self.forward_token = Token()
+        self.last_saved: Callable[[], Any] = lambda: None
         self.new_data: dict[int, list[Any]] = {}
         self.spans: list[range] = []
         self.lock = threading.RLock()  # each device has a thread of its own in backward
@@ -141,6 +143,10 @@ class Tape:
                 record.call(call, is_planned, demand, site, made, loose)
                 for _, value, _ in made[:unrepeated]:
                     record.keep(value)
+            is_relu6 = traits.op is _CLAMP and args[1:] == (0, 6) and len(made) == 1
+            is_tracked = is_relu6 and args[0].requires_grad and torch.is_grad_enabled()
+            if is_tracked and (saved := self.last_saved()):
+                saved.take_result(made[0][1].number - 1, args[0])
         return result
 
     def _lift(self, tensor: Tensor) -> Tensor:

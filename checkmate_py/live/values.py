@@ -35,6 +35,7 @@ class Value:
         run: How to make it again, and None for a leaf.
         readers: The runs that would read it.
         saves: How many references to it autograd holds.
+        fixed: How many of those mean this very value, and do not follow edits of its storage.
         locks: How many reruns that are under way will read it.
         is_kept: The plan holds it when forward ends. If it `is_spare`, a similar plan does not.
         witness: An empty tensor that shares its version counter, which should stay at `version`.
@@ -43,8 +44,8 @@ class Value:
     """
 
     __slots__ = (
-        "__weakref__", "backup", "block", "is_armed", "is_kept", "is_spare", "locks", "number",
-        "readers", "run", "saves", "size", "storage", "version", "witness",
+        "__weakref__", "backup", "block", "fixed", "is_armed", "is_kept", "is_spare", "locks",
+        "number", "readers", "run", "saves", "size", "storage", "version", "witness",
     )  # fmt: skip
 
     def __init__(self, number: int, block: Block | None, size: int) -> None:
@@ -55,7 +56,7 @@ class Value:
         self.readers: list[weakref.ref[Run]] = []
         self.witness: Tensor | None = None
         self.backup: Tensor | None = None
-        self.saves = self.locks = self.version = 0
+        self.saves = self.fixed = self.locks = self.version = 0
         self.is_kept = self.is_spare = self.is_armed = False
 
     def find(self) -> UntypedStorage | None:

@@ -123,7 +123,15 @@ def odd_tensors(net, x):
     return net(x).sum() * parts[0].sum() * torch.empty(4096, 4096, device="meta").exp().dim()
 
 
+def clamps_in_place(net, x):
+    for index, layer in enumerate(net):
+        x = F.relu6(layer(x) * 30, inplace=True)
+        x = x.sub_(3).div_(6) if index % 2 else x / 6
+    return x.sum()
+
+
 LOSSES = {
+    "clamps in place": clamps_in_place,
     "assigns data": assigns_data,
     "refills through numpy": refills_through_numpy,
     "odd tensors": odd_tensors,
@@ -147,6 +155,23 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_any_code_runs_within_the_budget(name):
     assert_holds(stepping(LOSSES[name]), 0.7, steps=4)
+
+
+def test_relu6_keeps_only_its_result_which_may_still_be_edited():
+    def step(limit, edits):
+        net = nn.Sequential(*(each for block in mlp() for each in (block[0], nn.ReLU6(True))))
+        x = rows() * 8
+
+        def run():
+            with limit:
+                y = net(x)
+            (y.sub_(1) if edits else y).sum().backward()
+
+        return peak_bytes(run), snapshot(net, ())
+
+    for edits in False, True:
+        (eager, want), (peak, got) = step(torch.enable_grad(), edits), step(within("1GiB"), edits)
+        assert differences(want, got, tolerance=0) == [] and peak < 0.75 * eager
 
 
 def test_backward_may_be_inside():
