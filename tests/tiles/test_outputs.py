@@ -64,7 +64,7 @@ def test_a_double_backward_passes_through_tiles_without_the_other_outputs():
         (gradient,) = torch.autograd.grad(loss, module.head.weight, create_graph=True)
         return torch.autograd.grad(loss + gradient.square().sum(), module.embed.weight)[0]
 
-    planned = solve(with_logits(), LOGITS_BYTES // 2, outputs=["loss"])
+    planned = solve(with_logits(), LOGITS_BYTES // 2, outputs=["loss"], mode="auto")
     with pytest.warns(UserWarning, match="over the budget"):
         torch.testing.assert_close(penalty(planned), penalty(with_logits()))
 
