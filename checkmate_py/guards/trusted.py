@@ -91,7 +91,7 @@ _NAMED = {
 ATOMS = (
     *PLAIN, type(None), type(...), type(NotImplemented), range, slice, torch.Size, torch.layout,
     torch.memory_format, torch.finfo, torch.iinfo, torch.nn.attention.SDPBackend,
-    *_torch.TREE_SPECS,
+    types.UnionType, *_torch.TREE_SPECS,
 )  # fmt: skip
 CONTAINERS = (tuple, list, set, frozenset, dict, collections.OrderedDict, collections.deque)
 # The standard library's classes whose objects keep all their state where the watcher looks.

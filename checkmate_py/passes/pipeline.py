@@ -1,6 +1,7 @@
 """The passes, in their order. Each is a function from a `Step` to one with the same results."""
 
 from collections.abc import Callable
+from functools import partial
 
 from ..ir import Step
 from . import free_sizes, inplace, rewrite, shrink
@@ -24,7 +25,11 @@ SHRINKING: tuple[Pass, ...] = (
     rewrite.keep_mixed_precision,
 )
 
-# Tiles, if the planner chooses any, are made here.
+# Tiles, if the planner chooses any, are made here, after these in place of those.
+BEFORE_TILES: tuple[Pass, ...] = tuple(
+    partial(shrink.add_into_slices, only_columns=True) if each is shrink.add_into_slices else each
+    for each in SHRINKING
+)
 
 # Then settle what may run again. The passes after `limit_reruns` go by its verdicts.
 SETTLING: tuple[Pass, ...] = (

@@ -138,12 +138,17 @@ def unpool_without_input(step: Step) -> Step:
     return each_call(step, rewrite)
 
 
-def add_into_slices(step: Step) -> Step:
+def add_into_slices(step: Step, only_columns: bool = False) -> Step:
     """The gradient of a slice is padded with zeros and added to the whole. Add it to its slice.
 
     Adding those zeros turns -0.0 into 0.0. That is left out only where there can be no -0.0.
+    Tiles can pad a slice of rows but not add into one, so they ask for `only_columns`.
     """
-    padded = {call.made[0]: call for call in step.backward if call.op in _PADDINGS}
+    padded = {
+        call.made[0]: call
+        for call in step.backward
+        if call.op in _PADDINGS and not (only_columns and _is_of_rows(call))
+    }
     # A sum is -0.0 only where all of its terms are, so only inside every slice that went into it.
     # Each buffer has the last of those slices, or None once two of them have nothing in common.
     signed: dict[Buffer, Call | None] = dict(padded)
@@ -177,6 +182,11 @@ def add_into_slices(step: Step) -> Step:
         return [call]
 
     return replace(step, backward=each_call(step, rewrite).backward)
+
+
+def _is_of_rows(padding: Call) -> bool:
+    rank = len(padding.args[1])
+    return padding.op is aten.slice_backward.default and padding.args[2] % rank < rank - 1
 
 
 def _apart(first: Call, second: Call) -> bool:

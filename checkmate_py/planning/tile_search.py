@@ -35,6 +35,7 @@ _SMALLEST_LEVEL = 1 / 128  # of the budget
 _WORTH_A_CHANGE = 0.005  # of the time
 _WORTH_A_LEVEL = 0.02  # of the peak
 _TRIAL_SHARE = 1 / 6  # of the time limit
+_MOST_TERMS = 256  # a sum of more tiles, one after another, rounds worse than eager's
 
 _log = logging.getLogger("checkmate_py")
 
@@ -131,7 +132,7 @@ class TileSearch:
 
     def floor(self, level: _Level) -> int:
         if level.tiling not in self._floors:
-            finest = self._variant(level, (1,) * len(tiles.loops_of(level.step)))
+            finest = self._variant(level, tuple(map(self._shortest, tiles.loops_of(level.step))))
             self._floors[level.tiling] = finest.floor_bytes(self._sizes)
         return self._floors[level.tiling]
 
@@ -190,14 +191,19 @@ class TileSearch:
         _log.info("tiles of %s rows: peak %d, cost %d", set(lengths), result.peak, result.cost)
         return Trial(priced, result, is_hopeless)
 
+    def _shortest(self, call: Call) -> int:
+        adds_up = any(each.is_sum for each in call.op.products)
+        rows = call.op.extent(self._sizes.values) if adds_up else 0
+        return 1 << (max(rows - 1, 0) // _MOST_TERMS).bit_length()
+
     def _length(self, call: Call, room: float) -> int:
         """The fastest power of two whose tiles take no more than `room`. A smaller one can be
         faster, since it stays in the cache."""
-        least = self._price(call, 1, is_real=False)[1]
+        least, shortest = self._price(call, 1, is_real=False)[1], self._shortest(call)
         length = 1 << max((call.op.extent(self._sizes.values) - 1).bit_length() - 1, 0)
-        while length > 1 and self._price(call, length, is_real=False)[1] - least > room:
+        while length > shortest and self._price(call, length, is_real=False)[1] - least > room:
             length //= 2
-        while length > 1 and self._costs == "profile":
+        while length > shortest and self._costs == "profile":
             here, finer = (self._price(call, each, True)[0] for each in (length, length // 2))
             if finer > 0.97 * here:
                 break

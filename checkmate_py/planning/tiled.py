@@ -51,7 +51,7 @@ class Tiled(Prepared):
 
 def restated(whole: Prepared) -> Step:
     """The step in which tiles are looked for."""
-    return tiles.restate(pipeline.run(whole.eager, pipeline.SHRINKING))
+    return tiles.restate(pipeline.run(whole.eager, pipeline.BEFORE_TILES))
 
 
 def suited(whole: Prepared, tilings: Iterable[Tiling]) -> list[Prepared]:

@@ -20,6 +20,7 @@ from ..live.limit import Limit
 from ..planning.forecast import Forecast
 from ..planning.planner import Planner
 from ..planning.prepared import Prepared
+from ..planning.tile_planner import is_in_reach
 from .methods import accounted
 from .plan import Plan, Shown
 
@@ -107,7 +108,9 @@ class Liveness:
 
     def replaces_graph(self, doubt: str, prepared: Prepared, sizes: Sizes) -> bool:
         """Go live because of `doubt`, unless it is likely that only the graph meets the budget."""
-        if not self._wants_graph and self._foresee(Forecast(prepared), sizes, has_margin=True):
+        size = self._planner.budget.size
+        may_fit = not self._wants_graph and (size is None or is_in_reach(prepared, sizes, size))
+        if may_fit and self._foresee(Forecast(prepared), sizes, has_margin=True):
             self.turn_on(doubt)
             self._forecast = self._forecast and Plan(self._forecast.solution, doubt)
             self._has_graph, self.limit.adviser.on_overflow = True, "warn"

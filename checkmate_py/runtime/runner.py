@@ -253,15 +253,28 @@ class Runner:
                 "Call the original module there.",
             )
         with self._lock:
-            match = self._find(invocation)
-            if isinstance(match, _Miss):
-                match = self._capture(invocation, match)
-            entry, sources = match
-            if not entry.capture.receivers:
-                return match, None
-            volatile = volatile_sources(sources, entry.capture.written)
-            self.graph_plan = self._plan_forward(entry, invocation.geometry, volatile)
-            return match, self.graph_plan
+            found = self._find(invocation)
+            try:
+                return self._planned(invocation, found)
+            except BudgetError:
+                is_free = (
+                    found.earlier
+                    if isinstance(found, _Miss)
+                    else found.entry.capture.shapes.symbols
+                )
+                if not (is_free and self.planner.tilings):
+                    raise
+            # Some tiles, as behind `x[:, -100:]`, can be shown to be right only at a fixed size.
+            return self._planned(invocation, _Miss("an input's shape", None))
+
+    def _planned(self, invocation: Invocation, found: _Match | _Miss) -> tuple[_Match, Plan | None]:
+        match = self._capture(invocation, found) if isinstance(found, _Miss) else found
+        entry, sources = match
+        if not entry.capture.receivers:
+            return match, None
+        volatile = volatile_sources(sources, entry.capture.written)
+        self.graph_plan = self._plan_forward(entry, invocation.geometry, volatile)
+        return match, self.graph_plan
 
     def _find(self, invocation: Invocation) -> _Match | _Miss:
         geometry, entries = invocation.geometry, self._entries

@@ -6,6 +6,7 @@ import torch
 from tests.support import solve
 
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("error:checkmate_py")
 
 VOCABULARY = 4096
 LENGTHS = 128, 120, 97, 65
@@ -24,7 +25,7 @@ def fine_tune(folder, bf16, budget):
     data = [torch.randint(50, (length - less,)) for length in LENGTHS for less in (0, 9)]
     plans = []
     if budget:
-        model = solve(model, budget, outputs=["loss"])
+        model = solve(model, budget, outputs=["loss"], mode="auto")
         model.register_forward_hook(lambda module, *_: plans.append(module.plan))
     arguments = transformers.TrainingArguments(
         folder, num_train_epochs=1, per_device_train_batch_size=2, learning_rate=1.0, optim="sgd",

@@ -113,8 +113,10 @@ def locate(layout: Layout, cut: Cut) -> Place | None:
     others."""
     rows = extent(cut.window)
     lap, found, row = plain(cut.stride * rows), None, cut.stride
+    if 0 in layout.shape or rows == 0:
+        return None
     _, shift, reach = _offset_parts(layout.offset, cut)
-    if 0 in layout.shape or not (at_least(shift, 0) and at_least(reach, 0)):
+    if not (at_least(shift, 0) and at_least(reach, 0)):
         return None
     for dim, (size, stride) in enumerate(zip(layout.shape, layout.stride, strict=True)):
         if size == 1 or quotient(stride, lap) is not None:
