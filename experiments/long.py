@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import statistics
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -47,9 +48,9 @@ def _compare(job: str, args: argparse.Namespace, log: Log) -> None:
 
     add(plain, "eager")
     options: Row = {"costs": "estimate", "time_limit": 2} if args.quick else {}
-    for peer, make in PEERS.items():
+    for peer in args.peers or PEERS:
         with log.attempt(job=job, method=peer):
-            budget = add(make(plain), peer)
+            budget = add(PEERS[peer](plain), peer)
             twin = copy.deepcopy(plain)
             add(
                 checkmate_py.solve(twin, budget, example_inputs=inputs, **options),
@@ -57,11 +58,13 @@ def _compare(job: str, args: argparse.Namespace, log: Log) -> None:
                 peer,
                 budget,
             )
-    seconds = measuring.best_seconds(steps, args.rounds, args.device)
+    rounds = [measuring.best_seconds(steps, 1, args.device) for _ in range(args.rounds)]
     for row in rows:
-        own, peer = seconds[row["method"], row["at_the_peak_of"]], row["at_the_peak_of"]
-        against = {"time_over_peer": own / seconds[peer, ""]} if peer else {}
-        log.add(**row, step_seconds=own, time_over_eager=own / seconds["eager", ""], **against)
+        own, peer = (row["method"], row["at_the_peak_of"]), row["at_the_peak_of"]
+        bases = {"time_over_eager": "eager"} | ({"time_over_peer": peer} if peer else {})
+        for column, base in bases.items():
+            row[column] = statistics.median(each[own] / each[base, ""] for each in rounds)
+        log.add(**row, step_seconds=statistics.median(each[own] for each in rounds))
 
 
 def measure(args: argparse.Namespace, log: Log) -> None:
@@ -105,6 +108,7 @@ def summarize(rows: list[Row]) -> list[Any]:
 def main() -> int:
     parser = harness.parser("long", __doc__)
     parser.add_argument("--jobs", nargs="+", choices=long_models.JOBS, help="default: all")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, help="default: all")
     parser.add_argument("--size", choices=models.SIZES, help="default: suite")
     devices = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
     parser.add_argument("--device", choices=devices, default="cpu")
