@@ -45,6 +45,10 @@ class _Quote(NamedTuple):
 _FREE = _Quote(0, 0, (), (), {})
 
 
+def _paths(call: Call) -> tuple[Any, ...]:
+    return tuple(path for _, path in call.outputs)
+
+
 class Table:
     """With `abstract` no kernel is run, so workspace is unknown. `reserve` is held throughout."""
 
@@ -62,15 +66,15 @@ class Table:
         devices = dict.fromkeys(indexed(buffer.layout.device) for buffer in self.buffers)
         self.cards = [each for each in devices if each.type == "cuda"]
         self.device = self.cards[0] if self.cards else torch.device("cpu")
-        distinct: dict[Kernel, Call] = {}
-        # Each call is priced as the first one that has its kernel.
+        distinct: dict[tuple[Kernel, Any], Call] = {}
+        # Each call is priced as the first one that has its kernel and makes the same results.
         self._peers = {
-            form: distinct.setdefault(self._kernel(form, {}), form)
+            form: distinct.setdefault((self._kernel(form, {}), _paths(form)), form)
             for call in step.calls
             for form in (call, call.first)
             if form is not None and not form.is_marker
         }
-        self._kernels = {call: kernel for kernel, call in distinct.items()}
+        self._kernels = {call: kernel for (kernel, _), call in distinct.items()}
         self._estimates: dict[Call, tuple[Kernel, int]] = {}  # at the sizes last priced
         self._calibration: dict[Call, float] = {}  # measured time over estimate
         self._bodies: dict[Call, Table] = {}  # of the tile loops

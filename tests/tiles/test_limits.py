@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from tests.support import solve, step_peak
+from tests.support import Function, solve, step_peak
 from tests.tiles.helpers import (
     LOGITS_BYTES,
     Language,
@@ -55,3 +55,10 @@ def test_shifted_logits_with_a_second_reader():
     args = (tokens(),)
     tiled = seen(module, args, lambda each: solve(each, BUDGET, time_limit=0.5))
     assert_rounds_like_eager(seen(module, args, dtype=torch.float64), seen(module, args), tiled)
+
+
+def test_a_step_whose_like_calls_make_different_results_has_a_floor():
+    module = Function(lambda rnn, x: rnn(x)[0].sum(), torch.nn.LSTM(16, 16, 4))
+    x = torch.randn(32, 8, 16)
+    budget = int(0.8 * step_peak(module, x))
+    assert step_peak(solve(module, budget, x, time_limit=0.5), x) <= budget
