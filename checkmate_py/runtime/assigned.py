@@ -77,7 +77,8 @@ class _Lookout(_torch.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         reads = not self._trained.isdisjoint(map(id, leaves((args, kwargs))))
-        if reads and torch.is_grad_enabled():  # a plan runs its operators with it off
+        # A graph runs its operators with gradients off.
+        if reads and torch.is_grad_enabled() and not self._base.live.running:
             if self._may_stop and self._base.calls == self._calls:
                 raise _IsReplacement
             self.has_trained_outside = True

@@ -31,6 +31,7 @@ class Liveness:
     """Attributes:
     reason: Why every call runs live, or None while calls use a graph.
     may_change: Whether `mode="auto"` is still free to go live.
+    running: How many live forwards are under way.
     was_last: Whether the last call ran live.
     """
 
@@ -46,7 +47,7 @@ class Liveness:
         self._has_graph = self._has_warned = False
         self._unfit: BudgetError | None = None  # what sent a live module back to its graph
         self._forecast: Plan | None = None
-        self._shown = Shown()
+        self._shown, self.running = Shown(), 0
 
     @property
     def plan(self) -> Plan | None:
@@ -98,8 +99,12 @@ class Liveness:
         return self.limit.applied()
 
     def run(self, reason: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with accounted(), self.applied(reason):
-            return forward(*args, **kwargs)
+        self.running += 1
+        try:
+            with accounted(), self.applied(reason):
+                return forward(*args, **kwargs)
+        finally:
+            self.running -= 1
 
     def too_late(self, graph_bytes: int) -> AbstractContextManager[None]:
         """For the second forward of a graph, which still holds up to `graph_bytes`."""

@@ -58,7 +58,13 @@ def test_shifted_logits_with_a_second_reader():
 
 
 def test_a_step_whose_like_calls_make_different_results_has_a_floor():
-    module = Function(lambda rnn, x: rnn(x)[0].sum(), torch.nn.LSTM(16, 16, 4))
-    x = torch.randn(32, 8, 16)
+    def forward(layers, x):
+        for layer in layers:
+            output, state = layer(x)
+            x = x + output
+        return x, state
+
+    layers = torch.nn.ModuleList(torch.nn.LSTM(16, 16, batch_first=True) for _ in range(6))
+    module, x = Function(forward, layers), torch.randn(256, 4, 16)
     budget = int(0.8 * step_peak(module, x))
     assert step_peak(solve(module, budget, x, time_limit=0.5), x) <= budget

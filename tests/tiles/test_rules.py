@@ -82,6 +82,7 @@ CASES = {
     "joins": (lambda x, y: torch.stack([torch.cat([x, y], 1)] * 2, 1), (3, 4, 5), (3, 2, 5)),
     "pad": (lambda x: F.pad(x, (1, 2, 0, 0, 1, 0), value=2.0), (3, 4, 5)),
     "slices": (lambda x: x[:, 1:-2].sum() * x[:, ::2, -3:].sin().sum() * x[1].cos(), (3, 7, 5)),
+    "one row": (lambda x: x[1].cos(), (3, 7, 5)),
     "products": (lambda a, b, c: torch.addmm(c, a, b, beta=2) * (a @ b), (5, 3), (3, 4), (4,)),
     "batched": (lambda a, b, c: torch.baddbmm(c, a, b) * (a @ b), (3, 5, 2), (3, 2, 4), (5, 1)),
     "embedding": (lambda w, i: F.embedding(i, w), (5, 3), lambda: labels(3, 4)),
