@@ -142,6 +142,12 @@ def run(
     return 130 if interrupted else int(bool(failed))
 
 
+def checks_table(rows: list[Row]) -> list[Any]:
+    """The summary of an experiment whose rows each have one value and its unit."""
+    lines = ((row["check"], row["model"], f"{row['value']:.3g} {row['unit']}") for row in rows)
+    return [("Check", "Model", "Result"), *lines]
+
+
 def grouped(rows: list[Row], column: str) -> dict[Any, list[Row]]:
     groups: dict[Any, list[Row]] = {}
     for row in rows:

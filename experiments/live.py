@@ -145,16 +145,11 @@ def draw(figure: Figure, rows: list[Row]) -> None:
         axes.set(xlabel=unit)
 
 
-def summarize(rows: list[Row]) -> list[Any]:
-    lines = ((row["check"], row["model"], f"{row['value']:.3g} {row['unit']}") for row in rows)
-    return [("Check", "Model", "Result"), *lines]
-
-
 def main() -> int:
     parser = harness.parser("live", __doc__)
     harness.add_model_arguments(parser, models.NAMES)
     parser.add_argument("--checks", nargs="+", choices=_CHECKS, help="default: all")
-    return harness.run(parser.parse_args(), COLUMNS, measure, draw, summarize)
+    return harness.run(parser.parse_args(), COLUMNS, measure, draw, harness.checks_table)
 
 
 if __name__ == "__main__":

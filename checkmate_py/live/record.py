@@ -18,7 +18,7 @@ from ..ir import Buffer, Call, Layout, Output, Ref, View, Write, hold, map_leave
 from ..ir.sizes import layout_of
 from .demands import Demand
 from .ledger import Block, Ledger
-from .recorded import Recorded, RecordedStep
+from .recorded import Recorded, RecordedStep, RecordedTable
 from .scopes import Site
 from .values import Value
 
@@ -310,7 +310,7 @@ class Record:
         workspaces += [0, *(max(stage.top_bytes - stage.end_bytes, 0) for stage in stages)]
         workspaces = [each + beside for each in workspaces]
         weights = {each.source: tensor for each, tensor in self._weights.items()}
-        return Recorded(step, self._sizes, demands, workspaces, dying, weights)
+        return Recorded(RecordedTable(step, self._sizes, demands, workspaces, dying), weights)
 
 
 def _leaves_behind(buffers: list[Buffer | None], forward: list[Call]) -> set[Buffer]:

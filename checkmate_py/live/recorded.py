@@ -84,17 +84,9 @@ class RecordedTable(Table):
 class Recorded(Prepared):
     mode = "live"
 
-    def __init__(
-        self,
-        step: Step,
-        sizes: Mapping[Buffer, int],
-        demands: Sequence[Sequence[Demand]],
-        workspaces: Sequence[int],
-        dying: Mapping[Call, Sequence[Buffer]],
-        weights: Mapping[Any, Any],
-    ) -> None:
-        self.step = self.eager = step
-        self.table = self.eager_table = RecordedTable(step, sizes, demands, workspaces, dying)
+    def __init__(self, table: RecordedTable, weights: Mapping[Any, Any]) -> None:
+        self.step = self.eager = table.step
+        self.table = self.eager_table = table
         self.abstract, self.volatile, self.replayed = False, frozenset(), ()
         self.weights = {source: weakref.ref(each) for source, each in weights.items()}
         self.environment = measure.environment(self.table.device)

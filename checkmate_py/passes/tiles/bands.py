@@ -90,7 +90,9 @@ class Band:
 
     def reads_tile(self, call: Call, index: int) -> bool:
         """Whether a member needs, of one of its `refs`, only the tile that is at hand."""
-        ref, place = call.refs[index], self.members[call].of_input(index)
+        return self.is_at_hand(call.refs[index], self.members[call].of_input(index))
+
+    def is_at_hand(self, ref: Ref, place: Place | None) -> bool:
         return place is not None and place == axes.place_of(ref, self.cuts.get(ref.buffer))
 
     def join(self, web: Web, call: Call) -> bool:

@@ -97,7 +97,7 @@ class Body:
             place, tile = part.of_input(next(places)), edited.get(leaf.buffer)
             if tile is not None:
                 return self._view(tile, leaf.layout, cuts[leaf.buffer])
-            if leaf.buffer in self._tiles and _is_at_hand(self._band, leaf, place):
+            if leaf.buffer in self._tiles and self._band.is_at_hand(leaf, place):
                 return self._view(
                     self._tiles[leaf.buffer], leaf.layout, self._band.cuts[leaf.buffer]
                 )
@@ -230,14 +230,10 @@ def whole_inputs(band: Band, runs: Sequence[tuple[Call, Part]]) -> list[Ref]:
     for call, part in runs:
         edited = {before for before, _ in call.writes if before.source is None}
         for index, ref in enumerate(call.refs):
-            if not (ref.buffer in made and _is_at_hand(band, ref, part.of_input(index))):
+            if not (ref.buffer in made and band.is_at_hand(ref, part.of_input(index))):
                 found[Ref(ref.buffer) if ref.buffer in edited else ref] = None
         made.update(call.made)
     return list(found)
-
-
-def _is_at_hand(band: Band, ref: Ref, place: Place | None) -> bool:
-    return place is not None and place == axes.place_of(ref, band.cuts.get(ref.buffer))
 
 
 def _fills(part: Ref, whole: Buffer) -> bool:
