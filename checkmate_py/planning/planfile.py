@@ -12,7 +12,7 @@ from ..files import read_bounded, write_atomically
 from ..passes.tiles import Choice, Tiling
 from ..solvers import Result
 
-FORMAT, VERSION = "checkmate_py plan", 3
+FORMAT, VERSION = "checkmate_py plan", 4
 # How the fingerprint of a live plan begins: one from a recorded step, and one from a capture.
 LIVE, FORECAST = "live:", "live:forecast:"
 MAX_FILE_BYTES = 64 * 2**20
@@ -21,6 +21,7 @@ _TEXTS = ("fingerprint", "kernels", "environment", "costs", "solver")
 _NUMBERS = ("budget_bytes", "baseline_peak_bytes", "peak_bytes", "total_cost_ns", "lower_bound_ns")
 _LISTS = ("schedule", "cost_ns", "workspace_bytes", "buffer_bytes", "restrided")
 _OF_TILES = ("early", "bands", "tile_lengths")
+_OF_VERSION_4 = ("fused",)  # lists of counts, each there only if the plan has that part
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class StoredPlan:
 
     Its schedule is valid for any step with the same `fingerprint`. Its workspace holds only where
     `kernels` and `environment` are the same too. Format version 1 has no `kernels`.
-    Version 3 adds a `tiling`. A plan without one is written as version 2, which more releases read.
+    Version 3 adds a `tiling`. Version 4 adds `fused`, the places of the kernels that are kept in a
+    fused step. A plan is written in the earliest version that holds it, which more releases read.
     """
 
     fingerprint: str
@@ -42,6 +44,7 @@ class StoredPlan:
     origin: str = "the given plan"
     kernels: str = ""
     tiling: Tiling | None = None
+    fused: tuple[int, ...] | None = None
 
     @property
     def mode(self) -> str:
@@ -69,7 +72,9 @@ def write(stored: StoredPlan, path: str | os.PathLike[str]) -> None:
     }
     if (tiling := stored.tiling) is not None:
         body |= {"early": tiling.early, "bands": tiling.bands, "tile_lengths": tiling.lengths}
-    version = VERSION if tiling else 2
+    if stored.fused is not None:
+        body["fused"] = stored.fused
+    version = 4 if body.keys() & _OF_VERSION_4 else 3 if tiling else 2
     document = {"format": FORMAT, "version": version, "checksum": _checksum(body), **body}
     write_atomically(path, f"{json.dumps(document)}\n".encode(), f"the plan file {path}")
 
@@ -90,10 +95,11 @@ def read(path: str | os.PathLike[str]) -> StoredPlan:
             f" {VERSION}: upgrade checkmate_py, or plan again"
         )
     texts = [key for key in _TEXTS if key != "kernels" or version != 1]
-    of_tiles = _OF_TILES if version == 3 else ()
-    body = {key: document.get(key) for key in (*texts, *_NUMBERS, *_LISTS, *of_tiles)}
+    parts = list(_OF_TILES) if version == 3 or (version == 4 and "bands" in document) else []
+    parts += [key for key in _OF_VERSION_4 if version == 4 and key in document]
+    body = {key: document.get(key) for key in (*texts, *_NUMBERS, *_LISTS, *parts)}
     is_whole = _well_formed(body) and _checksum(body) == document.get("checksum")
-    if version not in (1, 2, 3) or not is_whole:
+    if version not in (1, 2, 3, 4) or not is_whole:
         raise InputError(f"{origin} is damaged: its contents do not match its checksum")
     return _from_body(body, origin)
 
@@ -103,11 +109,12 @@ def _is_count(value: object) -> bool:
 
 
 def _well_formed(body: dict[str, Any]) -> bool:
+    lists = *_LISTS, "early", "tile_lengths", *_OF_VERSION_4
     return (
         all(isinstance(body.get(key, ""), str) for key in _TEXTS)
         and body["costs"] in ("profile", "estimate")
         and all(_is_count(body[key]) for key in _NUMBERS)
-        and all(_are_counts(body.get(key, [])) for key in (*_LISTS, "early", "tile_lengths"))
+        and all(_are_counts(body.get(key, [])) for key in lists)
         and isinstance(bands := body.get("bands", []), list)
         and all(map(_is_band, bands))
     )
@@ -147,4 +154,5 @@ def _from_body(body: dict[str, Any], origin: str) -> StoredPlan:
         origin,
         body.get("kernels", ""),
         _tiling(body),
+        tuple(body["fused"]) if "fused" in body else None,
     )
