@@ -2,12 +2,13 @@
 
 from .api import SOLVERS, solve
 from .graph_files import read_graph
-from .problem import Operator, Problem, Schedule
+from .problem import HostPool, Operator, Problem, Schedule
 from .result import Result
 from .simulator import Simulation, simulate
 
 __all__ = [
     "SOLVERS",
+    "HostPool",
     "Operator",
     "Problem",
     "Result",

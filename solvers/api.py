@@ -17,6 +17,7 @@ from .result import Result
 from .search import Search
 
 SOLVERS = ("cpsat", "cbc", "lp_rounding", "chen_sqrt", "chen_greedy", "anneal")
+OFFLOADING_SOLVERS = ("cpsat", "cbc", "anneal")
 
 
 def solve(
@@ -39,7 +40,8 @@ def solve(
             schedule's peak ("50%", 0.5), or "min": the cheapest plan at the lowest peak found.
         solver: One of `SOLVERS`.
         time_limit: Seconds, model building included. The search stops earlier once the gap is
-            small or it stalls, and then one seed gives one plan.
+            small or it stalls, and then one seed gives one plan. A problem with a host pool takes
+            two such searches: one without the pool, and one with it.
         seed: For the annealer and the integer solvers. No global random state is used.
         hint: A valid schedule to start from, which need not fit. `lp_rounding` and Chen's methods
             ignore it.
@@ -56,6 +58,10 @@ def solve(
     source = problem if graph is None else graph.problem
     assert isinstance(source, Problem)
     source = replace(source, reorder=True) if reorder else source
+    if source.host is not None and solver not in OFFLOADING_SOLVERS:
+        raise InputError(
+            f"{solver} cannot use a host pool: choose one of {', '.join(OFFLOADING_SOLVERS)}"
+        )
     search = Search(source, 0, float(time_limit), int(seed), progress)
     limit = wanted.resolve(search.plain.peak)
     search.budget = least_peak(source) if limit == "min" else limit
@@ -72,7 +78,7 @@ def solve(
     used = (*best.methods, search.bounded_by)
     methods = "+".join(name for name in (*SOLVERS, "hint") if name in used) or "none"
     bound = min(search.lower_bound, best.cost)
-    result = Result(best.schedule, best.peak, best.cost, bound, methods)
+    result = Result(best.schedule, best.peak, best.cost, bound, methods, best.host_peak)
     return result if graph is None else graph.translate(result)
 
 

@@ -26,14 +26,15 @@ def least_memory(problem: Problem) -> list[int]:
     """For each operator, what any schedule holds during its first run.
 
     That is its own buffers and workspace, and each buffer that is needed later and cannot be made
-    again in time. With `reorder` there is no "later", and only the first part counts.
+    again or fetched in time. With `reorder` there is no "later", and only the first part counts.
     """
     operators, sizes, last = problem.operators, problem.sizes, last_reads(problem)
     held_until = last_reads_before(problem, problem.rerun_start)
+    in_forward = last_reads_before(problem, problem.turn + 1) if problem.movable else []
     changes = [0] * (len(operators) + 1)
     for buffer, producer in enumerate(problem.producers):
         if not problem.reorder and not operators[producer].rerunnable:
-            held_until[buffer] = last[buffer]
+            held_until[buffer] = (in_forward if buffer in problem.movable else last)[buffer]
         changes[producer] += sizes[buffer]
         changes[held_until[buffer]] -= sizes[buffer]
     memory = []

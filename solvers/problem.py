@@ -2,11 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from ..errors import InputError
 
 Schedule = tuple[int, ...]
-"""Operator indices in execution order. An index that appears again is a rerun."""
+"""Operator indices in execution order. An index that appears again is a rerun.
+
+With a `HostPool`, the indices past the operators' stand for transfers: see `Problem.transfer`.
+"""
+
+STORE, FETCH, WAIT = range(3)
 
 
 @dataclass(frozen=True)
@@ -28,12 +34,36 @@ class Operator:
 
 
 @dataclass(frozen=True)
+class HostPool:
+    """A second pool, in which buffers of forward can wait for backward.
+
+    `copy_costs[b]` is how long the link takes to carry buffer b one way, or None if b must stay.
+    The link carries one buffer at a time, in the order in which they were started, beside the
+    operators. Stores end before forward's last operator, and fetches start after it, so the pool
+    holds all that is stored at once. With `stores_late`, the solvers start no store while forward
+    has yet to read its buffer.
+    """
+
+    capacity: int
+    copy_costs: tuple[int | None, ...]
+    stores_late: bool = False
+
+
+class Transfer(NamedTuple):
+    """`STORE` or `FETCH` starts a copy, and `WAIT` ends it. The buffer is held in between."""
+
+    kind: int
+    buffer: int
+
+
+@dataclass(frozen=True)
 class Problem:
     """Operators in the order of their first runs, and the size of each buffer.
 
     `results` are the buffers that stay alive to the end. `backward_start` is the index of the
     first operator of backward, if that is known. With `reorder`, first runs may leave their order.
     Nothing may be rerun until every operator before `rerun_start` has had its first run.
+    A `host` pool needs `backward_start`.
     """
 
     operators: tuple[Operator, ...]
@@ -42,6 +72,7 @@ class Problem:
     backward_start: int | None = None
     reorder: bool = False
     rerun_start: int = 0
+    host: HostPool | None = None
 
     def __post_init__(self) -> None:
         if any(size < 0 for size in self.sizes):
@@ -60,6 +91,18 @@ class Problem:
             raise InputError(f"rerun_start {self.rerun_start} is not an operator's index")
         if self.rerun_start and self.reorder:
             raise InputError("rerun_start cannot be combined with reorder")
+        if self.host is not None:
+            self._check_host(self.host)
+
+    def _check_host(self, host: HostPool) -> None:
+        if not self.backward_start or self.reorder or self.rerun_start > self.backward_start:
+            raise InputError(
+                "a host pool needs backward_start, no later rerun_start, and no reorder"
+            )
+        if len(host.copy_costs) != len(self.sizes):
+            raise InputError("a host pool needs a copy cost, or None, for each buffer")
+        if host.capacity < 0 or any(cost and cost < 0 for cost in host.copy_costs):
+            raise InputError("a host pool has a negative capacity or copy cost")
 
     def _check(self, operator: Operator, made: set[int]) -> None:
         buffers = operator.inputs + operator.outputs
@@ -92,3 +135,43 @@ class Problem:
     def plain_schedule(self) -> Schedule:
         """Each operator once, in order."""
         return tuple(range(len(self.operators)))
+
+    @property
+    def turn(self) -> int:
+        """Forward's last operator."""
+        return (self.backward_start or 0) - 1
+
+    @cached_property
+    def movable(self) -> dict[int, int]:
+        """The copy cost of each buffer that could gain by waiting in the host pool."""
+        return {
+            buffer: cost
+            for buffer, cost in enumerate(self.host.copy_costs if self.host else ())
+            if self.host is not None
+            and cost is not None
+            and 0 < self.sizes[buffer] <= self.host.capacity
+            and self.producers[buffer] < self.turn
+            and buffer not in self.results
+        }
+
+    def index_of(self, kind: int, buffer: int) -> int:
+        """What stands for a transfer in a schedule."""
+        return len(self.operators) + 3 * buffer + kind
+
+    def transfer(self, index: int) -> Transfer | None:
+        """What an index in a schedule stands for, if that is not an operator."""
+        return transfer_at(index, len(self.operators))
+
+    def step(self, index: int) -> Operator:
+        """An operator, or a transfer as one that takes no time: a fetch makes its buffer."""
+        if index < len(self.operators):
+            return self.operators[index]
+        buffer, kind = divmod(index - len(self.operators), 3)
+        inputs, outputs = ((), (buffer,)) if kind == FETCH else ((buffer,), ())
+        return Operator(("store", "fetch", "wait")[kind], 0, inputs, outputs)
+
+
+def transfer_at(index: int, operators: int) -> Transfer | None:
+    """`Problem.transfer`, for a problem with so many `operators`."""
+    buffer, kind = divmod(index - operators, 3)
+    return None if buffer < 0 else Transfer(kind, buffer)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Set
 
-from .problem import Problem, Schedule
+from .problem import FETCH, Problem, Schedule
 from .simulator import simulate
 
 
@@ -28,12 +28,15 @@ def complete(problem: Problem, kept_buffers: Iterable[int]) -> Schedule:
     return complete_cuts(problem, {last: made & {*kept_buffers, *problem.results}})
 
 
-def complete_cuts(problem: Problem, kept: Mapping[int, Set[int]]) -> Schedule:
+def complete_cuts(
+    problem: Problem, kept: Mapping[int, Set[int]], fetched: Mapping[int, Set[int]] | None = None
+) -> Schedule:
     """The schedule that holds only `kept[i]` after the first run of each operator i listed.
 
     Anything else is made again just before it is needed, and is then held up to the next such
     point. What cannot be made again, or takes no room, is held in any case. A point is ignored
-    if the operator after it comes before `rerun_start`.
+    if the operator after it comes before `rerun_start`. With buffers that are `fetched` at such
+    points, the result is an outline, as in `transfers.py`.
     """
     operators, producers = problem.operators, problem.producers
     always = [
@@ -60,6 +63,9 @@ def complete_cuts(problem: Problem, kept: Mapping[int, Set[int]]) -> Schedule:
         present.update(operator.outputs)
         if index in kept and index + 1 >= problem.rerun_start:
             present.intersection_update(kept[index])
+        for buffer in sorted(fetched.get(index, ())) if fetched else ():
+            schedule.append(problem.index_of(FETCH, buffer))
+            present.add(buffer)
     return without_unread_reruns(problem, schedule)
 
 
@@ -69,7 +75,7 @@ def without_unread_reruns(problem: Problem, schedule: list[int]) -> Schedule:
         first_steps.setdefault(index, step)
     live, useful = set(problem.results), []
     for step in reversed(range(len(schedule))):
-        operator = problem.operators[schedule[step]]
+        operator = problem.step(schedule[step])
         if first_steps[schedule[step]] == step or not live.isdisjoint(operator.outputs):
             useful.append(schedule[step])
             live.difference_update(operator.outputs)

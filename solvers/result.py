@@ -11,7 +11,8 @@ class Result:
     """A schedule within the budget, as the simulator priced it.
 
     No schedule of Checkmate's form within the budget costs less than `lower_bound`. `solver` names
-    the methods that really found or bounded the schedule, such as "cpsat+anneal".
+    the methods that really found or bounded the schedule, such as "cpsat+anneal". `host_peak` is
+    what it stores in the host pool.
     """
 
     schedule: Schedule
@@ -19,6 +20,7 @@ class Result:
     cost: int
     lower_bound: int
     solver: str
+    host_peak: int = 0
 
     @property
     def gap(self) -> float:

@@ -20,6 +20,7 @@ class Candidate:
     peak: int
     cost: int
     methods: tuple[str, ...]
+    host_peak: int = 0
 
 
 class Search:
@@ -101,6 +102,9 @@ class Search:
         other.deadline = self.deadline
         return other
 
+    def restart_clock(self) -> None:
+        self.deadline, self.hurried = time.monotonic() + self.time_limit, False
+
     def settle_for_best_peak(self) -> None:
         """Raise the budget to the peak reached. What was proved of the old one no longer holds."""
         if not self.fits:
@@ -108,12 +112,13 @@ class Search:
             self.lower_bound, self.bounded_by = self.problem.base_cost, ""
 
     def price(self, schedule: Schedule, *methods: str) -> Candidate:
-        simulation = simulate(self.problem, schedule)
-        return Candidate(schedule, simulation.peak, simulation.cost, tuple(dict.fromkeys(methods)))
+        found, credit = simulate(self.problem, schedule), tuple(dict.fromkeys(methods))
+        return Candidate(schedule, found.peak, found.cost, credit, found.host_peak)
 
     def offer(self, schedule: Schedule, *methods: str) -> Candidate:
         plan = self.price(schedule, *methods)
-        if self._rank(plan) < self._rank(self.best):
+        capacity = self.problem.host.capacity if self.problem.host else 0
+        if plan.host_peak <= capacity and self._rank(plan) < self._rank(self.best):
             self.best = plan
         return plan
 

@@ -3,17 +3,22 @@
 from dataclasses import dataclass
 
 from ..errors import InputError
-from .problem import Problem, Schedule
+from .problem import FETCH, STORE, WAIT, Problem, Schedule
 
 
 @dataclass(frozen=True)
 class Simulation:
-    """`memory[t]` is what is held while step t runs. `frees[t]` lists what dies with that step."""
+    """`memory[t]` is what is held while step t runs. `frees[t]` lists what dies with that step.
+
+    `cost` includes the `stalls`: for each step that waits for the link, how long it does.
+    """
 
     peak: int
     cost: int
     memory: tuple[int, ...]
     frees: tuple[tuple[int, ...], ...]
+    host_peak: int = 0
+    stalls: tuple[tuple[int, int], ...] = ()
 
 
 def simulate(problem: Problem, schedule: Schedule) -> Simulation:
@@ -23,11 +28,12 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
     """
     _check_first_runs(problem, schedule)
     sizes = problem.sizes
+    host_peak, stalls = _follow_link(problem, schedule) if problem.host else (0, ())
     live = set(problem.results)
     held = sum(sizes[buffer] for buffer in live)
-    memory, frees, cost = [], [], 0
+    memory, frees, cost = [], [], sum(stall for _, stall in stalls)
     for index in reversed(schedule):
-        operator = problem.operators[index]
+        operator = problem.step(index)
         dying, reused = [], 0
         for buffer in operator.inputs + operator.outputs:
             if buffer not in live:
@@ -45,13 +51,54 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
     if live:
         name = problem.operators[problem.producers[min(live)]].name
         raise InputError(f"the schedule reads a result of {name!r} before running it")
-    return Simulation(max(memory, default=0), cost, tuple(memory[::-1]), tuple(frees[::-1]))
+    peak = max(memory, default=0)
+    return Simulation(peak, cost, tuple(memory[::-1]), tuple(frees[::-1]), host_peak, stalls)
+
+
+def _follow_link(problem: Problem, schedule: Schedule) -> tuple[int, tuple[tuple[int, int], ...]]:
+    """Validate the transfers, and give the host's peak and the stalls."""
+    assert problem.host is not None
+    ends: dict[int, int] = {}  # of the copies under way
+    stored: set[int] = set()
+    stalls, now, link_free, has_turned = [], 0, 0, False
+    for position, index in enumerate(schedule):
+        if (transfer := problem.transfer(index)) is None:
+            operator = problem.operators[index]
+            unusable = operator.outputs + operator.inputs * has_turned if ends else ()
+            if any(each in ends for each in unusable):
+                raise InputError(f"the schedule runs {operator.name!r} on a buffer in transit")
+            if index == problem.turn and not has_turned:
+                if ends:
+                    raise InputError("the schedule ends forward with a store under way")
+                has_turned = True
+            now += operator.cost
+            continue
+        kind, buffer = transfer
+        cost = problem.host.copy_costs[buffer]
+        if kind == WAIT and buffer in ends:
+            if (stall := ends.pop(buffer) - now) > 0:
+                stalls.append((position, stall))
+                now += stall
+            continue
+        may_store = kind == STORE and not has_turned and buffer not in stored
+        may_fetch = kind == FETCH and has_turned and buffer in stored and buffer not in ends
+        if cost is None or not (may_store or may_fetch):
+            name = problem.step(index).name
+            raise InputError(f"the schedule has a {name} of buffer {buffer} where none can be")
+        stored.add(buffer)
+        ends[buffer] = link_free = max(link_free, now) + cost
+    if ends:
+        raise InputError("the schedule never waits for a copy that it starts")
+    return sum(problem.sizes[buffer] for buffer in stored), tuple(stalls)
 
 
 def _check_first_runs(problem: Problem, schedule: Schedule) -> None:
     seen: set[int] = set()
+    transfers = 3 * len(problem.sizes) if problem.host else 0
     for index in schedule:
         if not 0 <= index < len(problem.operators):
+            if 0 <= index - len(problem.operators) < transfers:
+                continue
             raise InputError(f"the schedule names operator {index}, which does not exist")
         operator = problem.operators[index]
         if index in seen:

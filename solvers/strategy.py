@@ -9,6 +9,7 @@ from .chen import solve_chen
 from .milp.cbc import CBC
 from .milp.cpsat import CPSAT
 from .milp.integer import EXACT_OPERATORS, lower_peak, solve_integer
+from .milp.offload import solve_with_host
 from .milp.rounding import round_relaxation, solve_rounding
 from .milp.rows import Backend, SolverError
 from .search import Candidate, Search
@@ -18,25 +19,71 @@ if TYPE_CHECKING:
 
 # From here on an integer solver may not finish its first LP, so HiGHS solves a small one before.
 _LARGE_OPERATORS = 4000
+_BACKENDS = {"cpsat": CPSAT, "cbc": CBC}
 
 
 def run(search: Search, solver: str, hint: Candidate | None, lowest: bool) -> None:
     """Run `solver`. With `lowest`, the budget starts at a floor and rises to the peak reached."""
-    if solver == "lp_rounding":
+    if search.problem.host is not None:
+        _search_with_host(search, solver, hint, lowest)
+    elif solver == "lp_rounding":
         solve_rounding(search)
     elif solver in ("chen_sqrt", "chen_greedy"):
         solve_chen(search, greedy=solver == "chen_greedy")
     else:
-        _search(search, {"cpsat": CPSAT, "cbc": CBC}.get(solver), hint, lowest)
+        _search(search, _BACKENDS.get(solver), hint, lowest)
     if lowest:
         search.settle_for_best_peak()
 
 
-def _search(search: Search, backend: Backend | None, hint: Candidate | None, lowest: bool) -> None:
+def _load_annealer(search: Search) -> None:
     with search.off_the_clock("loading the annealer (the first time, compiling it)"):
-        from .annealing.anneal import Annealer, warm_up
+        from .annealing.anneal import warm_up
 
         warm_up()
+
+
+def _search_with_host(search: Search, solver: str, hint: Candidate | None, lowest: bool) -> None:
+    """The very search that there would be without the pool comes first, so that it never hurts.
+
+    A hint that uses the pool stands in for that search.
+    """
+    bare = replace(search.problem, host=None)
+    if not (hint and hint.host_peak) and (lowest or search.budget >= least_peak(bare)):
+        without = search.branch(bare, least_peak(bare) if lowest else search.budget)
+        if not without.fits:
+            run(without, solver, hint, lowest)
+        search.offer(without.best.schedule, *without.best.methods)
+        search.restart_clock()
+    _load_annealer(search)
+    from .annealing.offload import OffloadAnnealer
+
+    annealer, backend = OffloadAnnealer(search), _BACKENDS.get(solver)
+    with search.portion(0.7):
+        annealer.begin(hint)
+    try:
+        if backend is not None and lowest:
+            with search.portion(0.5):
+                lower_peak(search, backend, solve_with_host)
+        if lowest:
+            search.settle_for_best_peak()
+        if backend is not None and search.budget >= least_peak(search.problem):
+            with search.portion(0.6):
+                annealer.improve(rounds=4, to_limit=False)
+            with search.portion(0.6):
+                solve_with_host(search, backend, annealer.polish)
+    except SolverError as error:
+        warnings.warn(f"{error}; using the best plan from annealing", RuntimeWarning, stacklevel=4)
+        if lowest:
+            search.settle_for_best_peak()
+    if backend is None or search.hurried or not search.close_enough:
+        annealer.improve()
+
+
+def _search(search: Search, backend: Backend | None, hint: Candidate | None, lowest: bool) -> None:
+    _load_annealer(search)
+    from .annealing.anneal import Annealer
+
     if hint is not None:
         search.offer(hint.schedule, *hint.methods)
     if backend is not None:

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..bounds import least_peak
-from ..problem import Operator, Problem
+from ..problem import Operator, Problem, Schedule
 from ..search import Candidate, Search
 from . import timeline
 from .moves import sweep
@@ -25,9 +25,11 @@ from .moves import sweep
 _LARGEST_TOTAL = 2**61  # sizes are scaled so that no sum overflows
 _MAX_SWEEP_MOVES = 20_000  # the clock and Ctrl-C are looked at between sweeps
 
+Tables = tuple[np.ndarray, np.ndarray, np.ndarray]
+
 
 @dataclass(frozen=True)
-class _Cooling:
+class Cooling:
     """`effort` moves for each operator, from `heat` times the cost of a typical rerun.
 
     The price of excess rises until the schedule fits. With `swings` it then collapses, so that the
@@ -47,22 +49,38 @@ class Annealer:
         self.search, problem = search, search.problem
         total = sum(problem.sizes) + max(operator.workspace for operator in problem.operators)
         self._unit = total // _LARGEST_TOTAL + 1
-        self._tables = _tabulate(problem, self._unit)
+        self._tables = self.tabulate(self._unit)
         self._random = random.Random(search.seed)
         self._size = len(problem.operators)
         self._rounds = 0
 
-    def descend(self) -> None:
+    def tabulate(self, unit: int) -> Tables:
+        return _tabulate(self.search.problem, unit)
+
+    def encode(self, plan: Candidate) -> Schedule:
+        """A plan as a list of the tables' operators."""
+        return plan.schedule
+
+    def decode(self, runs: Schedule) -> Schedule:
+        return runs
+
+    def before_sweep(self, line: timeline.Timeline, temperature: float) -> None:
+        """For what a subclass keeps on the timeline."""
+
+    def reheat(self, cooling: Cooling) -> None:
+        self.anneal(self.search.best, self.search.budget, cooling)
+
+    def descend(self, start: Candidate | None = None) -> None:
         """Lower the peak until it is within the budget, or will go no lower.
 
         The steps do not depend on the budget, so any peak reached once is reached again.
         """
         search, floor = self.search, least_peak(self.search.problem)
         self._random.seed(search.seed)
-        plan, stride, effort = search.plain, 0.15, 20
+        plan, stride, effort = start or search.plain, 0.15, 20
         while not search.fits and plan.peak > floor and stride > 0.002 and search.seconds_left:
             target = max(floor, min(plan.peak - 1, int(plan.peak * (1 - stride))))
-            found = self._anneal(plan, target, _Cooling(effort, 0.3, stops_at_first_fit=True))
+            found = self.anneal(plan, target, Cooling(effort, 0.3, stops_at_first_fit=True))
             if found.peak > (target + plan.peak) // 2:
                 stride, effort = stride / 3, min(3 * effort, 200)
             plan = min(plan, found, key=lambda each: each.peak)
@@ -80,15 +98,15 @@ class Annealer:
             effort = int(max(100, min(400, 60_000 // self._size)) * 1.5 ** min(self._rounds, 12))
             heat, swings = (0.3, 1.0, 1.0)[self._rounds % 3], self._rounds % 3 < 2
             cost, self._rounds = search.best.cost, self._rounds + 1
-            self._anneal(search.best, search.budget, _Cooling(effort, heat, swings))
+            self.reheat(Cooling(effort, heat, swings))
             stalls = stalls + 1 if cost - search.best.cost <= extra / 200 else 0
 
     def polish(self, plan: Candidate) -> None:
         """Bring a plan that is nearly right within the budget, and take what is left to gain."""
-        self._anneal(plan, self.search.budget, _Cooling(200, 0.1), plan.methods)
+        self.anneal(plan, self.search.budget, Cooling(200, 0.1), plan.methods)
 
-    def _anneal(
-        self, plan: Candidate, budget: int, cooling: _Cooling, credit: tuple[str, ...] = ()
+    def anneal(
+        self, plan: Candidate, budget: int, cooling: Cooling, credit: tuple[str, ...] = ()
     ) -> Candidate:
         """Cool from `plan`, and return the best plan seen."""
         search, budget = self.search, budget // self._unit
@@ -97,8 +115,8 @@ class Annealer:
             return plan
         total = cooling.effort * max(self._size, 20)
         sweeps = max(40, total // min(_MAX_SWEEP_MOVES, 4 * self._size + 500))
-        scale, price = self._scales(plan)
-        current = np.array(plan.schedule, np.int32)
+        current = np.array(self.encode(plan), np.int32)
+        scale, price = self._scales(current, plan.peak)
         length, room = len(current), 0
         best, best_peak, best_cost = current.copy(), 2**62, math.inf
         index = 0
@@ -109,6 +127,7 @@ class Annealer:
                 current = np.resize(current, len(line.runs))
                 found, room = np.empty_like(current), length + length // 4
             cooled = 0.03 ** (index / sweeps) if index < sweeps - 2 else 0.0
+            self.before_sweep(line, cooling.heat * scale * cooled)
             length, found_length, best_peak, best_cost, fitting = sweep(
                 line, current, length, found, best_peak, best_cost,
                 budget, total // sweeps, cooling.heat * scale * cooled, price,
@@ -128,20 +147,20 @@ class Annealer:
             due = sweeps * (1.5 * (1 - search.seconds_left / seconds) - 0.4)
             if index < due < sweeps:
                 index, search.hurried = int(due), True
-        schedule = tuple(best.tolist())
+        schedule = self.decode(tuple(best.tolist()))
         if schedule == plan.schedule:
             return plan
         return search.offer(schedule, "anneal", *credit)
 
-    def _scales(self, plan: Candidate) -> tuple[float, float]:
+    def _scales(self, runs: np.ndarray, peak: int) -> tuple[float, float]:
         """The cost of a typical rerun, and a first price for a unit of excess."""
         operators, _, buffers = self._tables
-        reruns = np.bincount(plan.schedule) - 1
+        reruns = np.bincount(runs, minlength=len(operators)) - (operators["host"] == 0)
         if not reruns.any():
-            typical = float(np.median(operators["cost"])) / 10
+            typical = float(np.median(operators["cost"][: self._size])) / 10
             return typical, typical / (int(buffers["size"].max(initial=0)) + 1)
         extra = float(reruns @ operators["cost"])
-        saved = max(1, (self.search.plain.peak - plan.peak) // self._unit)
+        saved = max(1, (self.search.plain.peak - peak) // self._unit)
         return extra / reruns.sum(), extra / saved * 0.5
 
 
@@ -152,7 +171,7 @@ def warm_up() -> None:
     Annealer(search).polish(search.plain)
 
 
-def _tabulate(problem: Problem, unit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _tabulate(problem: Problem, unit: int) -> Tables:
     """The problem as the timeline's tables, with sizes rounded up to `unit`."""
     sizes = [-(-size // unit) for size in problem.sizes]
     # A rerun that is free would never be dropped, so each costs a little.
@@ -166,8 +185,11 @@ def _tabulate(problem: Problem, unit: int) -> tuple[np.ndarray, np.ndarray, np.n
         rise = sum(sizes[b] for b in operator.outputs) - sum(sizes[b] for b in operator.overwrites)
         rise -= -operator.workspace // unit
         cost = operator.cost or least
-        operators.append((cost, change, rise, 0, start, middle, len(ports), 0, operator.rerunnable))
-    buffers = [(sizes[b], i, b in problem.results) for b, i in enumerate(problem.producers)]
+        row = cost, change, rise, 0, start, middle, len(ports), 0, operator.rerunnable
+        operators.append((*row, 0, 0, 0))
+    buffers = [
+        (sizes[b], i, b in problem.results, timeline.NONE) for b, i in enumerate(problem.producers)
+    ]
     return (
         np.array(operators, timeline.OPERATOR),
         np.array(ports, timeline.PORT),

@@ -75,8 +75,19 @@ def _pick_run(line: Timeline, spare: bool) -> int:
 
 
 @compiled
+def _can_fetch(line: Timeline, index: int) -> bool:
+    state, fetch = line.state[0], line.buffers[line.uses[index].buffer].fetch
+    if fetch == NONE or _label(line, index) <= state.turn_label:
+        return False
+    operator = line.operators[fetch]
+    return operator.count > 1 or state.host + operator.host <= state.capacity
+
+
+@compiled
 def _can_remake(line: Timeline, index: int) -> bool:
     use = line.uses[index]
+    if _can_fetch(line, index):
+        return True
     return use.size > 0 and line.operators[line.buffers[use.buffer].producer].rerunnable
 
 
@@ -171,6 +182,7 @@ def _remake(line: Timeline, read: int, cost_limit: float) -> None:
     depth = 1.0 - _uniform(line) ** 2  # the chance to remake an input rather than keep it
     small = freed * _uniform(line) if _uniform(line) < 0.7 else 0.0
     share = _uniform(line) < 0.5
+    fetches = _uniform(line) if state.capacity else 0.0  # the chance to fetch rather than rerun
     line.pending[0], waiting = read, 1
     while waiting and (share or state.cost <= cost_limit):
         waiting -= 1
@@ -178,6 +190,11 @@ def _remake(line: Timeline, read: int, cost_limit: float) -> None:
         if use != read and _label(line, use) - _label(line, uses[use].previous) < STEP // 2:
             continue
         operator, following = line.buffers[uses[use].buffer].producer, uses[use].run
+        is_rerunnable = line.operators[operator].rerunnable
+        if _can_fetch(line, use) and (not is_rerunnable or _uniform(line) < fetches):
+            operator = line.buffers[uses[use].buffer].fetch
+        elif not is_rerunnable:
+            continue
         if use == read and _uniform(line) < 0.3:
             following = _beside_an_input(line, operator, read)
         index = _add_before(line, operator, following)
@@ -229,11 +246,25 @@ def _exchange(line: Timeline, index: int, cost_limit: float) -> None:
 
 
 @compiled
+def _reroute(line: Timeline, index: int, cost_limit: float) -> None:
+    """Get what a rerun or a fetch made in another way."""
+    run, uses = line.runs[index], line.uses
+    if run.end > run.outputs:
+        read = uses[_between(line, run.outputs, run.end)].next
+        if read >= line.state[0].start_use and uses[read].reads:
+            _drop(line, index)
+            if line.runs[uses[read].run].linked and _can_remake(line, read):
+                _remake(line, read, cost_limit)
+
+
+@compiled
 def _shift(line: Timeline, index: int) -> None:
     """Move a run to another place between the runs that it reads from and its first reader."""
     state, runs, uses = line.state[0], line.runs, line.uses
     run = runs[index]
     earliest = max(line.operators[run.operator].first_label, state.start_label)
+    if line.operators[run.operator].host:
+        earliest = state.turn_label
     latest = state.blocks << state.block_bits
     for use in range(run.uses, run.outputs):
         write = uses[use].previous
@@ -266,6 +297,11 @@ def _shift(line: Timeline, index: int) -> None:
 
 @compiled
 def _propose(line: Timeline, cost_limit: float) -> None:
+    if line.state[0].capacity and _uniform(line) < 0.2:
+        run = _pick_run(line, True)
+        if run != NONE:
+            _reroute(line, run, cost_limit)
+        return
     choice = _uniform(line)
     if choice < (0.7 if line.state[0].reorder else 0.15):
         run = _pick_run(line, False)
@@ -297,7 +333,8 @@ def _sweep(
     temperature: float,
     price: float,
 ) -> tuple[int, int, int, float, float]:
-    """Anneal `schedule[:length]` in place, on cost plus `price` times the excess over `budget`.
+    """Anneal `schedule[:length]` in place, on cost plus `price` times the excess over `budget`,
+    plus the rent for what is in the host pool.
 
     A schedule that beats `best_peak` (counted as at least the budget) and then `best_cost` goes to
     `best`. Returns the new length, the best's length (0 if there is no new best), its peak and its
@@ -316,7 +353,9 @@ def _sweep(
             break
         fitting += peak <= budget
         limit = state.cost + price * excess - temperature * math.log(_uniform(line))
+        limit += state.rent * state.host
         _propose(line, limit)
+        limit -= state.rent * state.host
         if state.edits and not state.unmade and state.cost <= limit:
             refresh(line)
             new_peak, new_excess = measure(line, budget)

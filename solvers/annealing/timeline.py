@@ -23,6 +23,7 @@ STEP_BITS = 40
 STEP = 1 << STEP_BITS  # the distance between the labels of freshly loaded neighbours
 MAX_EDITS = 1024  # in one move
 NONE = -1
+SPANS = 32  # the parts of forward for which the link's load is kept
 
 Records = Any  # a NumPy record array, whose fields Numba reads as attributes
 
@@ -32,13 +33,16 @@ def _record(**fields: str) -> np.dtype:
 
 
 # `change` and `rise` are relative to the memory held before a run: after it, and during it. An
-# operator holds their values for the case that none of its buffers lives on.
+# operator holds their values for the case that none of its buffers lives on. A fetch is an operator
+# with no inputs. While it has a run, its buffer takes `host` room and loads the link in a `span`.
 OPERATOR = _record(
     cost="f8", change="i8", rise="i8", first_label="i8",
     ports="i4", outputs="i4", end="i4", count="i4", rerunnable="?",
+    host="i8", load="i8", span="i4",
 )  # fmt: skip
 PORT = _record(buffer="i4", overwrites="?")  # an operator's inputs, then its outputs
-BUFFER = _record(size="i8", producer="i4", is_result="?")
+BUFFER = _record(size="i8", producer="i4", is_result="?", fetch="i4")
+_SPAN = _record(load="i8", room="i8")  # `room` is the time from its start to the end of forward
 _RUN = _record(
     label="i8", change="i8", rise="i8", previous="i4", next="i4",
     operator="i4", uses="i4", outputs="i4", end="i4", linked="?", pinned="?",
@@ -54,6 +58,7 @@ _STATE = _record(
     cost="f8", random="u8", blocks="i8", block_bits="i8", length="i8", runs="i8", uses="i8",
     edits="i8", stale="i8", unmade="i8", old_cost="f8", old_runs="i8", old_uses="i8", reorder="?",
     rerun_start="i8", start_label="i8", start_use="i8",
+    turn="i8", turn_label="i8", host="i8", capacity="i8", stall="i8", rent="f8",
 )  # fmt: skip
 
 
@@ -69,6 +74,7 @@ class Timeline(NamedTuple):
     stale: np.ndarray
     edits: Records
     pending: np.ndarray
+    spans: Records
     state: Records
 
 
@@ -80,6 +86,7 @@ def allocate(
     runs = 3 * len(schedule) + 2 * MAX_EDITS
     state = np.zeros(1, _STATE)
     state["reorder"], state["rerun_start"] = problem.reorder, problem.rerun_start
+    state["turn"] = problem.turn
     return Timeline(
         operators, ports, buffers,
         runs=np.zeros(runs, _RUN),
@@ -88,6 +95,7 @@ def allocate(
         stale=np.zeros(runs, np.int32),
         edits=np.zeros(MAX_EDITS, _EDIT),
         pending=np.zeros(4 * MAX_EDITS, np.int32),
+        spans=np.zeros(SPANS, _SPAN),
         state=state,
     )  # fmt: skip
 
@@ -112,13 +120,18 @@ def load(line: Timeline, schedule: np.ndarray) -> None:
         use.run, use.previous, use.next = 0, buffer, buffer
         use.reads = use.lives_on = line.buffers[buffer].is_result
         state.unmade += use.reads
+    state.host = state.stall = 0
+    for span in line.spans:
+        span.load = 0
     for operator in line.operators:
-        operator.count = 0
+        operator.count = 1 if operator.host else 0  # so that any run of a fetch is spare
     for step in range(len(schedule)):
         operator, label = line.operators[schedule[step]], step * STEP + STEP // 2
         run = new_run(line, schedule[step])
         if operator.count == 0 and not state.reorder:
             operator.first_label, runs[run].pinned = label, True
+            if schedule[step] == state.turn:
+                state.turn_label = label
         _link(line, run, runs[(step >> bits) + 1].previous, label)
         if step < state.rerun_start:
             state.start_label, state.start_use = label, state.uses
@@ -249,6 +262,8 @@ def _link(line: Timeline, index: int, previous: int, label: int) -> None:
     line.operators[run.operator].count += 1
     state.cost += line.operators[run.operator].cost
     state.length += 1
+    if line.operators[run.operator].host and line.operators[run.operator].count == 2:
+        _store(line, run.operator, 1)
     _touch(line, label)
     for use_index in range(run.uses, run.end):
         use = uses[use_index]
@@ -269,11 +284,27 @@ def _unlink(line: Timeline, index: int) -> None:
     line.operators[run.operator].count -= 1
     state.cost -= line.operators[run.operator].cost
     state.length -= 1
+    if line.operators[run.operator].host and line.operators[run.operator].count == 1:
+        _store(line, run.operator, -1)
     _touch(line, run.label)
     for use_index in range(run.uses, run.end):
         use = uses[use_index]
         uses[use.previous].next, uses[use.next].previous = use.next, use.previous
         _set_life(line, use.previous, uses[use.next].reads)
+
+
+@compiled
+def _store(line: Timeline, fetch: int, sign: int) -> None:
+    """Add or remove the store that a fetch needs, and charge what the rest of forward cannot hide."""
+    state, operator = line.state[0], line.operators[fetch]
+    state.host += sign * operator.host
+    line.spans[operator.span].load += sign * operator.load
+    load, stall = 0, 0
+    for span in range(SPANS - 1, -1, -1):
+        load += line.spans[span].load
+        stall = max(stall, load - line.spans[span].room)
+    state.cost += stall - state.stall
+    state.stall = stall
 
 
 @compiled

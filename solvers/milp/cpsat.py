@@ -48,7 +48,8 @@ def _write(proto: Any, rows: Rows, request: Request) -> None:
         linear = proto.constraints.add().linear
         linear.vars.extend(columns[start:stop])
         linear.coeffs.extend(weights[start:stop])
-        linear.domain.extend((start - stop, limit))
+        least = sum(weight for weight in weights[start:stop] if weight < 0)
+        linear.domain.extend((min(start - stop, least), limit))
     costly = np.flatnonzero(rows.costs)
     proto.objective.vars.extend(costly.tolist())
     proto.objective.coeffs.extend(rows.costs[costly].tolist())

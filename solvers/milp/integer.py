@@ -25,7 +25,7 @@ def solve_integer(
     problem = search.problem
     size = len(problem.operators)
     is_small = size <= EXACT_OPERATORS
-    effort = _effort(size) * min(max(1, search.time_limit / 30), 1000) ** 2
+    effort = effort_for(search)
     allowance = search.effort_spent + 2 * effort
     if not search.seconds_left:
         return
@@ -45,6 +45,11 @@ def solve_integer(
         cuts |= more
 
 
+def effort_for(search: Search) -> float:
+    """What one program may take."""
+    return _effort(len(search.problem.operators)) * min(max(1, search.time_limit / 30), 1000) ** 2
+
+
 def _effort(operators: int) -> float:
     """Enough for a proof on a tiny graph, and for little more than the first LP on a large one."""
     if operators <= 24:
@@ -56,12 +61,14 @@ def _is_promising(plan: Candidate, search: Search) -> bool:
     return not search.finished and (not search.fits or plan.cost < search.best.cost)
 
 
-def lower_peak(search: Search, backend: Backend) -> None:
+def lower_peak(
+    search: Search, backend: Backend, solve: Callable[[Search, Backend], None] = solve_integer
+) -> None:
     """Ask for a plan just under the lowest peak so far, until there is none or none is found."""
     floor = max(search.budget, least_peak(search.problem))
     while search.best.peak > floor and search.seconds_left:
         attempt = search.branch(search.problem, search.best.peak - 1)
-        solve_integer(attempt, backend)
+        solve(attempt, backend)
         search.hurried |= attempt.hurried
         if not attempt.fits:
             return

@@ -49,6 +49,7 @@ class Program:
         self._last_read = last_reads(problem)
         self._unions: list[tuple[int, int, int]] = []  # a variable is the OR of two others
         self.built = False
+        self.begin()
         later: dict[int, int] = {}
         for stage in reversed(range(len(self.cuts))):
             if not proceed():
@@ -57,7 +58,7 @@ class Program:
             self._add_dependencies(stage)
             self._bound_cut(self.cuts[stage], self.keep[stage])
             later = self._strengthen(stage, later)
-            if self.cuts[stage + 1 : stage + 2] == [self.cuts[stage] + 1]:
+            if self.bounds_reruns(stage):
                 self._bound_reruns(stage)
         held_until = last_reads_before(problem, problem.rerun_start)
         for cut in sorted(asked.difference(self.cuts)):
@@ -67,16 +68,33 @@ class Program:
             self._bound_cut(cut, {b: keep[b] for b in keep if problem.producers[b] <= cut})
         self.built = True
 
+    # What a program with a host pool adds to or changes.
+
+    def begin(self) -> None:
+        """Make the variables that the stages refer to."""
+
+    def bounds_reruns(self, stage: int) -> bool:
+        return self.cuts[stage + 1 : stage + 2] == [self.cuts[stage] + 1]
+
+    def fetched(self, stage: int | None, buffer: int) -> int:
+        """A literal for whether a buffer arrives from the host in a stage, or with None ever."""
+        return FALSE
+
+    def in_transit(self, cut: int) -> dict[int, int]:
+        """The buffers that the link holds from a cut until the next first run has ended."""
+        return {}
+
     def decode(self, values: np.ndarray, threshold: float = 0.5) -> Schedule:
         """Keep what `values` keep, and rerun whatever that makes necessary."""
-        chosen = (values > threshold).tolist()
-        kept = {
+        return complete_cuts(self.problem, self.kept((values > threshold).tolist()))
+
+    def kept(self, chosen: list[bool]) -> dict[int, set[int]]:
+        return {
             cut: {buffer for buffer, literal in keep.items() if literal == TRUE or chosen[literal]}
             for cut, keep in zip(self.cuts, self.keep, strict=True)
         }
-        return complete_cuts(self.problem, kept)
 
-    def encode(self, schedule: Schedule) -> np.ndarray:
+    def encode(self, schedule: Schedule) -> np.ndarray | None:
         """The values that describe `schedule`, whose first runs are in order."""
         problem, values = self.problem, np.zeros(len(self.rows.costs), np.int64)
         first_steps: dict[int, int] = {}
@@ -110,7 +128,8 @@ class Program:
             for buffer in operator.outputs:
                 needed = self._last_read[buffer] > cut
                 if needed or buffer in wanted:
-                    is_fixed = not problem.sizes[buffer] or (needed and not may_rerun)
+                    may_go = may_rerun or buffer in problem.movable
+                    is_fixed = not problem.sizes[buffer] or (needed and not may_go)
                     keep[buffer] = TRUE if is_fixed else self.rows.variable()
                     is_useful = is_useful or not is_fixed
             if is_useful and may_rerun:
@@ -128,7 +147,8 @@ class Program:
             certain |= problem.results
 
         def require(premise: int, buffer: int) -> None:
-            self.rows.implies(premise, keep[buffer], rerun.get(problem.producers[buffer], FALSE))
+            again = rerun.get(problem.producers[buffer], FALSE)
+            self.rows.implies(premise, keep[buffer], again, self.fetched(stage, buffer))
 
         for buffer in keep:
             if buffer in certain:
@@ -156,15 +176,18 @@ class Program:
                 ever[index] = self.rows.variable()
                 self._unions.append((ever[index], literal, later[index]))
                 self.rows.implies(ever[index], literal, later[index])
-        for buffer, literal in keep.items():
+
+        def require(premise: int, buffer: int) -> None:
+            again = ever.get(problem.producers[buffer], FALSE)
+            self.rows.implies(premise, keep[buffer], again, self.fetched(None, buffer))
+
+        for buffer in keep:
             if self._last_read[buffer] > self.cuts[stage]:
-                self.rows.implies(TRUE, literal, ever.get(problem.producers[buffer], FALSE))
+                require(TRUE, buffer)
         for index, literal in ever.items():
             for buffer in problem.operators[index].inputs:
                 if self._last_read[buffer] <= self.cuts[stage]:
-                    self.rows.implies(
-                        literal, keep[buffer], ever.get(problem.producers[buffer], FALSE)
-                    )
+                    require(literal, buffer)
         return ever
 
     def _bound_cut(self, cut: int, keep: dict[int, int]) -> None:
@@ -173,6 +196,7 @@ class Program:
         held = dict(keep)
         held.update((b, TRUE) for b in operator.inputs if b not in operator.overwrites)
         held.update((b, TRUE) for b in operator.outputs)
+        held = self._with(held, self.in_transit(cut - 1))
         terms = [(literal, sizes[buffer]) for buffer, literal in held.items()]
         self.rows.at_most(terms, self.budget - operator.workspace)
 
@@ -191,10 +215,17 @@ class Program:
             held = alive | {b: before[b] for b in before if b not in operator.overwrites}
             if len(operator.outputs) > 1:  # a lone output is alive, or the rerun is not decoded
                 held |= {b: self._either(literal, alive.get(b, FALSE)) for b in operator.outputs}
+            held = self._with(held, self.in_transit(self.cuts[stage]))
             terms = [(held[buffer], problem.sizes[buffer]) for buffer in held]
             self.rows.at_most([*terms, (literal, operator.workspace)], self.budget)
             alive |= before
-            alive.update((buffer, keep[buffer]) for buffer in operator.outputs if buffer in keep)
+            for buffer in filter(keep.__contains__, operator.outputs):
+                alive[buffer] = keep[buffer]
+                if (arrives := self.fetched(stage, buffer)) != FALSE:
+                    alive[buffer] = self._either(arrives, keep[buffer])
+
+    def _with(self, held: dict[int, int], more: dict[int, int]) -> dict[int, int]:
+        return held | {b: self._either(literal, held.get(b, FALSE)) for b, literal in more.items()}
 
     def _either(self, variable: int, literal: int) -> int:
         """A literal that is at least as large as both."""

@@ -123,6 +123,15 @@ class RowBuilder:
         elif sum(weights.values()) > limit:
             self._knapsacks.append((weights, limit))
 
+    def linear(self, weights: dict[int, int], limit: int) -> None:
+        """Like `at_most`, for small weights of either sign, on variables. It is never rounded."""
+        weights = {column: weight for column, weight in weights.items() if weight}
+        if sum(weight for weight in weights.values() if weight > 0) > limit:
+            self._columns += weights
+            self._weights += weights.values()
+            self._starts.append(len(self._columns))
+            self._limits.append(limit)
+
     def exclude_overflows(self, values: np.ndarray) -> bool:
         """Rule out each choice in `values` that breaks a memory row, and say if there was one."""
         found = False
