@@ -284,6 +284,10 @@ def fake_mode_without_addresses(shape_env: ShapeEnv | None) -> FakeTensorMode:
         return FakeTensorMode(allow_non_fake_inputs=True, shape_env=shape_env)
 
 
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
 def run_composite(op: Any, *args: Any) -> Any:
     """Run the C++ body of an operator made of others, so that a dispatch mode sees those."""
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)

@@ -14,8 +14,9 @@ from checkmate_py import _moved
 ROOT = Path(checkmate_py.__file__).parent
 # From the top down. Folders in one string may not import each other.
 LAYERS = [
-    "cli", "api", "runtime", "live", "report", "regions", "planning", "capture lowering",
-    "guards", "tracing", "passes", "costs", "ir", "solvers", "_torch _moved budget files text",
+    "cli", "api", "runtime", "live", "report", "regions", "planning", "fusion",
+    "capture lowering",
+    "guards", "tracing", "passes", "costs", "ir", "solvers", "_inductor", "_torch _moved budget files text",
     "errors",
 ]  # fmt: skip
 HEIGHTS = {name: -place for place, layer in enumerate(LAYERS) for name in layer.split()}

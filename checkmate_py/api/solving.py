@@ -14,6 +14,7 @@ from ..costs.table import Costs
 from ..errors import InputError
 from ..planning import planfile
 from ..planning.planner import Options, Planner
+from ..runtime import fusing
 from ..runtime.cards import warm_up_for
 from ..runtime.module import runner_of, wrap
 from ..runtime.plan import Plan
@@ -33,6 +34,7 @@ def solve(
     mode: Literal["auto", "graph", "live"] = "auto",
     exact: bool | None = None,
     outputs: Sequence[str | int] | None = None,
+    fuse: bool = False,
     example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     costs: Costs = "profile",
@@ -63,6 +65,8 @@ def solve(
             exact plan meets the budget, False wherever they are faster or lower, and True never.
         outputs: The names or positions of the results to make. While gradients are on, the others
             come back as None, so that large logits need never exist.
+        fuse: Compile runs of memory-bound operators with Inductor, and plan for that step. It is
+            quicker, and differs from eager by rounding. Live mode does not fuse, and says so.
         example_inputs: The arguments of one call, as a tuple or a lone tensor. With no examples,
             the plan is made from the graph's own shapes, or else on the first call.
         example_kwargs: The keyword arguments of that call.
@@ -85,6 +89,10 @@ def solve(
     if exact and planner.given_tiles:
         raise InputError("the given plan has tiles, so it is not exact: leave exact=True out")
     module = plain_module(module, may_be_live=mode != "graph")
+    if not isinstance(fuse, bool):
+        raise InputError(f"fuse must be True or False, not {fuse!r}")
+    if fuse or planner.given_fusion:
+        fusing.turn_on(planner, module)
     warm_up_for(module)
     planned = wrap(module, planner)
     runner = runner_of(planned)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..ir import Layout, operators
+from ..ir import Layout, leaves, operators
 from ..ir.descriptions import describe
 from ..ir.filling import distinct
 from .kernel import Kernel, Operand
@@ -19,7 +19,10 @@ def arguments(kernel: Kernel, integer: int = 0) -> tuple[Any, Any]:
     the real one, since a copy could take more memory than the whole step."""
     op, known = kernel.op, describe(kernel.op)
     is_torchs = isinstance(op, _torch.OpOverload)
-    written = operators.written_arguments(op, kernel.args, kernel.kwargs) if is_torchs else []
+    if is_torchs:
+        written = operators.written_arguments(op, kernel.args, kernel.kwargs)
+    else:  # one of ours that edits is named so, and edits its first argument
+        written = list(leaves(kernel.args[:1])) if op.__name__.endswith("_") else []
 
     def make(operand: Operand) -> Tensor:
         layout = operand.layout

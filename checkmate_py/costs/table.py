@@ -10,6 +10,7 @@ import torch
 
 from ..errors import UnsupportedError
 from ..ir import Buffer, Call, Layout, Ref, Step, draws, map_leaves, operators
+from ..ir.groups import Group
 from ..ir.loops import Loop
 from ..ir.sizes import Sizes
 from ..solvers import Operator, Problem, Schedule, simulate
@@ -287,8 +288,8 @@ class _Body(Table):
 
 def _corrected_arguments(call: Call, corrected: dict[Buffer, Layout]) -> tuple[Any, Any]:
     """For a call that reads a buffer whose fake had the wrong shape, dtype or device."""
-    if isinstance(call.op, Loop):
-        raise UnsupportedError("torch's fake tensors get an input of a tile loop wrong")
+    if isinstance(call.op, Loop | Group):
+        raise UnsupportedError(f"torch's fake tensors get an input of {call.name} wrong")
 
     def correct(leaf: object) -> object:
         if not isinstance(leaf, Ref) or leaf.buffer not in corrected:

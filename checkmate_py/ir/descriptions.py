@@ -13,7 +13,8 @@ from torch.utils.flop_counter import flop_registry
 
 from .. import _torch
 from ..errors import InputError
-from . import filling, grouped, kernels, loops, slices, splitting, splitting_layers
+from . import filling, grouped, kernels, loops, norms, products, slices, splitting, splitting_layers
+from .groups import Group
 from .step import announce, boundary, hold
 
 aten = torch.ops.aten
@@ -95,6 +96,7 @@ _PURE = Description(is_pure=True)
 _OURS: dict[Any, Description] = {
     **dict.fromkeys((announce, boundary, hold, kernels.normalize, kernels.restride), _PURE),
     **dict.fromkeys((kernels.unpool, kernels.widen_mask, slices.add_, *loops.KERNELS), _PURE),
+    **dict.fromkeys((norms.batch_statistics, norms.move_statistics_), _PURE),
     kernels.convolution_backward: replace(_PURE, flops=flop_registry[aten.convolution_backward]),
     kernels.draw_mask: replace(
         _PURE, is_random=True, steered=functools.partial(_with_generator, kernels.draw_mask, 3)
@@ -145,6 +147,10 @@ def describe(op: Any) -> Description:
     if isinstance(op, loops.Loop):
         inside = [describe(call.op) for call in op.body.forward]
         return replace(_PURE, is_atomic_on_cuda=any(each.is_atomic_on_cuda for each in inside))
+    if isinstance(op, Group):
+        return replace(_PURE, runs_as=op.run)
+    if op in products.ORIGINALS:
+        return replace(_PURE, flops=describe(products.ORIGINALS[op]).flops)
     if not isinstance(op, _torch.OpOverload):
         splits = splitting.OURS.get(op) or splitting_layers.OURS.get(op)
         return replace(_OURS.get(op, Description()), splits=splits)

@@ -31,6 +31,9 @@ BEFORE_TILES: tuple[Pass, ...] = tuple(
     for each in SHRINKING
 )
 
+# Groups are made after these. One pads and adds a slice's gradient in a single pass.
+BEFORE_FUSION = tuple(each for each in SHRINKING if each is not shrink.add_into_slices)
+
 # Then settle what may run again. The passes after `limit_reruns` go by its verdicts.
 SETTLING: tuple[Pass, ...] = (
     rewrite.limit_reruns,
@@ -40,6 +43,9 @@ SETTLING: tuple[Pass, ...] = (
     rewrite.repeat_regions,
     rewrite.hold_unrepeatable,
 )
+
+# Groups are made after the first of those, and given their kernels before the others.
+AFTER_FUSION = SETTLING[1:]
 
 PASSES = (*SHRINKING, *SETTLING)
 

@@ -1,10 +1,13 @@
 """Turn a stored plan into a solution for the step at hand, or say why it does not serve."""
 
+import contextlib
 from dataclasses import replace
 
 from ..budget import Budget, format_bytes
 from ..errors import BudgetError, InputError
 from ..ir.sizes import Sizes
+from ..passes.tiles import UnsuitedError
+from .fused import fused
 from .planfile import StoredPlan
 from .prepared import Prepared
 from .searching import Priced
@@ -16,6 +19,9 @@ def adopt(stored: StoredPlan, wanted: Budget, prepared: Prepared, sizes: Sizes) 
     """Simulate a stored plan again, with workspace measured anew unless it is sure to hold."""
     if stored.tiling is not None and prepared.mode == "graph":
         prepared = next(iter(suited(prepared, [stored.tiling])), prepared)
+    if stored.fused is not None and prepared.mode == "graph":
+        with contextlib.suppress(UnsuitedError):  # the fingerprint then differs
+            prepared = fused(prepared, sizes, stored.costs, stored.fused)
     if stored.fingerprint != prepared.fingerprint(sizes):
         raise InputError(
             f"{stored.origin} is for another graph: the operators, shapes, dtypes or device"
@@ -23,7 +29,8 @@ def adopt(stored: StoredPlan, wanted: Budget, prepared: Prepared, sizes: Sizes) 
         )
     table, prices = prepared.table, stored.prices
     same_kernels = stored.kernels == table.kernels_hash(sizes)
-    if not same_kernels or stored.environment != prepared.environment or table.chooses_by_trial():
+    may_differ = stored.fused is not None or table.chooses_by_trial()
+    if not same_kernels or stored.environment != prepared.environment or may_differ:
         prices = replace(table.price(sizes, "estimate"), cost_ns=prices.cost_ns)
     try:
         priced = Priced.of(prepared, sizes, stored.costs, prices)

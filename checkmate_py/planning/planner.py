@@ -19,13 +19,14 @@ from ..passes.tiles import Tiling
 from ..solvers.bounds import least_peak
 from . import automatic, planfile, tile_planner
 from .adopting import adopt
+from .fused import fused
 from .planfile import StoredPlan
 from .prepared import Prepared
 from .room import Room
 from .schedules import Schedules
 from .searching import SOLVERS, Options, Priced, search
 from .solution import Solution
-from .tiled import Tiled, suited
+from .tiled import suited
 
 __all__ = ["SOLVERS", "Options", "Planner"]  # pickles name the last two here
 
@@ -36,13 +37,14 @@ class Planner:
     """Plans for one module. It holds plain data only, so it is copied and pickled with the module.
 
     `searches` counts the plans that took a solver. `optimizer` is what an "auto" budget leaves room
-    for, if that is not Adam. `exact` and `outputs` are those of `solve`. `tilings` are those that
-    plans have had, the newest first, each with the structure of the step that it is for.
+    for, if that is not Adam. `exact`, `fuse` and `outputs` are those of `solve`. `tilings` are
+    those that plans have had, the newest first, each with the structure of the step that it is for.
     """
 
     mode = "auto"
     optimizer: Needs | None = None
     exact: bool | None = None
+    fuse = False
     outputs: tuple[str | int, ...] | None = None
     tilings: tuple[tuple[str, Tiling], ...] = ()
     _room: tuple[str, Room, int] | None = None  # a device, its room, the budget so far
@@ -70,6 +72,10 @@ class Planner:
     def given_tiles(self) -> bool:
         return self._given is not None and self._given.tiling is not None
 
+    @property
+    def given_fusion(self) -> bool:
+        return self._given is not None and self._given.fused is not None
+
     def settle_share(self) -> None:
         """A given plan says what a share comes to."""
         if self._given is not None and self.budget.share is not None:
@@ -86,6 +92,10 @@ class Planner:
         else:
             tiles = tiles and (self.exact is False or self.budget != Budget())
             plan = self._within(self.budget, prepared, sizes, tiles)
+        if self._fuses(plan.prepared):
+            is_given = self._given is not None
+            why = "the given plan is not fused" if is_given else "no fused step fits the budget"
+            warnings.warn(f"checkmate_py runs this step unfused, since {why}.", stacklevel=2)
         self._given = None
         if self.budget.share is not None:
             self.budget = Budget(size=plan.budget_bytes)
@@ -98,11 +108,30 @@ class Planner:
 
     def lowest(self, prepared: Prepared, sizes: Sizes, tiles: bool = False) -> Solution:
         def exact() -> Solution:
-            return search(Priced.of(prepared, sizes, self.options.costs), "min", self.options)
+            return search(self._priced(prepared, sizes), "min", self.options)
 
         if not tiles:
             return exact()
-        return tile_planner.choose(prepared, sizes, "min", self.options, None, False, exact)
+        plan = tile_planner.choose(prepared, sizes, "min", self.options, None, False, exact)
+        return self._with_groups(plan, "min")
+
+    def _fuses(self, prepared: Prepared) -> bool:
+        return self.fuse and prepared.mode == "graph" and prepared.fusion is None
+
+    def _as_run(self, prepared: Prepared, sizes: Sizes) -> Prepared:
+        return fused(prepared, sizes, self.options.costs) if self._fuses(prepared) else prepared
+
+    def _priced(self, prepared: Prepared, sizes: Sizes) -> Priced:
+        return Priced.of(self._as_run(prepared, sizes), sizes, self.options.costs)
+
+    def _with_groups(self, plan: Solution, budget: int | Literal["min"]) -> Solution:
+        """Tiles are chosen unfused, since each trial would have to be compiled."""
+        if not self._fuses(plan.prepared):
+            return plan
+        try:
+            return search(self._priced(plan.prepared, plan.sizes), budget, self.options)
+        except BudgetError:
+            return plan
 
     def tighter(self, plan: Solution, spare_bytes: int) -> Solution | None:
         """A plan for the same step that leaves `spare_bytes` of its budget unused, if one can."""
@@ -128,7 +157,7 @@ class Planner:
         if is_first and is_near and prepared.table.cards:
             # CUDA loads each kernel's code into the card at its first run.
             with _unless_it_cannot_run(tiles):
-                prepared.table.price(sizes, "estimate")
+                self._as_run(prepared, sizes).table.price(sizes, "estimate")
             room = Room.of(prepared, sizes, needs, self.budget.card)
         budget = known[2] if known else room.first_budget
         is_open = is_first and self._given is None
@@ -165,7 +194,7 @@ class Planner:
         else:
             plan = make()
         self.in_hand.add(plan)
-        if isinstance(plan.prepared, Tiled):
+        if plan.prepared.tiling is not None:
             newest = prepared.structure, plan.prepared.tiling
             self.tilings = tuple(dict.fromkeys((newest, *self.tilings)))[:_MOST_TILINGS]
         return plan
@@ -177,14 +206,14 @@ class Planner:
         shared, options = wanted.share is not None, self.options
         baseline = max(prepared.baseline_memory(sizes)) if shared else 0
         budget = wanted.resolve(baseline)
-        price = cache(lambda each: Priced.of(each, sizes, options.costs))
+        price = cache(lambda each: self._priced(each, sizes))
         if options.solver == "marks":
             return search(price(prepared), budget, options, asked=wanted)
         variants = self._variants(prepared) if tiles else []
         if not tiles:
             tried = [prepared]
         elif budget == "min":  # the last search has said which kind goes lower
-            tried = variants or [prepared] * bool(self.in_hand.of(prepared))
+            tried = variants or [prepared] * bool(self.in_hand.of(prepared.fused or prepared))
         elif variants and self.always_recompute:
             tried = variants
         else:
@@ -198,7 +227,11 @@ class Planner:
         self.searches += 1
 
         def search_on(each: Prepared) -> Solution:
-            return search(price(each), budget, options, self.in_hand.longest(each), wanted)
+            start = self.in_hand.longest(price(each).prepared)
+            try:
+                return search(price(each), budget, options, start, wanted)
+            except BudgetError as error:
+                return self._without_groups(each, sizes, wanted, budget, error)
 
         def with_tiles() -> Solution:
             if variants and budget != "min":
@@ -209,12 +242,31 @@ class Planner:
             plan = tile_planner.choose(
                 prepared, sizes, budget, options, wanted, is_preferred, exact
             )
+            if plan.prepared.tiling is not None:
+                plan = self._with_groups(plan, budget)
             return replace(plan, known_baseline=baseline or None)
 
         solve = with_tiles if tiles else partial(search_on, prepared)
         # At free sizes most plans cost nothing to make, so only the searched ones are cached.
         cached = options.cache_dir is not None and sizes.symbols
         return self._through_cache(wanted, prepared, sizes, tiles, solve) if cached else solve()
+
+    def _without_groups(
+        self,
+        prepared: Prepared,
+        sizes: Sizes,
+        wanted: Budget,
+        budget: int | Literal["min"],
+        refusal: BudgetError,
+    ) -> Solution:
+        """A group holds all its inputs and results at once, so its calls alone may go lower."""
+        if not self._fuses(prepared) or budget == "min" or prepared.floor_bytes(sizes) > budget:
+            raise refusal
+        priced = Priced.of(prepared, sizes, self.options.costs)
+        try:
+            return search(priced, budget, self.options, self.in_hand.longest(prepared), wanted)
+        except BudgetError as error:
+            raise min(refusal, error, key=lambda each: each.smallest_found) from None
 
     def _variants(self, prepared: Prepared) -> list[Prepared]:
         return suited(prepared, (t for kind, t in self.tilings if kind == prepared.structure))
@@ -257,6 +309,7 @@ class Planner:
         options = replace(self.options, cache_dir=None, time_limit=float(self.options.time_limit))
         step = prepared.fingerprint(sizes), prepared.table.kernels_hash(sizes)
         key = *step, prepared.environment, wanted, options, *[self.exact] * tiles
+        key += ("fused",) * self._fuses(prepared)
         path = folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
         if os.path.exists(path):  # unlike Path.exists, it does not raise on an unreadable folder
             try:

@@ -43,10 +43,16 @@ class Prepared:
         replayed: Those of which each step holds a copy. That is all of them if there are several
             outputs or the copies are small, and otherwise none.
         tiling: How the step is tiled, if it is.
+        fusion: How it is fused, if it is. `fused` is its fused form, once that has been made.
+        watched: Sources that eager's backward reads and this step's may not. They too must not
+            change before it.
     """
 
     mode: Literal["graph", "live"] = "graph"
     tiling: Tiling | None = None
+    fusion: tuple[int, ...] | None = None
+    fused: "Prepared | None" = None
+    watched: frozenset[int] = frozenset()
 
     def __init__(
         self, captured: Step, volatile: frozenset[int], abstract: bool, weights: Weights
@@ -76,7 +82,17 @@ class Prepared:
     def compile(
         self, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
     ) -> Executable:
-        return compile_executable(self.step, self.lower(schedule, restrided, roomy))
+        code = compile_executable(self.step, self.lower(schedule, restrided, roomy))
+        return replace(code, rereads=tuple(sorted(self.watched.union(code.rereads))))
+
+    @property
+    def is_exact(self) -> bool:
+        return self.tiling is None and self.fusion is None
+
+    @property
+    def unsettled(self) -> Step:
+        """The step in which groups are made."""
+        return pipeline.run(self.eager, pipeline.BEFORE_FUSION)
 
     @property
     def can_be_timed(self) -> bool:

@@ -107,5 +107,5 @@ class Solution:
         return StoredPlan(
             prepared.fingerprint(sizes), prepared.environment, self.costs, self.prices, self.result,
             self.budget_bytes, self.baseline_peak_bytes, kernels=prepared.table.kernels_hash(sizes),
-            tiling=prepared.tiling,
+            tiling=prepared.tiling, fused=prepared.fusion,
         )  # fmt: skip

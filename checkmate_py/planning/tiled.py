@@ -1,16 +1,13 @@
 """A prepared step with tile loops."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cached_property
 
 from ..costs.table import Table
 from ..ir import Step
 from ..ir.sizes import Sizes
-from ..lowering.codegen import Executable
 from ..passes import pipeline, tiles
 from ..passes.tiles import Tiling
-from ..solvers import Schedule
 from .prepared import Prepared
 
 _MOST_KEPT = 8
@@ -30,15 +27,13 @@ class Tiled(Prepared):
         self.abstract, self.tiling = whole.abstract, tiling
         self._whole_shapes = whole.shapes
         read = (ref.buffer.source for call in whole.step.backward for ref in call.refs)
-        self._rereads = {source for source in read if source is not None}
-        self.set_up(pipeline.run(tiles.with_lengths(looped, tiling.lengths), pipeline.SETTLING))
+        self.watched = frozenset(source for source in read if source is not None)
+        self._looped = tiles.with_lengths(looped, tiling.lengths)
+        self.set_up(pipeline.run(self._looped, pipeline.SETTLING))
 
-    def compile(
-        self, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
-    ) -> Executable:
-        """What backward would have read must not change before it, though forward now reads it."""
-        code = super().compile(schedule, restrided, roomy)
-        return replace(code, rereads=tuple(sorted(self._rereads.union(code.rereads))))
+    @property
+    def unsettled(self) -> Step:
+        return self._looped
 
     @cached_property
     def eager_table(self) -> Table:

@@ -21,7 +21,8 @@ class Plan:
 
     Attributes:
         mode: "graph" if a captured graph runs in place of forward, and "live" if forward does.
-        exact: Whether it gives eager's bits. With tiles it differs from them by rounding.
+        exact: Whether it gives eager's bits. With tiles or fusion it differs by rounding.
+        fused: Whether it is a plan for the fused step.
         peak_bytes: The most that the planned forward and backward hold at once.
         baseline_peak_bytes: Eager's peak, simulated from the step as it was captured.
         budget_bytes: The budget that it was planned for.
@@ -33,7 +34,7 @@ class Plan:
 
     def __init__(self, solution: Solution, reason: str | None = None) -> None:
         self.solution, self.mode, self._reason = solution, solution.prepared.mode, reason
-        self.exact = solution.prepared.tiling is None
+        self.exact, self.fused = solution.prepared.is_exact, solution.prepared.fusion is not None
         self.peak_bytes, self.budget_bytes = solution.peak_bytes, solution.budget_bytes
         self.overhead, self.gap = solution.overhead, solution.result.gap
         self.status, self.solver = solution.result.status, solution.result.solver

@@ -1,0 +1,86 @@
+"""A prepared step in which runs of memory-bound calls are groups."""
+
+from functools import cached_property
+
+from ..costs.table import Costs, Table
+from ..fusion import choosing, toolchain
+from ..ir import products
+from ..ir.groups import Group
+from ..ir.sizes import Sizes
+from ..passes import fusion, pipeline
+from ..passes.tiles import UnsuitedError
+from . import progress
+from .prepared import Prepared
+
+
+class Fused(Prepared):
+    """`base`, with or without tiles, as it runs with `fuse=True`.
+
+    Its `fusion` is first whether images have their channels innermost, and then the form of each
+    of `choosing.sites`. Given one, nothing is timed. It is tuned for `sizes`, and holds at all.
+    """
+
+    def __init__(
+        self, base: Prepared, sizes: Sizes, costs: Costs, given: tuple[int, ...] | None = None
+    ) -> None:
+        self.base, self.tiling, self.watched = base, base.tiling, base.watched
+        self.eager, self.volatile, self.weights = base.eager, base.volatile, base.weights
+        self.superseded, self.replayed, self.abstract = (
+            base.superseded,
+            base.replayed,
+            base.abstract,
+        )
+        if not self.abstract:
+            toolchain.require(base.table.device)
+        is_timed = costs == "profile" and not self.abstract
+        step = fusion.restate(base.unsettled)
+        changed = fusion.channels_last(step)
+        if given is not None:
+            is_changed = given[:1] == (1,)
+        else:
+            is_changed = changed is not step and (
+                not is_timed or choosing.gains_by_other_strides(step, changed, sizes)
+            )
+        step = fusion.fuse(changed if is_changed else step, sizes)
+        sites = choosing.sites(step, sizes)
+        if self.abstract:
+            choices, kernels = (0,) * len(sites), {}
+        elif given is None:
+            choices, kernels = choosing.choose(step, sizes, is_timed, progress.report)
+        else:
+            choices = _checked(given[1:], sites)
+            pairs = zip(sites, choices, strict=True)
+            wanted = [site for site, choice in pairs if choice and isinstance(site[0].op, Group)]
+            kernels = choosing.compile_groups(wanted, progress.report)
+        chosen = {
+            call: choice if call.op in kernels or not isinstance(call.op, Group) else 0
+            for (call, _), choice in zip(sites, choices, strict=True)
+        }
+        self.fusion = int(is_changed), *(chosen[call] for call, _ in sites)
+        self.set_up(pipeline.run(choosing.applied(step, chosen, kernels), pipeline.AFTER_FUSION))
+
+    @cached_property
+    def eager_table(self) -> Table:
+        return self.base.eager_table
+
+    def time_of_tiles(self, sizes: Sizes) -> float:
+        return self.base.time_of_tiles(sizes)
+
+
+def fused(
+    base: Prepared, sizes: Sizes, costs: Costs, given: tuple[int, ...] | None = None
+) -> Prepared:
+    """The first fusion of a step serves it at every size, so nothing more is compiled."""
+    known = base.fused
+    if known is None or (given is not None and given != known.fusion):
+        base.fused = known = Fused(base, sizes, costs, given)
+    return known
+
+
+def _checked(choices: tuple[int, ...], sites: list[choosing.Site]) -> tuple[int, ...]:
+    most = [1 if isinstance(call.op, Group) else len(products.forms_of(call)) for call, _ in sites]
+    if len(choices) != len(most) or any(a > b for a, b in zip(choices, most, strict=True)):
+        raise UnsuitedError
+    has_products = products.are_available()
+    pairs = zip(sites, choices, strict=True)
+    return tuple(c if has_products or isinstance(call.op, Group) else 0 for (call, _), c in pairs)
