@@ -84,8 +84,12 @@ def pose_as_parameter(fake: torch.Tensor) -> None:
 
 def copy_lazy_signs(source: torch.Tensor, target: torch.Tensor) -> None:
     """Make `target` a conjugated or negated view of its storage, if `source` is one."""
-    torch._C._set_conj(target, source.is_conj())
-    torch._C._set_neg(target, source.is_neg())
+    set_lazy_signs(target, source.is_conj(), source.is_neg())
+
+
+def set_lazy_signs(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
+    torch._C._set_conj(tensor, is_conj)
+    torch._C._set_neg(tensor, is_neg)
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:

@@ -139,5 +139,5 @@ class Search:
         else:
             self._progress(f"{activity}: peak at {self.best.peak / self.plain.peak:.0%}")
 
-    def _rank(self, plan: Candidate) -> tuple[int, int]:
-        return max(plan.peak, self.budget), plan.cost
+    def _rank(self, plan: Candidate) -> tuple[int, int, int]:
+        return max(plan.peak, self.budget), plan.cost, plan.host_peak

@@ -13,6 +13,7 @@ from .milp.offload import solve_with_host
 from .milp.rounding import round_relaxation, solve_rounding
 from .milp.rows import Backend, SolverError
 from .search import Candidate, Search
+from .transfers import trim
 
 if TYPE_CHECKING:
     from .annealing.anneal import Annealer
@@ -78,6 +79,7 @@ def _search_with_host(search: Search, solver: str, hint: Candidate | None, lowes
             search.settle_for_best_peak()
     if backend is None or search.hurried or not search.close_enough:
         annealer.improve()
+    trim(search)
 
 
 def _search(search: Search, backend: Backend | None, hint: Candidate | None, lowest: bool) -> None:

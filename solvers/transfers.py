@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from .problem import FETCH, STORE, WAIT, Problem, Schedule
-from .simulator import simulate
+from .search import Search
 
 
 def outline(problem: Problem, schedule: Iterable[int]) -> Schedule:
@@ -135,6 +135,15 @@ def fitted(problem: Problem, schedule: Schedule, budget: int) -> Schedule:
     return place(problem, outline(problem, schedule), budget)
 
 
-def stall(problem: Problem, schedule: Schedule) -> int:
-    """The time that is not hidden."""
-    return sum(each for _, each in simulate(problem, schedule).stalls)
+def trim(search: Search) -> None:
+    """Keep on the device what costs no more there: as many of the last stores as will stay."""
+    problem, best = search.problem, search.best
+    steps = outline(problem, best.schedule)
+    fetches = sorted({index for index in steps if problem.transfer(index)}, reverse=True)
+    low, high = 0, len(fetches) if search.fits else 0
+    while low < high:
+        count = (low + high + 1) // 2
+        kept = set(fetches[:count])
+        schedule = place(problem, tuple(i for i in steps if i not in kept), search.budget)
+        plan = search.offer(schedule, *best.methods)
+        low, high = (count, high) if plan is search.best else (low, count - 1)

@@ -20,7 +20,7 @@ from ..live.limit import Limit
 from ..planning.planner import Planner
 from ..runtime.methods import accounted
 from ..runtime.plan import Plan, Shown
-from .solving import make_planner
+from .solving import make_planner, measure_link
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -76,6 +76,7 @@ def within(
     budget: int | float | str | Budget,
     solver: str = "cpsat",
     *,
+    offload: bool | int | str = False,
     costs: Costs = "profile",
     time_limit: float = 30,
     seed: int = 0,
@@ -93,8 +94,9 @@ def within(
         BudgetError: From the code inside, as soon as it is known that the step cannot fit. If that
             is learnt only in backward, there is a warning instead.
     """
-    options = solver, costs, time_limit, seed, plan, cache_dir, optimizer
+    options = solver, costs, time_limit, seed, plan, cache_dir, optimizer, offload
     planner = make_planner(budget, "live", *options)
     if torch.cuda.is_initialized():
-        threads.warm_up([indexed(torch.device("cuda"))])
+        threads.warm_up(cards := [indexed(torch.device("cuda"))])
+        measure_link(planner, cards)
     return Within(planner)

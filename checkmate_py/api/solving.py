@@ -1,7 +1,7 @@
 """`solve`, the entry point."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -12,6 +12,7 @@ from ..budget import Budget, parse_budget
 from ..costs import optimizer as optimizers
 from ..costs.table import Costs
 from ..errors import InputError
+from ..offload.setting import Offload, read_offload
 from ..planning import planfile
 from ..planning.planner import Options, Planner
 from ..runtime import fusing
@@ -19,6 +20,7 @@ from ..runtime.cards import warm_up_for
 from ..runtime.module import runner_of, wrap
 from ..runtime.plan import Plan
 from ..runtime.runner import NothingToDifferentiateError
+from ..solvers.api import OFFLOADING_SOLVERS
 from ..tracing.refusal import RejectedCallError
 from ..tracing.results import read_outputs
 from .arguments import given_or_recorded, plain_module, read_exact
@@ -35,6 +37,7 @@ def solve(
     exact: bool | None = None,
     outputs: Sequence[str | int] | None = None,
     fuse: bool = False,
+    offload: bool | int | str = False,
     example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     costs: Costs = "profile",
@@ -67,6 +70,8 @@ def solve(
             come back as None, so that large logits need never exist.
         fuse: Compile runs of memory-bound operators with Inductor, and plan for that step. It is
             quicker, and differs from eager by rounding. Live mode does not fuse, and says so.
+        offload: Let tensors wait in host memory between forward and backward, where that is faster
+            than recomputing them. True takes what the host has available, and a size caps it.
         example_inputs: The arguments of one call, as a tuple or a lone tensor. With no examples,
             the plan is made from the graph's own shapes, or else on the first call.
         example_kwargs: The keyword arguments of that call.
@@ -83,7 +88,7 @@ def solve(
         CheckmateError: An argument is not one that is accepted.
     """
     planner = make_planner(
-        budget, mode, solver, costs, time_limit, seed, plan, cache_dir, optimizer
+        budget, mode, solver, costs, time_limit, seed, plan, cache_dir, optimizer, offload
     )
     planner.exact, planner.outputs = read_exact(exact), read_outputs(outputs)
     if exact and planner.given_tiles:
@@ -93,7 +98,7 @@ def solve(
         raise InputError(f"fuse must be True or False, not {fuse!r}")
     if fuse or planner.given_fusion:
         fusing.turn_on(planner, module)
-    warm_up_for(module)
+    measure_link(planner, warm_up_for(module))
     planned = wrap(module, planner)
     runner = runner_of(planned)
     assert runner is not None
@@ -125,6 +130,7 @@ def make_planner(
     plan: object,
     cache_dir: object,
     optimizer: object,
+    offload: object,
 ) -> Planner:
     if mode not in ("auto", "graph", "live"):
         raise InputError(f'unknown mode {mode!r}: choose "auto", "graph" or "live"')
@@ -137,7 +143,21 @@ def make_planner(
         )
     planner = Planner(wanted, options, given)
     planner.mode, planner.optimizer = mode, optimizer_needs(optimizer, wanted)
+    planner.offload = read_offload(offload)
+    if planner.offload is None and given is not None and (link := given.prices.link):
+        planner.offload = Offload(link.capacity_bytes)
+    if planner.offload is not None and solver not in OFFLOADING_SOLVERS:
+        raise InputError(
+            f"solver={solver!r} cannot offload: choose one of {', '.join(OFFLOADING_SOLVERS)}"
+        )
     return planner
+
+
+def measure_link(planner: Planner, cards: Iterable[torch.device]) -> None:
+    """Ahead of the first step, since a live one never waits for a card."""
+    for card in cards if planner.options.costs == "profile" and not planner.given_mode else ():
+        if planner.offload is not None:
+            planner.offload.measure(card)
 
 
 def optimizer_needs(optimizer: object, budget: Budget) -> optimizers.Needs | None:

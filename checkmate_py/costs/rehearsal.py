@@ -23,7 +23,7 @@ class Rehearsal:
         requested = allocator.current().request_behind if table.cards else int
         self._sizes = list(map(requested, problem.sizes))
         self._runs = [
-            (problem.operators[index], requested(problem.operators[index].workspace), dying)
+            (problem.step(index), requested(problem.step(index).workspace), dying)
             for index, dying in zip(schedule, simulate(problem, schedule).frees, strict=True)
         ]
         self._turn = schedule.index(len(step.forward))

@@ -13,10 +13,11 @@ from ..ir import Buffer, Call, Layout, Ref, Step, draws, map_leaves, operators
 from ..ir.groups import Group
 from ..ir.loops import Loop
 from ..ir.sizes import Sizes
-from ..solvers import Operator, Problem, Schedule, simulate
+from ..solvers import HostPool, Operator, Problem, Schedule, simulate
 from . import loops, measure
 from .estimate import estimate_ns
 from .kernel import Kernel, Operand, Weights, indexed
+from .link import Link
 from .memory import block_bytes
 
 Costs = Literal["profile", "estimate"]
@@ -25,12 +26,14 @@ Costs = Literal["profile", "estimate"]
 @dataclass(frozen=True)
 class Prices:
     """By call, and by buffer. `restrided` buffers come from their kernels with other strides than
-    the fakes had, and are copied so that the recorded views hold."""
+    the fakes had, and are copied so that the recorded views hold. With a `link`, buffers may wait
+    in host memory."""
 
     cost_ns: tuple[int, ...]
     workspace_bytes: tuple[int, ...]
     buffer_bytes: tuple[int, ...]
     restrided: frozenset[int]
+    link: Link | None = None
 
 
 class _Quote(NamedTuple):
@@ -153,7 +156,9 @@ class Table:
     def frees(self, schedule: Schedule) -> list[set[Buffer]]:
         """What dies with each run. That does not depend on sizes, so nothing is priced."""
         nothing = (0,) * len(self.outline)
-        problem = self.problem(Prices(nothing, nothing, (0,) * len(self.buffers), frozenset()))
+        link = Link(1, 0) if max(schedule) >= len(nothing) else None
+        prices = Prices(nothing, nothing, (0,) * len(self.buffers), frozenset(), link)
+        problem = self.problem(prices)
         return [{self.buffers[b] for b in dying} for dying in simulate(problem, schedule).frees]
 
     def problem(self, prices: Prices) -> Problem:
@@ -163,7 +168,24 @@ class Table:
             for op, cost, workspace in rows
         )
         results = frozenset(self.index[b] for b in self.step.results if b.source is None)
-        return Problem(priced, prices.buffer_bytes, results, len(self.step.forward) + 1)
+        start, host = len(self.step.forward) + 1, prices.link and self.host_pool(prices)
+        return Problem(priced, prices.buffer_bytes, results, start, host=host)
+
+    @cached_property
+    def movable(self) -> frozenset[Buffer]:
+        """The buffers that may wait in host memory. An announced one does not exist yet."""
+        made = (b for call in self.step.forward if not call.announces for b in call.made)
+        here = (each for each in made if indexed(each.layout.device) == self.device)
+        return frozenset(here) - self.step.results
+
+    def host_pool(self, prices: Prices) -> HostPool:
+        link = prices.link
+        assert link is not None
+        costs = tuple(
+            link.copy_ns(size, self.device) if buffer in self.movable else None
+            for buffer, size in zip(self.buffers, prices.buffer_bytes, strict=True)
+        )
+        return HostPool(link.capacity_bytes, costs)
 
     def price(self, sizes: Sizes, costs: Costs) -> Prices:
         """Times are measured once. At other sizes they are scaled as their estimates scale."""

@@ -16,9 +16,12 @@ from torch.fx import Node
 
 from .. import _torch
 from ..ir import Step, boundary, draws, kernels
+from ..offload import copies
 from .graph import Lowered
 
 aten = torch.ops.aten
+
+_STATES = (draws.random_state, copies.wait_for_store)  # autograd is not given these to save
 
 # Torch's Python bindings of these take the operator's arguments and cost a third of its dispatch.
 _BINDINGS: dict[Any, Callable[..., Any]] = {
@@ -58,7 +61,8 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
 @dataclass(frozen=True)
 class Executable:
     """`forward(sources, sizes, earlier)` gives the outputs, the saved tensors, the saved random
-    states, and a record. To run it a second time, give an iterator over that record as `earlier`.
+    states with what is offloaded, and a record. To run it a second time, give an iterator over that
+    record as `earlier`.
 
     `backward(sources, sizes, saved, states, tangents, handed, as_in_forward)` empties `saved` and
     `tangents`. It yields once for each of `pieces`, having appended that piece's gradients to
@@ -85,8 +89,8 @@ def compile_executable(step: Step, lowered: Lowered) -> Executable:
     forward, backward = body[:turn], body[turn + 1 :]
     read_later = {each for node in backward for each in node.all_input_nodes}
     crossing = [node for node in forward if node in read_later]
-    states = [node for node in crossing if node.target is draws.random_state]
-    saved = [node for node in crossing if node.target is not draws.random_state]
+    states = [node for node in crossing if node.target in _STATES]
+    saved = [node for node in crossing if node.target not in _STATES]
 
     writer = _Writer(
         nodes, set(lowered.recorded), {n for n in backward if "recompute_of" in n.meta}

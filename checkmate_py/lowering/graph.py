@@ -24,6 +24,8 @@ from ..ir import (
     switches,
 )
 from ..ir.sizes import compile_expression
+from ..offload import copies
+from ..offload.calls import calls_of, is_transfer
 from ..solvers import Schedule
 from .arrival import arrival
 
@@ -60,8 +62,7 @@ def lower(
 
     `executable` gives what to call for an operator.
     """
-    step = table.step
-    calls = [step.calls[index] for index in schedule]
+    calls = calls_of(table, schedule)
     builder = _Builder(table, calls, {table.buffers[index] for index in restrided}, executable)
     pieces = _pieces(table, calls)
     for position, (call, dying) in enumerate(zip(calls, table.frees(schedule), strict=True)):
@@ -143,6 +144,7 @@ class _Builder:
         self._derived: dict[Any, Node] = {}  # views and dimensions, made again in backward
         self._first_runs: dict[Call, Node] = {}
         self._states: dict[Call, Node] = {}
+        self._offloaded: dict[Buffer, Node] = {}  # what is on the host, or on its way there
         self._in_backward = False
 
     def _placeholders(self, name: str, count: int) -> list[Node]:
@@ -199,6 +201,8 @@ class _Builder:
     def run(self, call: Call, dying: set[Buffer]) -> None:
         if call.op is boundary:
             self._turn()
+        elif is_transfer(call):
+            self._transfer(call)
         elif not call.is_marker:
             original = call.repeats or call
             earlier = self._first_runs.get(original)
@@ -208,6 +212,14 @@ class _Builder:
                 node.meta["recompute_of"] = earlier.name
             else:
                 self._first_runs[original] = node
+
+    def _transfer(self, call: Call) -> None:
+        buffer = call.refs[0].buffer
+        starts_there = call.op in (copies.wait_for_store, copies.fetch)
+        node = self._call(call.op, (self._offloaded if starts_there else self._nodes)[buffer])
+        node.meta["scope"] = call.scope
+        ends_there = call.op in (copies.store, copies.wait_for_store)
+        (self._offloaded if ends_there else self._nodes)[buffer] = node
 
     def _turn(self) -> None:
         self.outputs = tuple(self._tensor(ref, shortcut=False) for ref in self.step.outputs)

@@ -32,6 +32,9 @@ def adopt(stored: StoredPlan, wanted: Budget, prepared: Prepared, sizes: Sizes) 
     may_differ = stored.fused is not None or table.chooses_by_trial()
     if not same_kernels or stored.environment != prepared.environment or may_differ:
         prices = replace(table.price(sizes, "estimate"), cost_ns=prices.cost_ns)
+    if (link := stored.prices.link) is not None and prepared.offload is not None:
+        link = link._replace(capacity_bytes=prepared.offload.capacity_bytes(table.device))
+    is_as_stored, prices = prices is stored.prices, replace(prices, link=link)
     try:
         priced = Priced.of(prepared, sizes, stored.costs, prices)
         result = priced.run(stored.result.schedule, stored.result.solver)
@@ -48,7 +51,12 @@ def adopt(stored: StoredPlan, wanted: Budget, prepared: Prepared, sizes: Sizes) 
             f" is {format_bytes(result.peak)} ({result.peak} bytes). Raise it, or plan again",
             result.peak,
         )
-    if prices == stored.prices and (budget == "min" or budget <= stored.budget_bytes):
+    if not priced.fits_the_host(result):
+        raise InputError(
+            f"{stored.origin} offloads {format_bytes(result.host_peak)}, which is more than the"
+            " host may take here. Give offload a larger size, or plan again"
+        )
+    if priced.prices == stored.prices and (budget == "min" or budget <= stored.budget_bytes):
         result = replace(result, lower_bound=min(stored.result.lower_bound, result.cost))
     plan = priced.solution(result, budget)
-    return replace(plan, known_baseline=baseline) if prices is stored.prices else plan
+    return replace(plan, known_baseline=baseline) if is_as_stored else plan

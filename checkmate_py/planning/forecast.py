@@ -25,7 +25,7 @@ class Forecast(Prepared):
         self.eager, self.eager_table = graph.eager, graph.eager_table
         self.step = pipeline.run(graph.eager, (rewrite.limit_reruns,))
         self.volatile, self.abstract, self.weights = graph.volatile, graph.abstract, graph.weights
-        self.environment = graph.environment
+        self.environment, self.offload = graph.environment, graph.offload
         self.table = _BackwardReruns(self.step, self.abstract, weights=self.weights)
 
     def margin_bytes(self, sizes: Sizes) -> int:

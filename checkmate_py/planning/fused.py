@@ -30,6 +30,7 @@ class Fused(Prepared):
             base.replayed,
             base.abstract,
         )
+        self.offload = base.offload
         if not self.abstract:
             toolchain.require(base.table.device)
         is_timed = costs == "profile" and not self.abstract

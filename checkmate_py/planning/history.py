@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 from ..costs import allocator
 from ..ir import Call
+from ..offload.calls import calls_of, is_transfer
 from ..solvers import simulate
 from .solution import Solution
 
 
 class Run(NamedTuple):
-    """`origin` is the operator's index, and `stage` that of the first run that it leads up to."""
+    """`origin` is the operator's index, and `stage` that of the first run that it leads up to.
+
+    A transfer has its buffer's maker as `origin`, and the time that it waits as its cost.
+    """
 
     call: Call
     origin: int
@@ -51,8 +55,14 @@ class History:
     def runs(self) -> list[Run]:
         indices = {call: index for index, call in enumerate(self._step.calls)}
         runs, stage = [], 0
-        for index in self._schedule:
-            call, operator = self._step.calls[index], self._problem.operators[index]
+        calls, stalls = calls_of(self._table, self._schedule), dict(self._simulation.stalls)
+        for position, (index, call) in enumerate(zip(self._schedule, calls, strict=True)):
+            if transfer := self._problem.transfer(index):
+                maker = self._problem.producers[transfer.buffer]
+                now = min(stage, self.operators - 1)
+                runs.append(Run(call, maker, now, False, stalls.get(position, 0), 0))
+                continue
+            operator = self._problem.operators[index]
             origin = indices.get(call.repeats or call, index)
             is_rerun = index < stage or call.repeats is not None
             now = min(stage, self.operators - 1)
@@ -63,8 +73,8 @@ class History:
     @property
     def peak_run(self) -> Run:
         """The run that holds the peak or, where that only announces the next, the next."""
-        run = self.runs[self.peak_position]
-        return self.runs[self.peak_position + run.call.announces]
+        run, later = self.runs[self.peak_position], self.runs[self.peak_position + 1 :]
+        return next(r for r in later if not is_transfer(r.call)) if run.call.announces else run
 
     @property
     def allowance_bytes(self) -> int:
@@ -79,7 +89,7 @@ class History:
         gradients = {self._table.index.get(step.gradients[each].buffer) for each in step.trained}
         lives, born = [], {}
         for position, index in enumerate(self._schedule):
-            operator = self._problem.operators[index]
+            operator = self._problem.step(index)
             born.update(dict.fromkeys(operator.outputs, position))
             for buffer in self._simulation.frees[position]:
                 is_overwritten = buffer in operator.overwrites

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from ..costs.link import Link
 from ..costs.table import Costs, Prices
 from ..errors import InputError
 from ..files import read_bounded, write_atomically
@@ -21,7 +22,7 @@ _TEXTS = ("fingerprint", "kernels", "environment", "costs", "solver")
 _NUMBERS = ("budget_bytes", "baseline_peak_bytes", "peak_bytes", "total_cost_ns", "lower_bound_ns")
 _LISTS = ("schedule", "cost_ns", "workspace_bytes", "buffer_bytes", "restrided")
 _OF_TILES = ("early", "bands", "tile_lengths")
-_OF_VERSION_4 = ("fused",)  # lists of counts, each there only if the plan has that part
+_OF_VERSION_4 = ("fused", "offload")  # lists of counts, each there only if the plan has that part
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ class StoredPlan:
     Its schedule is valid for any step with the same `fingerprint`. Its workspace holds only where
     `kernels` and `environment` are the same too. Format version 1 has no `kernels`.
     Version 3 adds a `tiling`. Version 4 adds `fused`, the places of the kernels that are kept in a
-    fused step. A plan is written in the earliest version that holds it, which more releases read.
+    fused step, and `offload`, the link and then the host's peak. A plan is written in the earliest
+    version that holds it, which more releases read.
     """
 
     fingerprint: str
@@ -74,6 +76,8 @@ def write(stored: StoredPlan, path: str | os.PathLike[str]) -> None:
         body |= {"early": tiling.early, "bands": tiling.bands, "tile_lengths": tiling.lengths}
     if stored.fused is not None:
         body["fused"] = stored.fused
+    if prices.link is not None:
+        body["offload"] = [*map(int, prices.link), result.host_peak]
     version = 4 if body.keys() & _OF_VERSION_4 else 3 if tiling else 2
     document = {"format": FORMAT, "version": version, "checksum": _checksum(body), **body}
     write_atomically(path, f"{json.dumps(document)}\n".encode(), f"the plan file {path}")
@@ -115,6 +119,7 @@ def _well_formed(body: dict[str, Any]) -> bool:
         and body["costs"] in ("profile", "estimate")
         and all(_is_count(body[key]) for key in _NUMBERS)
         and all(_are_counts(body.get(key, [])) for key in lists)
+        and ("offload" not in body or len(body["offload"]) == len(Link._fields) + 1)
         and isinstance(bands := body.get("bands", []), list)
         and all(map(_is_band, bands))
     )
@@ -143,12 +148,14 @@ def _checksum(body: dict[str, Any]) -> str:
 def _from_body(body: dict[str, Any], origin: str) -> StoredPlan:
     schedule, cost_ns, workspace, buffers, restrided = (tuple(body[key]) for key in _LISTS)
     budget, baseline, peak, cost, bound = (body[key] for key in _NUMBERS)
+    rate, capacity, is_measured, host_peak = body.get("offload", (0, 0, 0, 0))
+    link = Link(rate, capacity, bool(is_measured)) if "offload" in body else None
     return StoredPlan(
         body["fingerprint"],
         body["environment"],
         body["costs"],
-        Prices(cost_ns, workspace, buffers, frozenset(restrided)),
-        Result(schedule, peak, cost, bound, body["solver"]),
+        Prices(cost_ns, workspace, buffers, frozenset(restrided), link),
+        Result(schedule, peak, cost, bound, body["solver"], host_peak),
         budget,
         baseline,
         origin,

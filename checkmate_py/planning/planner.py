@@ -15,6 +15,7 @@ from ..budget import Budget
 from ..costs.optimizer import Needs
 from ..errors import BudgetError, InputError
 from ..ir.sizes import Sizes
+from ..offload.setting import Offload
 from ..passes.tiles import Tiling
 from ..solvers.bounds import least_peak
 from . import automatic, planfile, tile_planner
@@ -45,6 +46,7 @@ class Planner:
     optimizer: Needs | None = None
     exact: bool | None = None
     fuse = False
+    offload: Offload | None = None
     outputs: tuple[str | int, ...] | None = None
     tilings: tuple[tuple[str, Tiling], ...] = ()
     _room: tuple[str, Room, int] | None = None  # a device, its room, the budget so far
@@ -139,7 +141,7 @@ class Planner:
         if (budget := plan.budget_bytes - spare_bytes) < least_peak(priced.problem):
             return None
         try:
-            return search(priced, budget, self.options, plan.result if plan.overhead else None)
+            return search(priced, budget, self.options, plan.result if plan.saves_memory else None)
         except BudgetError:
             return None
 
@@ -310,6 +312,7 @@ class Planner:
         step = prepared.fingerprint(sizes), prepared.table.kernels_hash(sizes)
         key = *step, prepared.environment, wanted, options, *[self.exact] * tiles
         key += ("fused",) * self._fuses(prepared)
+        key += (prepared.offload.capacity_bytes(prepared.table.device),) if prepared.offload else ()
         path = folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
         if os.path.exists(path):  # unlike Path.exists, it does not raise on an unreadable folder
             try:

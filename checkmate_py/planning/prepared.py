@@ -12,12 +12,14 @@ from torch import Tensor
 
 from ..costs import allocator, measure, threads
 from ..costs.kernel import Weights
-from ..costs.table import Table
+from ..costs.link import Link
+from ..costs.table import Costs, Prices, Table
 from ..ir import Step, operators, written_sources
 from ..ir.sizes import Sizes
 from ..lowering import loops
 from ..lowering.codegen import Executable, compile_executable
 from ..lowering.graph import Lowered, lower
+from ..offload.setting import Offload
 from ..passes import pipeline
 from ..passes.tiles import Tiling
 from ..solvers import Schedule, simulate
@@ -46,6 +48,7 @@ class Prepared:
         fusion: How it is fused, if it is. `fused` is its fused form, once that has been made.
         watched: Sources that eager's backward reads and this step's may not. They too must not
             change before it.
+        offload: The host memory in which its buffers may wait, if they may.
     """
 
     mode: Literal["graph", "live"] = "graph"
@@ -53,6 +56,7 @@ class Prepared:
     fusion: tuple[int, ...] | None = None
     fused: "Prepared | None" = None
     watched: frozenset[int] = frozenset()
+    offload: Offload | None = None
 
     def __init__(
         self, captured: Step, volatile: frozenset[int], abstract: bool, weights: Weights
@@ -126,7 +130,18 @@ class Prepared:
 
     def floor_bytes(self, sizes: Sizes) -> int:
         """What no schedule gets below, even with no workspace."""
-        return least_peak(self.shapes.unmeasured(sizes))
+        prices = self.shapes.price(sizes, "estimate")
+        link = self.link("estimate", prices)
+        return least_peak(self.shapes.problem(replace(prices, link=link)))
+
+    def link(self, costs: Costs, prices: Prices) -> Link | None:
+        """Measuring it takes no more of the device than one of the step's buffers does."""
+        if self.offload is None:
+            return None
+        if costs == "estimate" or self.abstract:
+            return self.offload.estimated_link(self.table.device)
+        trial_bytes = max(prices.buffer_bytes, default=0) * self.can_be_timed
+        return self.offload.link(self.table.device, trial_bytes)
 
     def time_of_tiles(self, sizes: Sizes) -> float:
         """The estimated time of the step with no reruns, over that of the same without tiles."""

@@ -31,7 +31,7 @@ class Schedules(list[tuple[str, Result]]):
                 return priced.solution(plain, budget)
         for old in known if reuses else ():
             new = priced.run(old.schedule, old.solver)
-            if budget == "min" or new.peak <= budget:
+            if (budget == "min" or new.peak <= budget) and priced.fits_the_host(new):
                 unchanged = (new.peak, new.cost) == (old.peak, old.cost)
                 return priced.solution(old if unchanged else new, budget)
         return None

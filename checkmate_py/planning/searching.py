@@ -54,14 +54,19 @@ class Priced:
         cls, prepared: Prepared, sizes: Sizes, costs: Costs, prices: Prices | None = None
     ) -> "Priced":
         progress.report("measuring operators")
-        costs = costs if prepared.can_be_timed else "estimate"
+        asked, costs = costs, costs if prepared.can_be_timed else "estimate"
         prices = prices or prepared.table.price(sizes, costs)
+        if prepared.offload is not None and prices.link is None:
+            prices = replace(prices, link=prepared.link(asked, prices))
         return cls(prepared, sizes, costs, prices, prepared.table.problem(prices))
 
     def run(self, schedule: Schedule, solver: str) -> Result:
         """Price a schedule that comes with no bound of its own."""
-        simulation = simulate(self.problem, schedule)
-        return Result(schedule, simulation.peak, simulation.cost, self.problem.base_cost, solver)
+        found, bound = simulate(self.problem, schedule), self.problem.base_cost
+        return Result(schedule, found.peak, found.cost, bound, solver, found.host_peak)
+
+    def fits_the_host(self, result: Result) -> bool:
+        return result.host_peak <= (self.problem.host.capacity if self.problem.host else 0)
 
     def solution(self, result: Result, budget: int | Literal["min"]) -> Solution:
         prepared, sizes, prices = self.prepared, self.sizes, self.prices
@@ -70,8 +75,9 @@ class Priced:
         overhead = result.cost / once * prepared.time_of_tiles(sizes) - 1
         limit, kept = result.peak if budget == "min" else budget, None if sizes.symbols else prices
         return Solution(
-            prepared, sizes, self.costs, result, limit, overhead, prices.restrided, kept
-        )
+            prepared, sizes, self.costs, result, limit, overhead, prices.restrided, kept,
+            link=prices.link,
+        )  # fmt: skip
 
 
 def search(
@@ -99,7 +105,7 @@ def search(
         )
     except BudgetError as error:
         verdict = (
-            "is proved impossible by recomputing alone"
+            f"is proved impossible by {means_of(priced.prices)}"
             if error.proved_impossible
             else f"was not reached by {options.solver}, though a longer time_limit or another"
             " solver may reach it"
@@ -113,6 +119,12 @@ def search(
         methods = result.solver.replace("hint", start.solver).split("+")
         result = replace(result, solver="+".join(dict.fromkeys(methods)))
     return priced.solution(result, budget)
+
+
+def means_of(prices: Prices) -> str:
+    if prices.link is None:
+        return "recomputing alone"
+    return f"recomputing and offloading up to {format_bytes(prices.link.capacity_bytes)}"
 
 
 def _follow_marks(priced: Priced, budget: int | Literal["min"], asked: Budget | None) -> Solution:

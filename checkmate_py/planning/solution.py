@@ -1,14 +1,17 @@
 """`Solution`: a schedule for one step at one size, and what it costs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from ..costs.link import Link
 from ..costs.table import Costs, Prices
 from ..ir.sizes import Sizes
 from ..lowering.arrival import arrival
 from ..lowering.codegen import Executable
+from ..offload.calls import calls_of
+from ..offload.pool import Pool
 from ..solvers import Result, simulate
 from .planfile import StoredPlan
 from .prepared import Prepared
@@ -32,6 +35,7 @@ class Solution:
         kept_prices: None at free sizes, where there are too many solutions to keep them for each.
         known_baseline: Eager's peak, if it need not be simulated.
         room: What an "auto" budget was taken from.
+        link: The one that its copies were priced by, if it could offload.
     """
 
     prepared: Prepared
@@ -44,6 +48,7 @@ class Solution:
     kept_prices: Prices | None
     known_baseline: int | None = None
     room: Room | None = None
+    link: Link | None = None
 
     @property
     def peak_bytes(self) -> int:
@@ -69,7 +74,19 @@ class Solution:
 
     @property
     def prices(self) -> Prices:
-        return self.kept_prices or self.prepared.table.price(self.sizes, self.costs)
+        table = self.prepared.table
+        return self.kept_prices or replace(table.price(self.sizes, self.costs), link=self.link)
+
+    @property
+    def pool(self) -> Pool | None:
+        """Where it offloads to, if it does."""
+        offload = self.prepared.offload if self.result.host_peak else None
+        return offload and offload.pool(self.prepared.table.device)
+
+    @property
+    def saves_memory(self) -> bool:
+        """Whether it reruns, tiles or offloads anything. Copies that are hidden take no time."""
+        return self.overhead > 0 or self.result.host_peak > 0
 
     @cached_property
     def roomy(self) -> frozenset[int]:
@@ -80,9 +97,9 @@ class Solution:
         if self.kept_prices is None:
             return frozenset()
         problem, schedule = self.prepared.table.problem(self.kept_prices), self.result.schedule
-        reused = [sum(problem.sizes[b] for b in each.overwrites) for each in problem.operators]
-        runs = enumerate(zip(simulate(problem, schedule).memory, schedule, strict=True))
-        return frozenset(at for at, (held, i) in runs if held + reused[i] <= self.peak_bytes)
+        reused = (sum(problem.sizes[b] for b in problem.step(i).overwrites) for i in schedule)
+        runs = enumerate(zip(simulate(problem, schedule).memory, reused, strict=True))
+        return frozenset(at for at, (held, more) in runs if held + more <= self.peak_bytes)
 
     @cached_property
     def has_room_for_other_strides(self) -> bool:
@@ -93,9 +110,8 @@ class Solution:
         layouts = [self.sizes.layout(each.layout) for each in tangents]
         extra = 2 * sum(math.prod(each.shape) * max(each.dtype.itemsize, 4) for each in layouts)
         memory = simulate(self.prepared.table.problem(self.prices), schedule).memory
-        during = (
-            held for held, i in zip(memory, schedule, strict=True) if step.calls[i] in copying
-        )
+        calls = calls_of(self.prepared.table, schedule)
+        during = (held for held, call in zip(memory, calls, strict=True) if call in copying)
         return all(held + extra <= self.budget_bytes for held in during)
 
     @property

@@ -9,7 +9,7 @@ from ..errors import BudgetError
 from ..ir.sizes import Sizes
 from ..solvers import Result
 from .prepared import Prepared
-from .searching import Options, Priced, over_budget, search
+from .searching import Options, Priced, means_of, over_budget, search
 from .solution import Solution
 from .tile_search import TileSearch, Trial
 from .tiled import Tiled, keep
@@ -107,7 +107,7 @@ def _refusal(
     budget: int | str, asked: Budget | None, lowest: Solution, trial: Trial, is_proved: bool
 ) -> BudgetError:
     verdict = "is proved impossible" if is_proved else "was not reached"
-    verdict += " by recomputing alone, and "
+    verdict += f" by {means_of(lowest.prices)}, and "
     if trial.is_hopeless:
         verdict += "is proved impossible with the tiles that were chosen, though not with all tiles"
     else:

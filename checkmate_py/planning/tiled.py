@@ -24,7 +24,7 @@ class Tiled(Prepared):
     def __init__(self, whole: Prepared, tiling: Tiling, looped: Step) -> None:
         self.eager, self.volatile, self.weights = whole.eager, whole.volatile, whole.weights
         self.superseded, self.replayed = whole.superseded, whole.replayed
-        self.abstract, self.tiling = whole.abstract, tiling
+        self.abstract, self.tiling, self.offload = whole.abstract, tiling, whole.offload
         self._whole_shapes = whole.shapes
         read = (ref.buffer.source for call in whole.step.backward for ref in call.refs)
         self.watched = frozenset(source for source in read if source is not None)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .. import _torch
 from ..ir import Layout, leaves
 from ..ir.sizes import layout_of
+from ..offload import copies
 from ..tracing.tensors import has_storage, whole_storage
 from ..tracing.tree import flatten
 from .edits import EditWatcher, record_if_traced
@@ -47,20 +48,28 @@ torch.fx.node.has_side_effect(offload)
 
 
 class HostCopy:
-    """A flat tensor in host memory. Those who fetch it at the same time share one copy."""
+    """A flat tensor in host memory. Those who fetch it at the same time share one copy.
+
+    With no plan to say when the tensor is next written or read, each copy is waited for at once.
+    """
 
     def __init__(self, flat: Tensor) -> None:
-        self.device = flat.device
-        home = "meta" if flat.is_meta else "cpu"
-        self.host = torch.empty(flat.shape, dtype=flat.dtype, device=home, pin_memory=flat.is_cuda)
-        # Backward runs on forward's stream, which orders this copy before the one back.
-        self.host.copy_(flat, non_blocking=flat.is_cuda)
+        self.device, self._dtype = flat.device, flat.dtype
+        self.host: copies.Stored | Tensor
+        if flat.device.type in ("cpu", "cuda") and not isinstance(flat, _torch.FakeTensor):
+            pool = copies.shared_pool(flat.device)
+            self.host = copies.wait_for_store(copies.store_bytes(flat.view(torch.uint8), pool))
+        else:
+            self.host = flat.to("meta" if flat.is_meta else "cpu", copy=True)
         self._fetched: Callable[[], Tensor | None] = lambda: None
 
     def __call__(self) -> Tensor:
         flat = self._fetched()
         if flat is None:
-            flat = self.host.to(self.device, non_blocking=self.device.type == "cuda")
+            if isinstance(self.host, Tensor):
+                flat = self.host.to(self.device)
+            else:
+                flat = copies.fetch(self.host).finish().view(self._dtype)
             self._fetched = weakref.ref(flat)
         return flat
 
@@ -79,9 +88,9 @@ class Host:
         start, length = layout.offset, 1 + sum((size - 1) * stride for size, stride in steps)
         if 2 * length > len(flat):  # such as interleaved queries, keys and values
             start, length = 0, len(flat)
-        copies = self._copies.setdefault(tensor.untyped_storage(), weakref.WeakValueDictionary())
+        known = self._copies.setdefault(tensor.untyped_storage(), weakref.WeakValueDictionary())
         key = start, length, tensor.dtype, _torch.version(tensor)
-        copy = copies.get(key) or copies.setdefault(key, HostCopy(flat[start : start + length]))
+        copy = known.get(key) or known.setdefault(key, HostCopy(flat[start : start + length]))
         layout = layout._replace(offset=layout.offset - start)
         return partial(_unpack, copy, layout, tensor.is_conj())
 

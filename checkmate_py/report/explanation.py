@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from ..budget import format_bytes
 from ..errors import InputError
 from ..ir import boundary
+from ..offload.calls import is_transfer
 from ..planning.history import History
 from ..planning.solution import Solution
 from ..text import printable, table
+from . import offload
 from .tiles import TileLoop, as_table, tile_loops
 
 HEADER = "Submodule", "Kept", "Recomputed", "Extra time", "At the peak", "Rerun operators"
@@ -61,6 +63,7 @@ class Explanation:
     peak_gradient_bytes: int
     peak_workspace_bytes: int
     tiles: tuple[TileLoop, ...] = ()
+    offloaded: tuple[offload.Moved, ...] = ()
 
     def describe_peak(self) -> str:
         tensors, workspace = self.total.at_peak_bytes, self.peak_workspace_bytes
@@ -76,7 +79,8 @@ class Explanation:
     def __repr__(self) -> str:
         cells = [HEADER, *(row.cells() for row in self.rows), self.total.cells("total")]
         loops = [as_table(self.tiles)] if self.tiles else []
-        return "\n\n".join([table(cells, "<>>>><"), *loops, self.describe_peak()])
+        moved = [offload.as_table(self.offloaded)] if self.offloaded else []
+        return "\n\n".join([table(cells, "<>>>><"), *loops, *moved, self.describe_peak()])
 
 
 def explain(plan: Solution, depth: int | None = None) -> Explanation:
@@ -88,7 +92,8 @@ def explain(plan: Solution, depth: int | None = None) -> Explanation:
     groups = _cut(scopes, depth or _readable_depth(scopes))
     tallies = {group: _Tally() for group in groups.values()}
     total, gradient_bytes = _Tally(), 0
-    once_ns = max(sum(run.cost_ns for run in runs if not run.is_rerun), 1)
+    firsts = (run for run in runs if not (run.is_rerun or is_transfer(run.call)))
+    once_ns = max(sum(run.cost_ns for run in firsts), 1)
     for run in runs:
         for tally in (tallies[groups[run.call.scope]], total) if run.is_rerun else ():
             tally.overhead += run.cost_ns / once_ns
@@ -113,6 +118,7 @@ def explain(plan: Solution, depth: int | None = None) -> Explanation:
         gradient_bytes,
         runs[peak].workspace_bytes,
         tile_loops(plan),
+        offload.by_module(plan, history, groups),
     )
 
 

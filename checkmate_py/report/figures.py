@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import CheckmateError, InputError
+from ..offload.calls import is_transfer
 from ..planning.history import History
 from ..planning.solution import Solution
+from . import offload
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _PLANNED, _EAGER, _RERUN, _BUDGET = "#1f66b3", "#9aa0a6", "#e8710a", "#c5221f"
+_HOST = "#188038"
 _MOST_CELLS = 240  # along a matrix's side; a larger step has several operators to a cell
 
 
@@ -54,7 +57,7 @@ def matrices(history: History) -> tuple[np.ndarray, np.ndarray]:
     cells, runs = min(history.operators, _MOST_CELLS), history.runs
     cell = np.arange(history.operators) * cells // history.operators
     recompute, keep = np.zeros((2, 2, cells, cells))
-    for run in runs:
+    for run in (each for each in runs if not is_transfer(each.call)):
         recompute[int(run.is_rerun), cell[run.stage], cell[run.origin]] = 1
     for life in history.lives:
         maker, last = runs[life.first], runs[life.last].stage
@@ -75,6 +78,11 @@ def _draw_memory(axes: Axes, plan: Solution, history: History) -> None:
         heights = np.array(memory) / unit
         axes.stairs(heights, edges, fill=True, color=colour, alpha=0.25, linewidth=0)
         axes.stairs(heights, edges, color=colour, label=f"{label}: {heights.max():.1f} {name}")
+    if plan.result.host_peak:
+        heights, waits = np.array(offload.host_memory(plan, history)) / unit, offload.waits(history)
+        axes.stairs(heights, edges, color=_HOST, label=f"on the host: {heights.max():.1f} {name}")
+        label = f"waits for a copy: {offload.unhidden(sum(waits.values()))}"
+        axes.plot(edges[list(waits)], [0] * len(waits), "^", color=_HOST, label=label)
     budget = plan.budget_bytes / unit
     axes.axhline(budget, color=_BUDGET, linestyle="--", label=f"budget: {budget:.1f} {name}")
     axes.axvline(1, color="black", linewidth=0.6)

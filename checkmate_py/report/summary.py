@@ -4,12 +4,13 @@ from collections import Counter
 
 from ..budget import format_bytes
 from ..costs import allocator
+from ..offload.calls import calls_of
 from ..planning.floor import outputs_advice
 from ..planning.history import History
 from ..planning.room import EXPANDABLE
 from ..planning.solution import Solution
 from ..text import printable
-from . import tiles
+from . import offload, tiles
 
 _KINDS_SHOWN = 4
 _WORTH_A_HINT = 0.05  # of the budget
@@ -31,6 +32,7 @@ def rows(solution: Solution, reason: str | None = None) -> dict[str, str]:
         "Solver": "none: no search was needed" if result.solver == "none" else result.solver,
         "Recomputed": _reruns(solution),
         **({"Tiles": tiles.in_brief(solution)} if is_tiled else {}),
+        **({"Offloaded": offload.in_brief(solution)} if solution.link else {}),
         "Counted": "activations, kernel workspace, outputs and new gradients",
         "Not counted": f"weights ({weights}), inputs ({inputs}), optimizer state ({adam} for Adam)",
     }
@@ -74,7 +76,8 @@ def _lost_to_blocks(solution: Solution) -> int:
 
 def _reruns(solution: Solution) -> str:
     step = solution.prepared.step
-    runs = Counter(step.calls[i].repeats or step.calls[i] for i in solution.result.schedule)
+    calls = calls_of(solution.prepared.table, solution.result.schedule)
+    runs = Counter(call.repeats or call for call in calls)
     kinds = Counter(call.label for call, count in runs.items() if count > 1)
     if not kinds:
         return "nothing"

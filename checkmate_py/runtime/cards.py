@@ -9,13 +9,17 @@ from ..errors import UnsupportedError
 from ..planning.solution import Solution
 
 
-def warm_up_for(module: nn.Module) -> None:
-    """Let the libraries take their lasting memory before the first call, planned or not."""
+def warm_up_for(module: nn.Module) -> list[torch.device]:
+    """Let the libraries take their lasting memory before the first call, planned or not.
+
+    Returns the cards that the module is on.
+    """
     weights = (each for each in module.parameters() if not isinstance(each, _torch.FakeTensor))
     if cards := list(dict.fromkeys(each.device for each in weights if each.is_cuda)):
         check_may_plan()
         allocator.refresh()
         threads.warm_up(cards)
+    return cards
 
 
 def check_may_plan() -> None:
@@ -30,6 +34,11 @@ def ready_for_step(plan: Solution) -> None:
     """Refuse what the plan cannot do here and now, and warm up a new stream or thread."""
     cards = plan.prepared.table.cards
     if _recording_cuda_graph():
+        if plan.result.host_peak:
+            raise UnsupportedError(
+                "CUDA graph capture cannot hold this plan, whose host memory is lent anew at each"
+                " step. Train without CUDA graphs, or without offload."
+            )
         if plan.executable.replays:
             raise UnsupportedError(
                 "CUDA graph capture cannot hold this plan, which saves the random state in order to"
@@ -45,6 +54,12 @@ def ready_for_step(plan: Solution) -> None:
             " streams. Leave torch.cuda.stream out, or plan each device's part by itself."
         )
     threads.warm_up(cards)
+
+
+def reserve_host(plan: Solution) -> None:
+    """Have the host memory that a step will need, or raise before it begins."""
+    if plan.pool is not None and not plan.prepared.abstract:
+        plan.pool.reserve(plan.result.host_peak)
 
 
 def _recording_cuda_graph() -> bool:

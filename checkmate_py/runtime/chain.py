@@ -18,6 +18,7 @@ from torch import Tensor
 from .. import _torch
 from ..capture.trace import Capture
 from ..ir import kernels, leaves, map_leaves, switches
+from ..offload.copies import storing_in
 from ..planning.solution import Solution
 from ..tracing import stepping
 from ..tracing.refusal import refusal
@@ -97,7 +98,7 @@ class Execution:
     def forward(self, ctx: Any) -> tuple[Tensor, ...]:
         step, sources, executable = self._step, self._sources, self._executable
         self._watched: Sequence[int] = executable.rereads
-        with _torch.below_autograd(), _torch.autocast_off():
+        with _torch.below_autograd(), _torch.autocast_off(), storing_in(self._solution.pool):
             outputs, saved, self._states, self._record = executable.forward(
                 sources, self._sizes, None
             )
@@ -162,6 +163,8 @@ class Execution:
                 handed,
                 as_in_forward,
             )
+        if self._spent:  # a retained loss must not hold on to host memory
+            self._states = []
         if is_last:
             self._record = []
         return self._token(_Pass(running, handed))
@@ -218,7 +221,7 @@ class Execution:
                 self._before.get(index, source).clone() if index in volatile else source
                 for index, source in enumerate(self._sources)
             ]
-            with switches.set_to(self._switches):
+            with switches.set_to(self._switches), storing_in(solution.pool):
                 saved, states = executable.forward(sources, self._sizes, iter(record))[1:3]
             given = _affordable(solution, tangents)
             tangents.clear()

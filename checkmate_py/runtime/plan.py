@@ -26,7 +26,9 @@ class Plan:
         peak_bytes: The most that the planned forward and backward hold at once.
         baseline_peak_bytes: Eager's peak, simulated from the step as it was captured.
         budget_bytes: The budget that it was planned for.
-        overhead: The time spent on recomputation and tiles, over that of the step without any.
+        host_peak_bytes: What it offloads, all of which is in host memory at once.
+        overhead: The time spent on recomputation, tiles and waiting for copies, over that of the
+            step without any.
         gap: (cost - lower bound) / cost. With tiles, the bound is for the step with those tiles.
         status: "optimal" if no schedule of Checkmate's form is cheaper, else "feasible".
         solver: The methods that found or bounded it, or "none" if no search was needed.
@@ -36,6 +38,7 @@ class Plan:
         self.solution, self.mode, self._reason = solution, solution.prepared.mode, reason
         self.exact, self.fused = solution.prepared.is_exact, solution.prepared.fusion is not None
         self.peak_bytes, self.budget_bytes = solution.peak_bytes, solution.budget_bytes
+        self.host_peak_bytes = solution.result.host_peak
         self.overhead, self.gap = solution.overhead, solution.result.gap
         self.status, self.solver = solution.result.status, solution.result.solver
 

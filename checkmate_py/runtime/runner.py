@@ -176,6 +176,7 @@ class Runner:
             solution = self._leaving_room(plan, threads.taken_bytes() - taken, _FOR_CUBLAS)
         elif entry not in known:
             solution = self._leaving_room(plan, entry.capture.held_bytes, _FOR_CAPTURE)
+        cards.reserve_host(solution)
         solution_for = partial(self._solution_for, entry, invocation.geometry, prepared.step)
         too_late = partial(self.live.too_late, solution.peak_bytes)
         replay = None if self.planner.mode == "graph" else Replay(self.module, invocation, too_late)
@@ -207,7 +208,9 @@ class Runner:
         """Plan for this call without making it."""
         with torch.inference_mode(False):
             if self.planner.mode != "live":
-                self._graph_for(args, kwargs)
+                found = self._graph_for(args, kwargs)
+                if not isinstance(found, str) and found[2] is not None:
+                    cards.reserve_host(found[2].solution)
             else:
                 with suppress(UnsupportedError):
                     invocation = Invocation.of(args, kwargs)
@@ -386,6 +389,7 @@ class Runner:
 
     def _step(self, entry: _Entry, geometry: Geometry, variant: _Variant) -> tuple[Prepared, Any]:
         prepared, sizes = entry.prepared(variant), entry.capture.shapes.match(geometry)
+        prepared.offload = self.planner.offload
         if sizes is None:
             self._entries = [each for each in self._entries if each is not entry]
             raise refusal(

@@ -94,7 +94,9 @@ def test_offload_gives_eagers_results(regions, offload, device):
 
 @pytest.mark.cuda
 def test_host_memory_is_pinned():
-    assert host.HostCopy(torch.ones(8, device="cuda")).host.is_pinned()
+    flat = torch.ones(8, device="cuda")
+    lease = host.HostCopy(flat).host.lease
+    assert [place.is_pinned() for _, place in lease.pool.pieces(lease, flat)] == [True]
 
 
 @pytest.mark.cuda
