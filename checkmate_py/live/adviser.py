@@ -9,12 +9,13 @@ from typing import Literal
 from ..budget import Budget, format_bytes
 from ..errors import BudgetError
 from ..ir.sizes import Sizes
+from ..offload.setting import Offload
 from ..planning import progress
 from ..planning.planner import Planner
 from ..planning.solution import Solution
 from .episode import Episode
 from .guide import Guide
-from .meter import Ceiling, Reading
+from .meter import Ceiling, Meter, Reading
 
 _MOST_GUIDES = 16
 _RECENT_STEPS = 64
@@ -58,8 +59,9 @@ class Adviser:
         """What has run so far was only a trial."""
         self.wants_record = self._is_first = True
 
-    def learn(self, episode: Episode, reading: Reading) -> None:
+    def learn(self, episode: Episode, meter: Meter) -> None:
         """A step has ended."""
+        reading = meter.reading
         with self._lock:
             guide, signature = episode.match, (episode.signature, episode.backward)
             self._steps_to_wait -= 1
@@ -69,7 +71,7 @@ class Adviser:
                 self.wants_record = is_wanted and self._steps_to_wait <= 0
                 if self.wants_record and episode.record is not None:
                     with progress.shown():
-                        guide = self._plan(episode, reading)
+                        guide = self._plan(episode, reading, meter.parking.offload)
             if guide is not None:
                 others = (each for each in self.guides if each is not guide)
                 self.guides, self.solution = [guide, *others][:_MOST_GUIDES], guide.solution
@@ -79,10 +81,11 @@ class Adviser:
                 # "min" is the least that the step could do with.
                 self.solution = replace(last, budget_bytes=reading.peak_bytes)
 
-    def _plan(self, episode: Episode, reading: Reading) -> Guide:
+    def _plan(self, episode: Episode, reading: Reading, offload: Offload | None) -> Guide:
         planner, record, sizes = self.planner, episode.record, Sizes()
         assert record is not None
         recorded = record.finish([each for each in episode.alive() if each.saves])
+        recorded.offload = offload
         self._plans += 1
         self._steps_to_wait = 2 ** max(self._plans - _PLANS_WITHOUT_WAITING, 0) - 1
         was_open = planner.budget.size is None and planner.budget != Budget()

@@ -163,6 +163,7 @@ def _turned(pending: Pending, form: int, added: int, is_plain: bool) -> Iterator
             guide.proofs[added] = held
     finally:
         meter.in_backward = False
+        meter.parking.give_up_fetches()
         for value in contents.values():  # a part of the graph may never be used
             if not value.saves and value.run is not None:
                 value.storage = None

@@ -98,6 +98,9 @@ class Contents:
         value = cell.value
         storage = value.find()
         value.disarm()
+        if value.number in self.episode.departures:
+            self.meter.parking.depart_now(value, self.episode.departures)
+            self.meter.parking.finish_stores()
         is_planned = self.episode.follows and value.is_kept
         if value.run is not None:
             is_needed = is_planned
@@ -228,6 +231,8 @@ class Contents:
                     value.version = _torch.version(value.witness)
                 else:
                     value.witness = None
+        self.meter.parking.depart(self.episode.departures)
+        self.meter.parking.finish_stores()
 
     def release(self) -> None:
         """From now on a value lives only as long as autograd needs it."""

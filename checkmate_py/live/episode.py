@@ -7,6 +7,7 @@ from typing import Any
 from . import remaking
 from .guide import Guide
 from .meter import Meter
+from .parking import Departures
 from .record import Record
 from .scopes import Site
 from .values import Value
@@ -22,17 +23,19 @@ class Episode:
         opening: Dies when autograd lets go of the first forward. None until something is saved.
         drops_spare: Drop what the nearest guide drops even if it fits, as `verify` wants.
         follows: Whether it does just what `match` says.
+        departures: The values that are yet to be stored.
     """
 
     def __init__(self, base: int, guides: Sequence[Guide], record: Record | None) -> None:
         self.base, self.record, self._guides = base, record, guides
         self.values: list[weakref.ref[Value]] = []
+        self.departures: Departures = {}
         self.trail: list[int] = []
         self.signature = self.backward = 0
         self.has_turned = self.has_inner_backward = self.drops_spare = False
         self.opening: weakref.ref[Any] | None = None
         self._set_match(next(iter(guides), None))
-        advice = next((each for each in guides if each.solution.overhead > 0), None)
+        advice = next((each for each in guides if each.solution.saves_memory), None)
         self._keeps_by_site = {} if advice is None else advice.keeps_by_site
         self._stages, self._node_number = 0, -1
 
@@ -51,6 +54,9 @@ class Episode:
         if self.follows:
             assert self.match is not None
             value.is_kept = value.number - self.base in self.match.kept
+            if value.number - self.base in self.match.stored:  # it is held until it has gone
+                self.departures[value.number] = weakref.ref(value), value.is_kept
+                value.is_kept = True
             value.is_spare = not value.is_kept
         elif (keeps := self._keeps_by_site.get(site)) is not None:
             value.is_kept, value.is_spare = keeps, not keeps
@@ -99,7 +105,9 @@ class Episode:
         if index >= len(stages) or stages[index].first != first.number - self.base:
             self.follows, meter.reading.is_unplanned = False, True
             return
-        for wanted, dying in stages[index].moves:
+        for wanted, dying, coming in stages[index].moves:
+            for value in filter(None, (self.values[each]() for each in coming)):
+                meter.parking.prefetch(value, meter.make_room)
             missing = (v for each in wanted if (v := self.values[each]()) and v.find() is None)
             if value := next(missing, None):
                 runs = remaking.missing_runs(value)

@@ -19,8 +19,11 @@ _Score = tuple[bool, float]
 
 
 class Evictor:
+    """`before_drop` is told of each value that goes, and how long it would take to make again."""
+
     def __init__(self, values: Callable[[], Iterable[Value]]) -> None:
         self._values, self._choices_left = values, 0
+        self.before_drop: Callable[[Value, float], None] | None = None
         self._ranked: list[tuple[_Score, int, weakref.ref[Value]]] = []
 
     def drop_one(self, now: int) -> Value | None:
@@ -33,6 +36,8 @@ class Evictor:
                 heapq.heapify(self._ranked)
             if value := self._next(now):
                 self._choices_left -= 1
+                if self.before_drop is not None:
+                    self.before_drop(value, _cost_ns(value))
                 value.storage = None
                 return value
         return None
@@ -62,6 +67,12 @@ def _may_drop(value: Value) -> bool:
 
 
 def _score(value: Value, now: int) -> _Score:
+    if (cost := _cost_ns(value)) == math.inf:
+        return True, math.inf
+    return not value.is_spare, cost / value.size / math.sqrt(abs(now - value.number) + 1)
+
+
+def _cost_ns(value: Value) -> float:
     assert value.run is not None
     runs: set[Run] = {value.run}
     pending = [value.run]
@@ -69,10 +80,9 @@ def _score(value: Value, now: int) -> _Score:
         for each in pending.pop().inputs:
             if each.run is None:
                 if each.is_edited():
-                    return True, math.inf
+                    return math.inf
             elif each.run not in runs and each.find() is None:
                 runs.add(each.run)
                 pending.append(each.run)
     needed = [each.run for each in value.dependents()[0] if each.saves and each.run]
-    cost = sum(run.demand.estimate_ns for run in runs.union(needed))
-    return not value.is_spare, cost / value.size / math.sqrt(abs(now - value.number) + 1)
+    return sum(run.demand.estimate_ns for run in runs.union(needed))

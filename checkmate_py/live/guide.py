@@ -6,15 +6,18 @@ from typing import NamedTuple
 from ..errors import BudgetError
 from ..planning.solution import Solution
 from ..solvers import simulate
+from ..solvers.problem import FETCH
 from .record import Record
 from .scopes import Site
 
 
 class Move(NamedTuple):
-    """Have one of `wanted` made again, if there are any, and then let go of `dying`."""
+    """Start to fetch the `coming`. Have one of `wanted` made again, if there are any, and then let
+    go of `dying`."""
 
     wanted: tuple[int, ...]
     dying: frozenset[int]
+    coming: tuple[int, ...] = ()
 
 
 class Stage(NamedTuple):
@@ -31,6 +34,7 @@ class Guide:
     Attributes:
         trail: The step's signature after each event of forward, by which it is recognized.
         backward: The signature of its autograd graph.
+        stored: The values that wait in host memory.
         fits: Whether the solution is within the budget. If not, it is only advice.
         refusal: What to raise for this step, if it has been seen not to fit in any way.
         keeps_by_site: For a step that is like this one, but not the same.
@@ -44,6 +48,7 @@ class Guide:
     kept: frozenset[int]
     keeps_by_site: dict[Site, bool]
     stages: list[Stage]
+    stored: frozenset[int] = frozenset()
     fits: bool = True
     refusal: BudgetError | None = None
     proofs: dict[int, int] = field(default_factory=dict)
@@ -60,10 +65,17 @@ class Guide:
         def numbered(buffers: tuple[int, ...]) -> tuple[int, ...]:
             return tuple(numbers[each] for each in buffers if each in numbers)
 
-        dropped = {each for dying in frees[: turn + 1] for each in dying}
+        start = schedule.index(turn) + 1
+        dropped = {each for dying in frees[:start] for each in dying}
         stages: list[Stage] = []
         moves: list[Move] = []
-        for index, dying in zip(schedule[turn + 1 :], frees[turn + 1 :], strict=True):
+        for index, dying in zip(schedule[start:], frees[start:], strict=True):
+            if transfer := problem.transfer(index):
+                moved, spent = numbered((transfer.buffer,)), frozenset(numbered(dying))
+                moves.append(
+                    Move((), spent, moved) if transfer.kind == FETCH else Move(moved, spent)
+                )
+                continue
             operator = problem.operators[index]
             if index > turn and (reads := numbered(operator.inputs)):
                 stages.append(Stage(reads[0], tuple(moves)))
@@ -72,4 +84,5 @@ class Guide:
             moves.append(Move(wanted, frozenset(numbered(dying))))
         kept = frozenset(number for buffer, number in numbers.items() if buffer not in dropped)
         by_site = {site: table.index[each] not in dropped for each, site in record.sites.items()}
-        return cls(solution, trail, backward, kept, by_site, stages)
+        stored = numbered(tuple(each.buffer for i in schedule if (each := problem.transfer(i))))
+        return cls(solution, trail, backward, kept, by_site, stages, frozenset(stored))

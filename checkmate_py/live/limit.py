@@ -65,6 +65,8 @@ class Limit:
                 "a live step cannot be recorded in a CUDA graph, since it decides what to recompute"
                 ' as it runs. Use mode="graph".'
             )
+        if (last := self.adviser.solution) is not None and last.pool is not None:
+            last.pool.grow_to(last.result.host_peak)
         session = _sessions().get(self) or _Session(self)
         with session.entered():
             if beside_bytes:
@@ -86,6 +88,7 @@ class _Session:
         self.tape = Tape(limit.names, limit.on_card, self._close_if_idle)
         self._first_node: int | None = None  # while forward runs
         self._is_step_open = False
+        self.tape.meter.offload_to(limit.adviser.planner.offload)
         self._home[limit] = self
         _WHILE_PENDING.hold()
 
@@ -159,7 +162,7 @@ class _Session:
         episode, self._limit.on_card = tape.contents.episode, tape.ledger.on_card
         try:
             if episode.has_turned and not has_failed:
-                self._limit.adviser.learn(episode, tape.meter.reading)
+                self._limit.adviser.learn(episode, tape.meter)
         finally:
             self._begin(is_fresh=False)
 
@@ -175,7 +178,7 @@ class _Session:
                 episode.turn(0)
                 if episode.record is not None:
                     episode.record.turn()
-                self._limit.adviser.learn(episode, tape.meter.reading)
+                self._limit.adviser.learn(episode, tape.meter)
         finally:
             self._first_node, tape.forward_token = None, Token()
             self._close_if_idle(tape)

@@ -14,11 +14,13 @@ from .. import _torch
 from ..budget import format_bytes
 from ..costs import allocator, threads
 from ..errors import BudgetError
+from ..offload.setting import Offload
 from ..tracing.refusal import users_line
 from . import demands
 from .demands import Demand, FirstCall
 from .eviction import Evictor
 from .ledger import Ledger
+from .parking import Parking
 from .traits import Traits
 from .values import Value
 
@@ -65,12 +67,16 @@ class Meter:
 
     def __init__(self, on_card: bool, values: Callable[[], Iterable[Value]]) -> None:
         self.ledger, self._evictor = Ledger(on_card), Evictor(values)
+        self.parking, self._values = Parking(self.ledger), values
         self.now, self.in_backward = 0, False
         self.restart(Ceiling())
 
     def restart(self, ceiling: Ceiling) -> None:
         self.ceiling, self.reading = ceiling, Reading()
         self._is_timing, self._aim = False, self._aim_now()
+
+    def offload_to(self, offload: Offload | None) -> None:
+        self.parking.offload, self._evictor.before_drop = offload, offload and self.parking.spill
 
     def time_calls(self) -> None:
         self._is_timing = True
@@ -135,7 +141,13 @@ class Meter:
         if ledger.held_bytes + wanted > self._aim:
             self._aim = self._aim_now()
             while ledger.held_bytes + wanted > self._aim:
+                if self.parking.finish_store():
+                    continue
                 if (dropped := self._evictor.drop_one(self.now)) is None:
+                    is_needed = ledger.held_bytes + wanted > self.ceiling.most_bytes
+                    if is_needed and self.parking.free_some(self._values()):
+                        reading.is_unplanned = reading.is_strained = True
+                        continue
                     self._reach_floor(ledger.held_bytes + needed_bytes)
                     break
                 reading.is_unplanned = True

@@ -310,7 +310,9 @@ class Record:
         workspaces += [0, *(max(stage.top_bytes - stage.end_bytes, 0) for stage in stages)]
         workspaces = [each + beside for each in workspaces]
         weights = {each.source: tensor for each, tensor in self._weights.items()}
-        return Recorded(RecordedTable(step, self._sizes, demands, workspaces, dying), weights)
+        table = RecordedTable(step, self._sizes, demands, workspaces, dying)
+        table.movable = table.movable.intersection(self.buffers.values())
+        return Recorded(table, weights)
 
 
 def _leaves_behind(buffers: list[Buffer | None], forward: list[Call]) -> set[Buffer]:

@@ -16,7 +16,7 @@ from ..ir import Buffer, Call, Step
 from ..ir.sizes import Sizes
 from ..planning.planfile import LIVE
 from ..planning.prepared import Prepared
-from ..solvers import Operator, Problem
+from ..solvers import HostPool, Operator, Problem
 from .demands import Demand
 
 
@@ -69,6 +69,9 @@ class RecordedTable(Table):
     def problem(self, prices: Prices) -> Problem:
         problem = super().problem(prices)
         return replace(problem, rerun_start=len(self.step.forward) + 1)
+
+    def host_pool(self, prices: Prices) -> HostPool:
+        return replace(super().host_pool(prices), stores_late=True)
 
     def price(self, sizes: Sizes, costs: Costs) -> Prices:
         times = self._timed if costs == "profile" else self._estimated

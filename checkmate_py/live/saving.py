@@ -140,6 +140,7 @@ def unpack(saved: Saved) -> Tensor:
 def _fetch(tape: Tape, cell: Cell, scope: str) -> torch.UntypedStorage:
     contents, meter, value, node = tape.contents, tape.meter, cell.value, _torch.running_node()
     episode, meter.now = contents.episode, value.number
+    meter.parking.finish_stores()
     is_staged = meter.in_backward and episode.has_turned and value.number >= episode.base
     if is_staged and node is not None and episode.enters(_torch.node_number(node)):
         if episode.record is not None:

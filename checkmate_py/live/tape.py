@@ -64,7 +64,9 @@ class Tape:
             return False
         if self.stream is None:
             self.stream = _torch.current_stream()
-        return self.stream != _torch.current_stream()
+        if is_aside := self.stream != _torch.current_stream():
+            self.meter.offload_to(None)  # a copy would not know which stream to wait for
+        return is_aside
 
     def forward(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         contents, setting = self.contents, self._setting
@@ -108,6 +110,8 @@ class Tape:
             for cell in written:
                 contents.vacate(cell)
         try:
+            if episode.departures and not self.is_on_side_stream():
+                self.meter.parking.depart(episode.departures)
             result, demand = self.meter.call(traits, given.key, work, args, kwargs)
         except BaseException:
             self._spoil(places)

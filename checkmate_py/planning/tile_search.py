@@ -20,6 +20,7 @@ from ..errors import BudgetError, UnsupportedError
 from ..ir import Call, Step
 from ..ir.loops import Loop
 from ..ir.sizes import Sizes
+from ..offload.calls import calls_of
 from ..passes import tiles
 from ..passes.tiles import Tiling
 from ..solvers import Result, simulate
@@ -95,10 +96,12 @@ class TileSearch:
     def _filled(self, level: _Level, trial: Trial, limit: int) -> Trial:
         """The same schedule, with each loop's tiles as large as the memory around it allows."""
         priced, result = trial.priced, trial.result
-        calls, held = priced.prepared.step.calls, defaultdict[Call, int](int)
+        held = defaultdict[Call, int](int)
         memory = simulate(priced.problem, result.schedule).memory
-        for index, amount in zip(result.schedule, memory, strict=True):
-            call = calls[index].repeats or calls[index]
+        for run, amount in zip(
+            calls_of(priced.prepared.table, result.schedule), memory, strict=True
+        ):
+            call = run.repeats or run
             held[call] = max(held[call], amount)
         try:
             loops = tiles.loops_of(priced.prepared.step)
