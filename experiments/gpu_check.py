@@ -1,8 +1,9 @@
 """Prove the CUDA path on one card, with no network, and write what was found to one JSON file.
 
 It runs the CUDA tests, then the seven models against eager and per-block checkpointing, then flash
-and cuDNN attention in bfloat16, then `"auto"` at a size that runs out of memory in eager. With
-`--device cpu` the same code runs at small sizes. On the CUDA stub it judges memory alone.
+and cuDNN attention in bfloat16, then offload, then `"auto"` at a size that runs out of memory in
+eager. With `--device cpu` the same code runs at small sizes. On the CUDA stub it judges memory
+alone.
 """
 
 import argparse
@@ -30,6 +31,7 @@ from . import measuring, models
 _TESTS = Path(__file__).parent.parent / "tests"
 _CPU_BATCH = 16  # enough that a tiny model's activations count beside its gradients
 _TOLERANCES = (1e-4, 1e-3, 1e-2, 1e-1)
+_OFFLOAD_SHARE = 0.6  # of eager's peak
 _STUB = "Stub H100"  # the name that the pretend card gives
 
 
@@ -141,6 +143,48 @@ def in_bfloat16(name: str, backend: SDPBackend, device: torch.device) -> dict[st
     return report
 
 
+def offloaded(mode: Any, device: torch.device) -> dict[str, Any]:
+    """Plans with and without offload at one budget: results, both pools, and the time not hidden."""
+    eager, inputs, _ = _workload("llama", device)
+    budget = int(_OFFLOAD_SHARE * measuring.step_peak_bytes(eager, inputs))
+    modules: dict[str, Any] = {"eager": eager}
+    for name, offload in ("recomputing", False), ("offloading", True):
+        modules[name] = checkmate_py.solve(
+            eager, budget, mode=mode, exact=True, offload=offload, example_inputs=inputs,
+            time_limit=8 if device.type == "cuda" else 2,
+        )  # fmt: skip
+    planned = modules["offloading"]
+    want, again, _, got = (measuring.results(m, inputs) for m in (eager, eager, planned, planned))
+    peak, plan = measuring.step_peak_bytes(planned, inputs), planned.plan
+    pool, faults = plan.solution.pool, ["over budget"] * (peak > budget)
+    faults += ["nothing was offloaded"] * (pool is None)
+    faults += ["over the host's limit"] * bool(pool and pool.size_bytes > pool.limit_bytes)
+    report = {
+        "plan": str(plan).splitlines(),
+        "budget_bytes": budget,
+        "measured_peak_bytes": peak,
+        "predicted_host_peak_bytes": plan.host_peak_bytes,
+        "host_pool_bytes": pool and pool.size_bytes,
+        "faults": faults,
+    }
+    if _on_stub(device):
+        return report
+    steady = (
+        each for each in (0, *_TOLERANCES) if not measuring.differences(want, again, each / 4)
+    )
+    tolerance = next(steady, _TOLERANCES[-1])
+    faults += [f"differs in {each}" for each in measuring.differences(want, got, tolerance)[:5]]
+    steps = {key: partial(measuring.train_step, each, inputs) for key, each in modules.items()}
+    seconds = measuring.best_seconds(steps, 5 if device.type == "cuda" else 1, device)
+    return report | {
+        "link_bytes_per_second": 1000 * plan.solution.link.bytes_per_ms,
+        "predicted_overhead": {key: modules[key].plan.overhead for key in list(modules)[1:]},
+        "measured_overhead": {key: each / seconds["eager"] - 1 for key, each in seconds.items()},
+        "step_seconds": seconds,
+        "tolerance": tolerance,
+    }
+
+
 @contextlib.contextmanager
 def _capped(device: torch.device, room: int) -> Iterator[Callable[[Callable[[], Any]], Any]]:
     """Give a way to run work that raises if it needs more than `room` new bytes."""
@@ -213,6 +257,7 @@ def main() -> int:
     checks |= {name: partial(compare, name) for name in models.NAMES}
     checks["llama, flash attention"] = partial(in_bfloat16, "llama", SDPBackend.FLASH_ATTENTION)
     checks["vit, cuDNN attention"] = partial(in_bfloat16, "vit", SDPBackend.CUDNN_ATTENTION)
+    checks |= {f"offload, {mode}": partial(offloaded, mode) for mode in ("graph", "live")}
     checks["out of memory"] = out_of_memory
     card = torch.cuda.get_device_name(device) if cuda else None
     if _on_stub(device):

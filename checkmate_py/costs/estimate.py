@@ -11,14 +11,14 @@ from ..ir.descriptions import describe
 from .kernel import Kernel
 
 
-class _Machine(NamedTuple):
+class Machine(NamedTuple):
     flops_per_ns: int
     bytes_per_ns: int
     launch_ns: int
 
 
 # Only the ratios matter. The GPU's are round figures for tensor cores and their memory.
-_MACHINES = {"cpu": _Machine(100, 10, 1000), "cuda": _Machine(150_000, 1500, 4000)}
+MACHINES = {"cpu": Machine(100, 10, 1000), "cuda": Machine(150_000, 1500, 4000)}
 
 
 def flops(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
@@ -42,7 +42,7 @@ def estimate_ns(kernel: Kernel, results: dict[tuple[int, ...], Layout]) -> int:
 
 
 def roofline_ns(device: torch.device, work: int, moved_bytes: int) -> int:
-    machine = _MACHINES[device.type]
+    machine = MACHINES[device.type]
     return max(work // machine.flops_per_ns, moved_bytes // machine.bytes_per_ns, machine.launch_ns)
 
 

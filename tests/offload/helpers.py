@@ -59,7 +59,7 @@ def random_network(seed):
         seen = [x]
         for layer, (step, back) in zip(layers, steps, strict=True):
             seen = [*seen[-2:], step(layer(seen[-1]), seen[max(-back, -len(seen))])]
-        return seen[-1]
+        return seen[-1].square().mean()
 
     torch.manual_seed(seed)
     return Function(forward, nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in steps))

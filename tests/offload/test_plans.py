@@ -57,7 +57,7 @@ def test_what_cannot_be_rerun_fits_only_with_offload(mode):
 
 
 def test_within_holds_the_budget_at_each_step_and_length():
-    net, limit = unrepeatable(), within(8 * UNIT, offload=True)
+    net, limit = wide(), within(8 * UNIT, offload=True)
 
     def step(x):
         with limit:

@@ -1,0 +1,149 @@
+"""Offload on a card. On the stub these judge memory, waiting and the order of streams alone."""
+
+import gc
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from checkmate_py import CheckmateError, UnsupportedError
+from checkmate_py.offload import copies
+from checkmate_py.runtime import cards
+from tests.cuda_stub import counters
+from tests.offload.helpers import planned_like_eager, pool_of
+from tests.support import mlp, rows, solve, step_peak, train_step
+
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:checkmate_py")]
+MODES = pytest.mark.parametrize("mode", ["graph", "live"])
+WIDTH, ROWS = 8192, 4096
+UNIT = 4 * WIDTH * ROWS
+
+
+def network():
+    """Its products take longer than the link does."""
+    with torch.device("cuda"):
+        net = mlp(8, WIDTH, lambda: (nn.Dropout(0.1),))
+    for layer in net[1:]:
+        layer.requires_grad_(False)
+    return net, rows(ROWS, WIDTH).cuda()
+
+
+@MODES
+@pytest.mark.parametrize("lags", [False, True])
+def test_a_step_holds_both_pools_and_never_waits(mode, lags, stub_settings):
+    net, x = network()
+    planned = planned_like_eager(net, x, 7 * UNIT, mode=mode, offload=5 * UNIT + 2**24)
+    stub_settings.device_lags = lags
+    before, pool = counters.read(), pool_of(planned)
+    assert max(step_peak(planned, x) for _ in range(2)) <= 7 * UNIT
+    assert 0 < planned.plan.host_peak_bytes <= pool.size_bytes <= 5 * UNIT + 2**24
+    taken = counters.read() - before
+    assert taken.synchronizations == taken.pinned_bytes == pool.held_bytes == 0
+    if counters.LOADED:
+        assert taken.bytes_to_host == pytest.approx(4 * planned.plan.host_peak_bytes, rel=0.04)
+        assert taken.bytes_to_device >= taken.bytes_to_host
+
+
+UNDER_THE_SANITIZER = """
+import sys
+import torch
+import torch.cuda._sanitizer as sanitizer
+from checkmate_py import apply_regions
+from tests.offload.test_cuda import UNIT, network
+from tests.regions.helpers import labelled
+from tests.support import mlp, rows, solve, train_step
+
+net, x = network()
+planned = solve(net, 7 * UNIT, x, offload=True, exact=True)
+by_hand = apply_regions(labelled(mlp(2).cuda(), offload=[[0, True, True]] * 4))
+assert planned.plan.host_peak_bytes
+sanitizer.enable_cuda_sanitizer()
+for _ in range(2):
+    train_step(planned, x)
+    train_step(by_hand, rows(8).cuda())
+print("no race")
+wait_event = torch.cuda.Stream.wait_event
+for deaf in torch.cuda.current_stream(), planned.plan.solution.pool.stream:
+    torch.cuda.synchronize()
+    torch.cuda.Stream.wait_event = lambda self, event: self == deaf or wait_event(self, event)
+    try:
+        train_step(planned, x)
+    except sanitizer.CUDASanitizerErrors:
+        print("a race")
+"""
+
+
+def test_the_sanitizer_finds_no_race_unless_a_wait_is_left_out():
+    done = subprocess.run(
+        [sys.executable, "-c", UNDER_THE_SANITIZER], capture_output=True, text=True
+    )
+    found = [line for line in done.stdout.splitlines() if line.endswith(" race")]
+    assert found == ["no race", "a race", "a race"], done.stderr
+
+
+def test_a_copy_that_is_dropped_is_waited_for(monkeypatch):
+    waited, wait_event = [], torch.cuda.Stream.wait_event
+    copy = copies.store(torch.ones(8, device="cuda"))
+    monkeypatch.setattr(
+        torch.cuda.Stream, "wait_event", lambda *call: waited.append(call[0]) or wait_event(*call)
+    )
+    del copy
+    assert waited == [torch.cuda.current_stream()]
+
+
+@MODES
+def test_pinning_that_fails_is_a_clear_error_and_the_module_still_works(mode, monkeypatch):
+    net, x = network()
+    planned = solve(net, 7 * UNIT, mode=mode, offload=True, exact=True)
+    with monkeypatch.context() as patch, pytest.raises(CheckmateError, match="could not pin"):
+        patch.setattr(torch.cuda.cudart(), "cudaHostRegister", lambda *call: 2)
+        for _ in range(2):
+            train_step(planned, x)
+    assert step_peak(planned, x) <= 7 * UNIT and planned.plan.host_peak_bytes
+
+
+@pytest.mark.skipif(not counters.LOADED, reason="only the stub counts pinned bytes")
+def test_pinned_memory_goes_with_the_module():
+    net, x = network()
+    gc.collect()
+    before = counters.read().pinned_bytes
+    planned = solve(net, 7 * UNIT, x, offload=True, exact=True, costs="profile")
+    train_step(planned, x)
+    assert counters.read().pinned_bytes - before == planned.plan.host_peak_bytes > 0
+    assert "GB/s, measured" in str(planned.plan)
+    del planned
+    gc.collect()
+    assert counters.read().pinned_bytes == before
+
+
+def test_auto_trains_with_offload_on_a_card_too_small_for_eager():
+    net, x = network()
+    optimizer = torch.optim.SGD(net[0].parameters(), lr=0)
+    gc.collect()
+    torch.cuda.empty_cache()
+    total = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 11 * UNIT) / total)
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            net(x).sum().backward()
+        planned = solve(nn.Sequential(net, Mean()), "auto", x, offload=True, optimizer=optimizer)
+        for _ in range(4):
+            planned(x).backward()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert planned.plan.host_peak_bytes
+
+
+class Mean(nn.Module):
+    def forward(self, x):
+        return x.mean()
+
+
+def test_a_cuda_graph_is_refused(monkeypatch):
+    net, x = network()
+    planned = solve(net, 7 * UNIT, x, offload=True, exact=True)
+    monkeypatch.setattr(cards, "_recording_cuda_graph", lambda: True)
+    with pytest.raises(UnsupportedError, match="without offload"):
+        planned(x)
