@@ -48,7 +48,8 @@ def compile_to_source(
     from torch._inductor.decomposition import select_decomp_table
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    shape_env, graphs = _torch.ShapeEnv(duck_shape=False), []
+    shape_env = _torch.ShapeEnv(duck_shape=False)
+    graphs: list[Any] = []
     mode = torch._subclasses.FakeTensorMode(shape_env=shape_env)
     symbols = [_torch.new_symbol(shape_env, size, f"n{at}") for at, size in enumerate(sizes)]
 

@@ -31,7 +31,7 @@ def lint_after_each_pass():
     from checkmate_py.passes import pipeline
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in "AS_EAGER", "PASSES", "SETTLING":
+        for name in "AS_EAGER", "PASSES", "SETTLING", "AFTER_FUSION":
             patch.setattr(pipeline, name, tuple(map(linted, getattr(pipeline, name))))
         yield
 

@@ -16,7 +16,8 @@ ROOT = Path(checkmate_py.__file__).parent
 LAYERS = [
     "cli", "api", "runtime", "live", "report", "regions", "planning", "fusion",
     "capture lowering",
-    "guards", "tracing", "passes", "costs", "ir", "solvers", "_inductor", "_torch _moved budget files text",
+    "guards", "tracing", "passes", "costs", "ir", "solvers", "_inductor",
+    "_torch _moved budget files text",
     "errors",
 ]  # fmt: skip
 HEIGHTS = {name: -place for place, layer in enumerate(LAYERS) for name in layer.split()}

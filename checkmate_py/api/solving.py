@@ -97,6 +97,7 @@ def solve(
     planned = wrap(module, planner)
     runner = runner_of(planned)
     assert runner is not None
+    runner.live.say_if_unfused()
     if example := given_or_recorded(module, example_inputs, example_kwargs):
         try:
             runner.prepare(*example)

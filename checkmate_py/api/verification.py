@@ -28,8 +28,8 @@ class Verification:
 
     A difference is infinite if a tensor is missing on one side, or has another shape or dtype.
 
-    A plan with tiles is not `exact`. Then `rounding` has eager's own distances from a run in
-    float64, in outputs, gradients and buffers, or else the reason why there was no such run.
+    A plan with tiles or fusion is not `exact`. Then `rounding` has eager's own distances from a run
+    in float64, in outputs, gradients and buffers, or else the reason why there was no such run.
     """
 
     output_difference: float
@@ -45,7 +45,7 @@ class Verification:
         differences = self.output_difference, self.gradient_difference, self.buffer_difference
         lines = [f"Largest difference: {each_kind(*differences)}"]
         if isinstance(self.rounding, str):
-            lines.append(f"Tiles round differently. By how much is unknown, since {self.rounding}")
+            lines.append(f"It rounds differently. By how much is unknown, since {self.rounding}")
         elif self.rounding:
             lines.append(f"Rounding explains: {each_kind(*self.rounding)} (eager against float64)")
         peaks = map(format_bytes, (self.baseline_peak_bytes, self.peak_bytes))
@@ -65,7 +65,7 @@ def verify(planned: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
 
     The plain step must fit in memory, so give a small batch. On a batch that it has no plan for,
     the module's schedule is tried even if no recomputation is needed, and no plan is kept. For
-    a plan with tiles, a copy of the module in float64 must fit too.
+    one that is not exact, a copy of the module in float64 must fit too.
     """
     runner = runner_for(planned, args, kwargs)
     if runner is None:

@@ -1,11 +1,12 @@
-"""Choose, by timing, the form in which each group and each matrix product runs.
+"""Choose, by timing, which groups run compiled, and which matrix products go by way of oneDNN.
 
-A choice is a number. Zero is the call as torch would run it, or a group's own calls one by one.
+The calls that have such a second form are the step's *sites*.
 """
 
+import functools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -31,30 +32,41 @@ Site = tuple[Call, Sizes]
 
 def sites(step: Step, sizes: Sizes) -> list[Site]:
     """The calls that have more than one form, those in tile loops included."""
-    return [site for site in _calls(step, sizes) if _has_forms(site[0])]
+    return [site for site in calls_in(step, sizes) if _has_forms(site[0])]
 
 
 def choose(
     step: Step, sizes: Sizes, is_timed: bool, report: Callable[[str], None]
-) -> tuple[tuple[int, ...], dict[Group, Group]]:
-    """A choice for each site, and the groups that have been compiled. Unless it `is_timed`, every
-    group that compiles is kept, and products stay as they are."""
+) -> tuple[set[Call], dict[Group, Group]]:
+    """The sites that take their second form, and the groups that have been compiled. Unless it
+    `is_timed`, every group that compiles is kept, and products stay as they are."""
     found = sites(step, sizes)
     spent: Counter[Any] = Counter()
-    for call, at in _calls(step, sizes):
+    for call, at in calls_in(step, sizes):
         parts = _parts(call, at) if isinstance(call.op, Group) else [(call, at)]
         spent[call.op] += sum(_estimate_ns(*part) for part in parts)
     least = _LEAST_SHARE * spent.total()
     worthy = [(c, at) for c, at in found if isinstance(c.op, Group) and spent[c.op] >= least]
-    kernels = compile_groups(worthy, report)
+    kernels = _compile(worthy, report)
+    if not is_timed:
+        return {call for call, _ in found if call.op in kernels}, kernels
     report("timing fused groups and matrix products")
-    races = {site: _entrants(*site, kernels) if is_timed else () for site in found}
-    winners = _winners(list(dict.fromkeys(filter(None, races.values()))))
-    choices = (winners.get(race, int(call.op in kernels)) for (call, _), race in races.items())
-    return tuple(choices), kernels
+    races = {call: race for call, at in found if (race := _race(call, at, kernels))}
+    won = set(filter(_is_won, dict.fromkeys(races.values())))
+    return {call for call, race in races.items() if race in won}, kernels
 
 
-def compile_groups(found: Sequence[Site], report: Callable[[str], None]) -> dict[Group, Group]:
+def as_given(
+    wanted: Iterable[Site], report: Callable[[str], None]
+) -> tuple[set[Call], dict[Group, Group]]:
+    """Like `choose`, for the sites that a stored plan has in their second form."""
+    found = list(wanted)
+    kernels = _compile([site for site in found if isinstance(site[0].op, Group)], report)
+    possible = {*kernels, *(products.FORMS if products.are_available() else ())}
+    return {call for call, _ in found if call.op in possible}, kernels
+
+
+def _compile(found: Sequence[Site], report: Callable[[str], None]) -> dict[Group, Group]:
     groups = {call.op: _own_sizes(call, sizes) for call, sizes in found}
     ready: dict[Group, Group | str] = {}
     for device in dict.fromkeys(call.device for call, _ in found):
@@ -69,23 +81,20 @@ def compile_groups(found: Sequence[Site], report: Callable[[str], None]) -> dict
     return {group: op for group, op in ready.items() if isinstance(op, Group)}
 
 
-def applied(step: Step, choices: dict[Call, int], kernels: dict[Group, Group]) -> Step:
-    """`step`, with each site in its chosen form."""
-    ops: dict[tuple[Any, int], Any] = {}
+def applied(step: Step, chosen: Set[Call], kernels: Mapping[Group, Group]) -> Step:
+    """`step`, with the `chosen` sites in their second form."""
 
-    def form(call: Call, choice: int) -> Any:
-        if isinstance(call.op, Loop):
-            return replace(call.op, body=applied(call.op.body, choices, kernels))
-        if isinstance(call.op, Group):
-            return kernels[call.op] if choice else compiling.unfused(call.op)
-        return products.forms_of(call)[choice - 1] if choice else call.op
+    @functools.cache
+    def form(op: Any, is_chosen: bool) -> Any:
+        if isinstance(op, Loop):
+            return replace(op, body=applied(op.body, chosen, kernels))
+        if isinstance(op, Group):
+            return kernels[op] if is_chosen else compiling.unfused(op)
+        return products.FORMS[op] if is_chosen else op
 
     def rewrite(call: Call) -> Call:
-        if (key := (call.op, choices.get(call, 0))) not in ops:
-            ops[key] = form(call, key[1])
         first = call.first and rewrite(call.first)
-        is_same = ops[key] is call.op and first is call.first
-        return call if is_same else replace(call, op=ops[key], first=first)
+        return replace(call, op=form(call.op, call in chosen), first=first)
 
     return each_call(step, lambda call: [rewrite(call)])
 
@@ -108,16 +117,16 @@ def gains_by_other_strides(plain: Step, changed: Step, sizes: Sizes) -> bool:
     return bool(verdict)
 
 
-def _calls(step: Step, sizes: Sizes) -> Iterator[Site]:
+def calls_in(step: Step, sizes: Sizes) -> Iterator[Site]:
     for call in (form for each in step.calls for form in (each, each.first) if form is not None):
         if isinstance(call.op, Loop):
-            yield from _calls(call.op.body, fusion.first_tile(call, sizes))
+            yield from calls_in(call.op.body, fusion.first_tile(call, sizes))
         elif not call.is_marker:
             yield call, sizes
 
 
 def _has_forms(call: Call) -> bool:
-    return isinstance(call.op, Group) or bool(products.forms_of(call))
+    return isinstance(call.op, Group) or products.has_form(call)
 
 
 def _own_sizes(call: Call, sizes: Sizes) -> Sizes:
@@ -135,31 +144,32 @@ def _kernel(op: Any, call: Call, sizes: Sizes) -> Kernel:
 
 def _estimate_ns(call: Call, sizes: Sizes) -> int:
     results = {path: sizes.layout(buffer.layout) for buffer, path in call.outputs}
-    results = results or {(): sizes.layout(each.layout) for each in call.made[:1]}
+    if call.writes and not results:
+        results = {(): sizes.layout(call.refs[0].layout)}
     return estimate_ns(_kernel(call.op, call, sizes), results)
 
 
-def _entrants(call: Call, sizes: Sizes, kernels: dict[Group, Group]) -> tuple[Kernel, ...]:
+def _race(call: Call, sizes: Sizes, kernels: Mapping[Group, Group]) -> tuple[Kernel, ...]:
+    """The call's two forms, or nothing if the second is not to be had."""
+    ops: list[Any]
     if isinstance(call.op, Group):
         ops = [compiling.unfused(call.op), kernels[call.op]] if call.op in kernels else []
     else:
-        ops = [call.op, *products.forms_of(call)] if products.are_available() else []
+        ops = [call.op, products.FORMS[call.op]] if products.are_available() else []
     return tuple(_kernel(op, call, sizes) for op in ops)
 
 
-def _winners(races: Sequence[tuple[Kernel, ...]]) -> dict[tuple[Kernel, ...], int]:
-    """An outcome is stored, so that the same machine goes on making the same choice."""
-    winners = {race: store.read(_key(race)) for race in races}
-    for race in [race for race, winner in winners.items() if winner is None]:
+def _is_won(race: tuple[Kernel, ...]) -> bool:
+    """The outcome is stored, so that one machine goes on making the same choice."""
+    is_group = isinstance(race[0].op, Group)
+    if (is_won := store.read(_key(race))) is None:
         try:
-            plain, *others = measure.times_ns(race)
-        except BudgetError:  # the device has no room for one of them; a kernel needs the least
-            winners[race] = int(isinstance(race[0].op, Group))
-            continue
-        is_won = min(others) < plain * (1 if isinstance(race[0].op, Group) else _MARGIN)
-        winners[race] = 1 + others.index(min(others)) if is_won else 0
-        store.write(_key(race), winners[race])
-    return winners
+            first, second = measure.times_ns(race)
+        except BudgetError:  # the device has no room for one of them, and a kernel needs the least
+            return is_group
+        is_won = second < first * (1 if is_group else _MARGIN)
+        store.write(_key(race), is_won)
+    return bool(is_won)
 
 
 def _key(kernels: Sequence[Kernel]) -> tuple[Any, ...]:

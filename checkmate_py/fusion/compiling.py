@@ -82,9 +82,11 @@ def _loaded(group: Group, answer: Mapping[str, str], settings: Mapping[str, Any]
     with _inductor.configured(settings), _torch.undisturbed():
         call = _inductor.load(answer["source"])
     holds = lru_cache(1024)(partial(_inductor.holds, answer["condition"]))
-    apart, sources = unfused(group).run, group.body.sources
+    apart, layouts = unfused(group).run, [each.layout for each in group.body.sources]
     assert apart is not None
-    aligned = [s.source for s in sources if s.layout.device.type == "cuda" and not s.layout.offset]
+    aligned = [
+        at for at, each in enumerate(layouts) if each.device.type == "cuda" and not each.offset
+    ]
 
     def run(values: Sequence[int], *tensors: Tensor) -> Any:
         if values and not holds(tuple(values)):

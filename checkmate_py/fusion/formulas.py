@@ -48,11 +48,36 @@ def _along_channels(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (x.dim() - 2))
 
 
+def _channel_sums(x: Tensor) -> Tensor:
+    """On the CPU, Inductor goes through the whole tensor once for each vector of channels. Summing
+    each row of an image first has it read memory in order."""
+    if x.dim() < 4 or x.device.type != "cpu":
+        return x.sum(other_axes(x))
+    rows = x.sum(-1)
+    return rows.sum(other_axes(rows))
+
+
 def batch_statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
-    variance, mean = torch.var_mean(x, other_axes(x), correction=0)
-    count = x.numel() // x.shape[1]
+    x, count = x.to(torch.promote_types(x.dtype, torch.float32)), x.numel() // x.shape[1]
+    if x.device.type == "cpu":  # two plain passes are quicker there than Welford's one
+        mean = _channel_sums(x) / count
+        variance = _channel_sums((x - _along_channels(mean, x)).square()) / count
+    else:
+        variance, mean = torch.var_mean(x, other_axes(x), correction=0)
     return mean, (variance + eps).rsqrt(), variance * count / (count - 1)
+
+
+def _batch_norm_backward(gradient: Tensor, x: Tensor, weight: Any, *rest: Any) -> Any:
+    _, _, mean, invstd, is_training, _, _ = rest
+    if not is_training:
+        return aten.native_batch_norm_backward.default(gradient, x, weight, *rest)
+    wide, count = torch.promote_types(x.dtype, torch.float32), x.numel() // x.shape[1]
+    gradient, invstd = gradient.to(wide), invstd.to(wide)
+    centred = x.to(wide) - _along_channels(mean, x)
+    of_bias, of_weight = _channel_sums(gradient), _channel_sums(gradient * centred) * invstd
+    shift, slope = (_along_channels(each / count, x) for each in (of_bias, of_weight * invstd))
+    scale = _along_channels(invstd if weight is None else invstd * weight, x)
+    return (gradient - shift - centred * slope) * scale, of_weight, of_bias
 
 
 def normalize(x: Tensor, weight: Any, bias: Any, mean: Tensor, invstd: Tensor) -> Tensor:
@@ -82,7 +107,10 @@ def _nll_loss_backward(
     return torch.where((labels == classes) & (labels != ignored), -scale, 0).reshape(x.shape)
 
 
-_IN_PLACE_OF = {aten.nll_loss_backward.default: _nll_loss_backward}
+_IN_PLACE_OF: dict[Any, Any] = {
+    aten.native_batch_norm_backward.default: _batch_norm_backward,
+    aten.nll_loss_backward.default: _nll_loss_backward,
+}
 
 
 def run(op: Any, *args: Any, **kwargs: Any) -> Any:

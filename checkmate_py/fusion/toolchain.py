@@ -33,7 +33,7 @@ def missing(device: torch.device) -> str | None:
 
 def require(device: torch.device) -> None:
     if lack := missing(device):
-        raise InputError(f"fuse=True needs {lack}. Or leave fuse=True out")
+        raise InputError(f"fusion (fuse=True) needs {lack}")
 
 
 def settings() -> dict[str, Any]:

@@ -67,8 +67,8 @@ def _worker(folder: Path) -> Iterator["subprocess.Popen[bytes]"]:
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
-    """A compiler that is asked to stop removes its half-written file, which would spoil the cache."""
-    children = []
+    """A compiler that is asked to stop removes its half-written file from the cache."""
+    children: list[psutil.Process] = []
     with contextlib.suppress(psutil.NoSuchProcess):
         children = [] if process.poll() is not None else psutil.Process(process.pid).children(True)
     try:

@@ -4,7 +4,6 @@ Each form has the arguments and the name of the operator that it stands for, so 
 structure does not depend on which is chosen.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,37 +22,38 @@ def _direct(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return _torch.onednn_linear(a, b.t(), bias)
 
 
-def _form(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    function.__name__ = name
-    return function
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """A weight's gradient has a transposed first factor. Of the two, the smaller is copied."""
+    if a.is_contiguous() or len(a) <= b.shape[1]:
+        return _direct(a, b)
+    return _direct(b.t(), a.t()).t()
 
 
-_FORMS: dict[Any, tuple[Callable[..., Tensor], ...]] = {
-    aten.mm.default: (
-        _form("mm", lambda a, b: _direct(a, b)),
-        _form("mm", lambda a, b: _direct(b.t(), a.t()).t().contiguous()),
-    ),
-    aten.addmm.default: (_form("addmm", lambda bias, a, b: _direct(a, b, bias)),),
-    aten.addmm_.default: (
-        _form("addmm_", lambda total, a, b: total.add_(_direct(a, b))),
-        _form("addmm_", lambda total, a, b: total.add_(_direct(b.t(), a.t()).t())),
-    ),
-}
-ORIGINALS = {form: op for op, forms in _FORMS.items() for form in forms}
+def mm(a: Tensor, b: Tensor) -> Tensor:
+    return _product(a, b).contiguous()
 
 
-def forms_of(call: Call) -> tuple[Callable[..., Tensor], ...]:
-    """What else could run `call`. A second form, which transposes the product, is for a first
-    factor that is itself transposed, as in a weight's gradient."""
-    if call.op not in _FORMS or call.kwargs or call.switches is not None:
-        return ()
+def addmm(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return _direct(a, b, bias)
+
+
+def addmm_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return total.add_(_product(a, b))
+
+
+FORMS = {aten.mm.default: mm, aten.addmm.default: addmm, aten.addmm_.default: addmm_}
+ORIGINALS: dict[Any, Any] = {form: op for op, form in FORMS.items()}
+
+
+def has_form(call: Call) -> bool:
+    if call.op not in FORMS or call.kwargs or call.switches is not None:
+        return False
     *rest, a, b = layouts = [ref.layout for ref in call.refs]
-    if any((each.dtype, each.device.type) != (torch.float32, "cpu") for each in layouts):
-        return ()
-    has_plain_bias = call.op is not aten.addmm.default or _is_row(rest[0], b)
-    if not (has_plain_bias and a.is_dense() and b.is_dense()) or 1 in (*a.shape, *b.shape):
-        return ()
-    return _FORMS[call.op][: 1 if a.stride[1] == 1 else 2]
+    return (
+        all((each.dtype, each.device.type) == (torch.float32, "cpu") for each in layouts)
+        and (call.op is not aten.addmm.default or _is_row(rest[0], b))
+        and all(each.is_dense() and 1 not in each.shape for each in (a, b))
+    )
 
 
 def are_available() -> bool:

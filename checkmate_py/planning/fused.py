@@ -1,10 +1,11 @@
 """A prepared step in which runs of memory-bound calls are groups."""
 
 from functools import cached_property
+from itertools import compress
 
 from ..costs.table import Costs, Table
 from ..fusion import choosing, toolchain
-from ..ir import products
+from ..ir import Call
 from ..ir.groups import Group
 from ..ir.sizes import Sizes
 from ..passes import fusion, pipeline
@@ -16,8 +17,9 @@ from .prepared import Prepared
 class Fused(Prepared):
     """`base`, with or without tiles, as it runs with `fuse=True`.
 
-    Its `fusion` is first whether images have their channels innermost, and then the form of each
-    of `choosing.sites`. Given one, nothing is timed. It is tuned for `sizes`, and holds at all.
+    Its `fusion` says first whether images have their channels innermost, and then whether each of
+    `choosing.sites` takes its second form. Given one, nothing is timed. It is tuned for `sizes`,
+    and holds at all.
     """
 
     def __init__(
@@ -44,19 +46,14 @@ class Fused(Prepared):
         step = fusion.fuse(changed if is_changed else step, sizes)
         sites = choosing.sites(step, sizes)
         if self.abstract:
-            choices, kernels = (0,) * len(sites), {}
+            chosen, kernels = set[Call](), dict[Group, Group]()
         elif given is None:
-            choices, kernels = choosing.choose(step, sizes, is_timed, progress.report)
+            chosen, kernels = choosing.choose(step, sizes, is_timed, progress.report)
+        elif len(given) == 1 + len(sites):
+            chosen, kernels = choosing.as_given(compress(sites, given[1:]), progress.report)
         else:
-            choices = _checked(given[1:], sites)
-            pairs = zip(sites, choices, strict=True)
-            wanted = [site for site, choice in pairs if choice and isinstance(site[0].op, Group)]
-            kernels = choosing.compile_groups(wanted, progress.report)
-        chosen = {
-            call: choice if call.op in kernels or not isinstance(call.op, Group) else 0
-            for (call, _), choice in zip(sites, choices, strict=True)
-        }
-        self.fusion = int(is_changed), *(chosen[call] for call, _ in sites)
+            raise UnsuitedError
+        self.fusion = tuple(map(int, (is_changed, *(call in chosen for call, _ in sites))))
         self.set_up(pipeline.run(choosing.applied(step, chosen, kernels), pipeline.AFTER_FUSION))
 
     @cached_property
@@ -75,12 +72,3 @@ def fused(
     if known is None or (given is not None and given != known.fusion):
         base.fused = known = Fused(base, sizes, costs, given)
     return known
-
-
-def _checked(choices: tuple[int, ...], sites: list[choosing.Site]) -> tuple[int, ...]:
-    most = [1 if isinstance(call.op, Group) else len(products.forms_of(call)) for call, _ in sites]
-    if len(choices) != len(most) or any(a > b for a, b in zip(choices, most, strict=True)):
-        raise UnsuitedError
-    has_products = products.are_available()
-    pairs = zip(sites, choices, strict=True)
-    return tuple(c if has_products or isinstance(call.op, Group) else 0 for (call, _), c in pairs)

@@ -263,6 +263,8 @@ class Planner:
         if not self._fuses(prepared) or budget == "min" or prepared.floor_bytes(sizes) > budget:
             raise refusal
         priced = Priced.of(prepared, sizes, self.options.costs)
+        if plan := self.in_hand.serving(priced, budget, True, self.always_recompute):
+            return plan
         try:
             return search(priced, budget, self.options, self.in_hand.longest(prepared), wanted)
         except BudgetError as error:

@@ -9,7 +9,7 @@ from ..planning.history import History
 from ..planning.room import EXPANDABLE
 from ..planning.solution import Solution
 from ..text import printable
-from . import tiles
+from . import groups, tiles
 
 _KINDS_SHOWN = 4
 _WORTH_A_HINT = 0.05  # of the budget
@@ -31,6 +31,7 @@ def rows(solution: Solution, reason: str | None = None) -> dict[str, str]:
         "Solver": "none: no search was needed" if result.solver == "none" else result.solver,
         "Recomputed": _reruns(solution),
         **({"Tiles": tiles.in_brief(solution)} if is_tiled else {}),
+        **({"Fused": groups.in_brief(solution)} if solution.prepared.fusion else {}),
         "Counted": "activations, kernel workspace, outputs and new gradients",
         "Not counted": f"weights ({weights}), inputs ({inputs}), optimizer state ({adam} for Adam)",
     }

@@ -1,5 +1,6 @@
 """Ask for fusion: by `fuse=True`, by a fused plan, or by the planned module's `compile()`."""
 
+import warnings
 from itertools import chain
 
 import torch
@@ -19,3 +20,18 @@ def turn_on(planner: Planner, module: nn.Module) -> None:
         if device.type != "meta" and planner.mode != "live":
             toolchain.require(device)
     planner.fuse = True
+
+
+def by_compile(planner: Planner, module: nn.Module) -> None:
+    """`compile()` is often called by a framework, and trained without fusion in release 7d8214f."""
+    try:
+        turn_on(planner, module)
+    except InputError as error:
+        warnings.warn(f"checkmate_py: compile() leaves the step unfused: {error}.", stacklevel=3)
+
+
+def warn_of_live(reason: str) -> None:
+    warnings.warn(
+        f"checkmate_py: this step runs live, because {reason}, and live mode does not fuse.",
+        stacklevel=2,
+    )

@@ -21,6 +21,7 @@ from ..planning.forecast import Forecast
 from ..planning.planner import Planner
 from ..planning.prepared import Prepared
 from ..planning.tile_planner import is_in_reach
+from . import fusing
 from .methods import accounted
 from .plan import Plan, Shown
 
@@ -44,7 +45,7 @@ class Liveness:
             self.reason = "the given plan is a live one"
         self.was_last, self._last_reason = self.reason is not None, self.reason
         self._wants_graph = given == "graph"
-        self._has_graph = self._has_warned = False
+        self._has_graph = self._has_warned = self._has_warned_of_fusion = False
         self._unfit: BudgetError | None = None  # what sent a live module back to its graph
         self._forecast: Plan | None = None
         self._shown, self.running = Shown(), 0
@@ -96,7 +97,13 @@ class Liveness:
 
     def applied(self, reason: str) -> AbstractContextManager[None]:
         self.was_last, self._last_reason = True, reason
+        self.say_if_unfused()
         return self.limit.applied()
+
+    def say_if_unfused(self) -> None:
+        if self.reason and self._planner.fuse and not self._has_warned_of_fusion:
+            self._has_warned_of_fusion = True
+            fusing.warn_of_live(self.reason)
 
     def run(self, reason: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.running += 1

@@ -19,6 +19,7 @@ from torch import nn
 from .. import _torch
 from ..errors import UnsupportedError
 from ..planning.planner import Planner
+from . import fusing
 from .assigned import Route, note_call
 from .methods import watched_methods
 from .runner import Runner, is_planned_call
@@ -210,6 +211,12 @@ def _subclass(base: type[nn.Module]) -> type:
                 return live.run(reason, plain_call, (self, *args), kwargs)
         return plain_call(self, *args, **kwargs)
 
+    def fuse(self: nn.Module, *args: Any, backend: Any = "inductor", **kwargs: Any) -> None:
+        """Plan again as with `fuse=True`, unless another backend than Inductor is named."""
+        runner = getattr(self, _RUNNER)
+        if backend == "inductor" and not kwargs.get("disable"):
+            fusing.by_compile(runner.planner, runner.module)
+
     members = {
         **watched_methods(base, lambda self: getattr(self, _RUNNER).module),
         _torch.MODULE_CALL: call,
@@ -223,10 +230,12 @@ def _subclass(base: type[nn.Module]) -> type:
         "__deepcopy__": deepcopy,
         "_replicate_for_data_parallel": replicate,
         "forward": _Forward(base),
-        # A plan is not compiled, so `planned.compile()` has nothing to store.
+        # Dynamo has nothing to trace in a plan.
         _torch.COMPILED_CALL: property(_compiled_call, lambda self, value: None),
         "plan": property(lambda self: getattr(self, _RUNNER).plan, doc="The plan last used."),
     }
+    if base.compile is nn.Module.compile:
+        members["compile"] = fuse
     if issubclass(base, torch.fx.GraphModule):
         # Its code lives on its class, and its `__call__` goes round a subclass.
         members["recompile"] = lambda self: getattr(self, _RUNNER).module.recompile()

@@ -138,6 +138,7 @@ class Runner:
         self._entries: list[_Entry] = []  # the last used comes first
         self._lock = threading.RLock()
         self._replans = self._captures = 0
+        self._fuses = planner.fuse
         self.calls = 0  # of any forward of the planned module, from any thread
 
     @property
@@ -217,6 +218,7 @@ class Runner:
                     weights = weights_among(sources, invocation)
                     entry = _Entry(captured, captured.outcome.expected, weights)
                     self.live.foresee(*self._first_step(entry, invocation, sources))
+            self.live.say_if_unfused()
             if self.live.reason and self.plan is None:
                 self.live.try_out(args, kwargs)
 
@@ -253,6 +255,10 @@ class Runner:
                 "Call the original module there.",
             )
         with self._lock:
+            if self._fuses != self.planner.fuse:  # `compile()` has been called
+                self._fuses = self.planner.fuse
+                for entry in self._entries:
+                    entry.plans.clear()
             found = self._find(invocation)
             try:
                 return self._planned(invocation, found)

@@ -40,8 +40,9 @@ def joined(calls: Sequence[Call], made: Sequence[Buffer], symbols: Sequence[Any]
     body_calls = tuple(
         Call(
             call.op,
-            *map_leaves(inside, (call.args, call.kwargs)),
-            outputs=tuple(Output(inner[buffer], path) for buffer, path in call.outputs),
+            map_leaves(inside, call.args),
+            map_leaves(inside, call.kwargs),
+            tuple(Output(inner[buffer], path) for buffer, path in call.outputs),
         )
         for call in calls
     )

@@ -31,10 +31,14 @@ def group(step: Step, sizes: Sizes) -> Step:
     lasting = step.results | step.marked
     read_by_backward = {ref.buffer for call in step.backward for ref in call.refs}
     place = runs.places(step.forward, fusible, lasting | read_by_backward, nbytes)
+    # The user may refill an input or a buffer before backward, unless eager's reads it.
+    lasts = {None, *step.trained, *(buffer.source for buffer in read_by_backward)}
     makers = {
         call.made[0]: call
         for call in step.forward
-        if call in fusible and members.is_repeatable_inline(call)
+        if call in fusible
+        and members.is_repeatable_inline(call)
+        and lasts.issuperset(ref.buffer.source for ref in call.refs)
     }
     solid = {buffer for buffer in makers if _is_solid(readers[buffer], fusible, place)}
     order = {call: index for index, call in enumerate(step.forward)}
@@ -84,7 +88,7 @@ def _fusible(step: Step) -> set[Call]:
 
 def _is_solid(readers: Sequence[Call], fusible: Set[Call], place: Mapping[Call, int]) -> bool:
     in_forward = {place[each] for each in readers if each in place}
-    return len(in_forward) > 1 or not fusible.issuperset(readers)  # type: ignore[attr-defined]
+    return len(in_forward) > 1 or any(each not in fusible for each in readers)
 
 
 def _needed(
@@ -112,7 +116,7 @@ def _connected(
 ) -> Iterator[list[Call]]:
     """The calls of a run that feed each other, or that read the same large buffer."""
     for run in _by_place(calls, place):
-        joined, first = UnionFind(run), {}
+        joined, first = UnionFind(run), dict[Buffer, Call]()
         for call in run if len(run) > 1 else ():
             for buffer in (ref.buffer for ref in call.refs):
                 is_large = _SMALL * nbytes(buffer) > _largest(call, nbytes)

@@ -47,7 +47,7 @@ def channels_last(step: Step) -> Step:
             return [call]
         args, kwargs = map_leaves(changed, (list(call.args), call.kwargs))
         outputs = tuple(Output(chosen.get(buffer, buffer), path) for buffer, path in call.outputs)
-        before = []
+        before: list[Call] = []
         if call.op is kernels.unpool:
             args[3] = list(outputs[0].buffer.layout.stride)
         elif call.op is aten.convolution.default and call.made[0] in chosen:
