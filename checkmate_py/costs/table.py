@@ -288,7 +288,9 @@ class _Body(Table):
 
 def _corrected_arguments(call: Call, corrected: dict[Buffer, Layout]) -> tuple[Any, Any]:
     """For a call that reads a buffer whose fake had the wrong shape, dtype or device."""
-    if isinstance(call.op, Loop | Group):
+    if isinstance(call.op, Loop):
+        raise UnsupportedError("torch's fake tensors get an input of a tile loop wrong")
+    if isinstance(call.op, Group):
         raise UnsupportedError(f"torch's fake tensors get an input of {call.name} wrong")
 
     def correct(leaf: object) -> object:

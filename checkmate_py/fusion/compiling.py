@@ -31,7 +31,6 @@ def unfused(group: Group) -> Group:
     def run(values: Sequence[int], *tensors: Tensor) -> Any:
         return forward()(tensors, values, None)[0]
 
-    run.__name__ = group.name
     return replace(group, is_compiled=False, run=run)
 
 
@@ -97,7 +96,6 @@ def _loaded(group: Group, answer: Mapping[str, str], settings: Mapping[str, Any]
                 arguments[place] = _aligned(tensors[place])
         return call([*values, *arguments])
 
-    run.__name__ = group.name
     return replace(group, is_compiled=True, machine=repr(settings), run=run)
 
 

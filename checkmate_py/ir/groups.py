@@ -28,3 +28,5 @@ class Group:
 
     def __post_init__(self) -> None:
         vars(self)["__name__"] = self.name
+        if self.run is not None:
+            self.run.__name__ = self.name  # for the nodes of a lowered graph

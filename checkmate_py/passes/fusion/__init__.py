@@ -11,13 +11,13 @@ from ..rewrite import limit_reruns
 from ..shrink import each_call
 from .grouping import group, group_body
 from .layouts import CONVOLUTIONS, channels_last
-from .restating import masks_as_bytes, split_batch_norms, without_edits
+from .restating import masks_as_bytes, split_batch_norms, widen_statistics, without_edits
 
 __all__ = ["CONVOLUTIONS", "channels_last", "first_tile", "fuse", "restate"]
 
 
 def restate(step: Step) -> Step:
-    return pipeline.run(step, (split_batch_norms, masks_as_bytes, without_edits))
+    return pipeline.run(step, (widen_statistics, split_batch_norms, masks_as_bytes, without_edits))
 
 
 def fuse(step: Step, sizes: Sizes) -> Step:

@@ -57,7 +57,13 @@ def is_fusible(call: Call) -> bool:
         and all(each.dtype in _MADE and views.is_packed(each) for each in made)
         and all(map(_can_be_written, leaves((call.args, call.kwargs))))
         and not _rounds_down(call)
+        and not (call.name.startswith("native_layer_norm") and has_mixed_precision(call))
     )
+
+
+def has_mixed_precision(norm: Call) -> bool:
+    """Then torch's fakes of the CPU's norms get the dtype of their statistics wrong."""
+    return norm.device.type == "cpu" and len({ref.layout.dtype for ref in norm.refs}) > 1
 
 
 def is_repeatable_inline(call: Call) -> bool:

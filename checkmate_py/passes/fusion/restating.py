@@ -1,11 +1,12 @@
 """Restate calls in forms that a group can take. The results differ by rounding at most."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from ... import _torch
-from ...ir import Buffer, Call, Output, Ref, Step, View, kernels, norms, operators
+from ...ir import Buffer, Call, Output, Ref, Step, View, kernels, map_leaves, norms, operators
 from ..shrink import each_call, readers_of
 from . import members
 
@@ -48,6 +49,33 @@ def masks_as_bytes(step: Step) -> Step:
         )
         return [replace(call, op=aten._to_copy.default, args=(as_bytes,), kwargs={"dtype": dtype})]
 
+    return each_call(step, rewrite)
+
+
+def widen_statistics(step: Step) -> Step:
+    """The CPU's BatchNorm with float32 weights gives float32 statistics. Its fake kernel does not,
+    and a group is compiled for the dtypes that the step states."""
+    widened: dict[Buffer, Buffer] = {}
+
+    def reread(leaf: Any) -> Any:
+        is_widened = isinstance(leaf, Ref) and leaf.buffer in widened
+        return Ref(widened[leaf.buffer]) if is_widened else leaf
+
+    def rewrite(call: Call) -> list[Call]:
+        if call.op is aten.native_batch_norm.default and members.has_mixed_precision(call):
+            for buffer in call.made[1:3]:
+                if {each.op for each in readers[buffer]} <= {
+                    aten.native_batch_norm_backward.default
+                }:
+                    layout = buffer.layout._replace(dtype=torch.float32)
+                    widened[buffer] = Buffer(layout, layout.nbytes)
+            outputs = (Output(widened.get(buffer, buffer), path) for buffer, path in call.outputs)
+            return [replace(call, outputs=tuple(outputs))]
+        if call.op is aten.native_batch_norm_backward.default:
+            return [replace(call, args=map_leaves(reread, call.args))]
+        return [call]
+
+    readers = readers_of(step)
     return each_call(step, rewrite)
 
 
