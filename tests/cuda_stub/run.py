@@ -23,9 +23,14 @@ HERE = Path(__file__).resolve().parent
 LIBRARY = "libcuda.so.1"  # the driver's name, because torch also opens that by name
 
 STUBBED = re.compile(r"\b(?:__cuda|cuda|cu|cublas|cudnn)[A-Z]\w+")
+# Triton's launcher calls these, beyond what torch does.
+FOR_TRITON = """cuCtxGetLimit cuCtxSetCurrent cuCtxSetLimit cuDeviceGet cuDevicePrimaryCtxRetain
+cuDriverGetVersion cuFuncSetAttribute cuFuncSetCacheConfig cuInit cuLaunchKernel cuLaunchKernelEx
+cuModuleGetFunction cuModuleLoadData cuModuleUnload cuPointerGetAttribute"""
 # The body of each function that stub.cpp does not define: the first rule that matches.
 BODIES = {
-    r"(cudaStream|cublas\w*|cudnn)Create|cudaGraphInstantiate": "cuda_stub_create(first)",
+    r"(cudaStream|cublas\w*|cudnn)Create|cudaGraphInstantiate"
+    r"|cuModule(Load|GetFunction)": "cuda_stub_create(first)",
     r"(__cuda|cuda|cu)(Graph)?Launch|cublas([SDCZH][a-z]|Gemm|Dot|LtMatmul$)"
     r"|cudnn(?!Get|Set)\w*(Execute|Forward|Backward)": "cuda_stub_launch()",
     r"": "0",
@@ -36,7 +41,8 @@ def no_ops(torch: Path) -> str:
     """C source with a weak definition of each function that torch imports from those libraries."""
     command = ["nm", "--dynamic", "--undefined-only", *map(str, torch.glob("lib/*.so"))]
     lines = ["int cuda_stub_create(void*), cuda_stub_launch(void);"]
-    for name in sorted(set(STUBBED.findall(subprocess.check_output(command, text=True)))):
+    imported = subprocess.check_output(command, text=True)
+    for name in sorted(set(STUBBED.findall(imported + FOR_TRITON))):
         body = next(body for rule, body in BODIES.items() if re.match(rule, name))
         lines.append(f"__attribute__((weak)) int {name}(void* first) {{ return {body}; }}")
     return "\n".join(lines)
@@ -85,6 +91,7 @@ def environment(card: str = "80GiB", devices: int = 1) -> dict[str, str]:
     preloaded = dict.fromkeys([str(build()), *os.environ.get("LD_PRELOAD", "").split(os.pathsep)])
     return os.environ | {
         "LD_PRELOAD": os.pathsep.join(filter(None, preloaded)),
+        "TRITON_LIBCUDA_PATH": str(build().parent),
         "CUDA_STUB_CARD_BYTES": str(parse_budget(card).size),
         "CUDA_STUB_DEVICES": str(devices),
         "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # sharing them needs NVML

@@ -14,7 +14,7 @@ import torch
 from checkmate_py import _inductor
 from checkmate_py.fusion import toolchain, workers
 from tests.fusion.helpers import Gated, Residual, check, groups, images, tokens
-from tests.support import ON_STUB, assert_like_eager, step_peak, train_step
+from tests.support import assert_like_eager, step_peak, train_step
 
 pytestmark = pytest.mark.filterwarnings("error:checkmate_py")
 
@@ -79,11 +79,10 @@ def test_no_process_outlives_an_interrupt(tmp_path, number):
 
 
 @pytest.mark.cuda
-@pytest.mark.filterwarnings("ignore:checkmate_py. Inductor" if ON_STUB else "error:checkmate_py")
 @pytest.mark.parametrize("make", [lambda: (Gated(), tokens()), lambda: (Residual(), images())])
 def test_on_a_card(make):
-    """The stub has no Triton, so there the groups run unfused."""
     with torch.device("cuda"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         module, x = make()
         planned = assert_like_eager(module, (x,), budget="min", tolerance=1e-3, fuse=True)
-        assert groups(planned.plan) and step_peak(planned, x) <= planned.plan.peak_bytes
+        assert {op.is_compiled for op in groups(planned.plan)} == {True}
+        assert step_peak(planned, x) <= planned.plan.peak_bytes
