@@ -144,7 +144,7 @@ def in_bfloat16(name: str, backend: SDPBackend, device: torch.device) -> dict[st
 
 
 def offloaded(mode: Any, device: torch.device) -> dict[str, Any]:
-    """Plans with and without offload at one budget: results, both pools, and the time not hidden."""
+    """With and without offload at one budget: results, both pools, and the times."""
     eager, inputs, _ = _workload("llama", device)
     budget = int(_OFFLOAD_SHARE * measuring.step_peak_bytes(eager, inputs))
     modules: dict[str, Any] = {"eager": eager}
@@ -170,7 +170,7 @@ def offloaded(mode: Any, device: torch.device) -> dict[str, Any]:
     if _on_stub(device):
         return report
     steady = (
-        each for each in (0, *_TOLERANCES) if not measuring.differences(want, again, each / 4)
+        t for t in (0, *_TOLERANCES) if not measuring.differences(want, again, t / 4)
     )
     tolerance = next(steady, _TOLERANCES[-1])
     faults += [f"differs in {each}" for each in measuring.differences(want, got, tolerance)[:5]]

@@ -295,7 +295,7 @@ def _unlink(line: Timeline, index: int) -> None:
 
 @compiled
 def _store(line: Timeline, fetch: int, sign: int) -> None:
-    """Add or remove the store that a fetch needs, and charge what the rest of forward cannot hide."""
+    """Add or remove the store behind a fetch, and charge what the rest of forward cannot hide."""
     state, operator = line.state[0], line.operators[fetch]
     state.host += sign * operator.host
     line.spans[operator.span].load += sign * operator.load

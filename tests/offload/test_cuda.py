@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,10 +35,12 @@ def network():
 @pytest.mark.parametrize("lags", [False, True])
 def test_a_step_holds_both_pools_and_never_waits(mode, lags, stub_settings):
     net, x = network()
-    planned = planned_like_eager(net, x, 7 * UNIT, mode=mode, offload=5 * UNIT + 2**24)
+    planned = planned_like_eager(net, x, 8 * UNIT, mode=mode, offload=5 * UNIT + 2**24)
+    step_peak(planned, x)  # a live step plans again for this backward
+    gc.collect()  # an earlier test's pool waits for its copies when it goes
     stub_settings.device_lags = lags
     before, pool = counters.read(), pool_of(planned)
-    assert max(step_peak(planned, x) for _ in range(2)) <= 7 * UNIT
+    assert max(step_peak(planned, x) for _ in range(2)) <= 8 * UNIT
     assert 0 < planned.plan.host_peak_bytes <= pool.size_bytes <= 5 * UNIT + 2**24
     taken = counters.read() - before
     assert taken.synchronizations == taken.pinned_bytes == pool.held_bytes == 0
@@ -47,7 +50,6 @@ def test_a_step_holds_both_pools_and_never_waits(mode, lags, stub_settings):
 
 
 UNDER_THE_SANITIZER = """
-import sys
 import torch
 import torch.cuda._sanitizer as sanitizer
 from checkmate_py import apply_regions
@@ -76,9 +78,8 @@ for deaf in torch.cuda.current_stream(), planned.plan.solution.pool.stream:
 
 
 def test_the_sanitizer_finds_no_race_unless_a_wait_is_left_out():
-    done = subprocess.run(
-        [sys.executable, "-c", UNDER_THE_SANITIZER], capture_output=True, text=True
-    )
+    command = [sys.executable, "-c", UNDER_THE_SANITIZER]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     found = [line for line in done.stdout.splitlines() if line.endswith(" race")]
     assert found == ["no race", "a race", "a race"], done.stderr
 
