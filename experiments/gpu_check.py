@@ -169,9 +169,7 @@ def offloaded(mode: Any, device: torch.device) -> dict[str, Any]:
     }
     if _on_stub(device):
         return report
-    steady = (
-        t for t in (0, *_TOLERANCES) if not measuring.differences(want, again, t / 4)
-    )
+    steady = (t for t in (0, *_TOLERANCES) if not measuring.differences(want, again, t / 4))
     tolerance = next(steady, _TOLERANCES[-1])
     faults += [f"differs in {each}" for each in measuring.differences(want, got, tolerance)[:5]]
     steps = {key: partial(measuring.train_step, each, inputs) for key, each in modules.items()}

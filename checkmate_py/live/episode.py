@@ -106,8 +106,8 @@ class Episode:
             self.follows, meter.reading.is_unplanned = False, True
             return
         for wanted, dying, coming in stages[index].moves:
-            for value in filter(None, (self.values[each]() for each in coming)):
-                meter.parking.prefetch(value, meter.make_room)
+            for parked in filter(None, (self.values[each]() for each in coming)):
+                meter.parking.prefetch(parked, meter.make_room)
             missing = (v for each in wanted if (v := self.values[each]()) and v.find() is None)
             if value := next(missing, None):
                 runs = remaking.missing_runs(value)

@@ -76,7 +76,8 @@ class Meter:
         self._is_timing, self._aim = False, self._aim_now()
 
     def offload_to(self, offload: Offload | None) -> None:
-        self.parking.offload, self._evictor.before_drop = offload, offload and self.parking.spill
+        self.parking.offload = offload
+        self._evictor.before_drop = None if offload is None else self.parking.spill
 
     def time_calls(self) -> None:
         self._is_timing = True

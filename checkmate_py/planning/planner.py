@@ -314,7 +314,8 @@ class Planner:
         step = prepared.fingerprint(sizes), prepared.table.kernels_hash(sizes)
         key = *step, prepared.environment, wanted, options, *[self.exact] * tiles
         key += ("fused",) * self._fuses(prepared)
-        key += (prepared.offload.capacity_bytes(prepared.table.device),) if prepared.offload else ()
+        if prepared.offload is not None:
+            key += (f"offload {prepared.offload.capacity_bytes(prepared.table.device)}",)
         path = folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
         if os.path.exists(path):  # unlike Path.exists, it does not raise on an unreadable folder
             try:

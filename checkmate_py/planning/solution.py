@@ -81,7 +81,7 @@ class Solution:
     def pool(self) -> Pool | None:
         """Where it offloads to, if it does."""
         offload = self.prepared.offload if self.result.host_peak else None
-        return offload and offload.pool(self.prepared.table.device)
+        return None if offload is None else offload.pool(self.prepared.table.device)
 
     @property
     def saves_memory(self) -> bool:

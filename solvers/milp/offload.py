@@ -25,6 +25,7 @@ from ..reruns import complete_cuts
 from ..search import SMALL_GAP, Candidate, Search
 from .integer import effort_for, solve_program
 from .program import Program, affordable_cuts, first_cuts
+from .relaxation import MAX_COST, MAX_WEIGHT, relax
 from .rows import FALSE, TRUE, Backend
 
 _EXACT_OPERATORS = 24
@@ -40,7 +41,8 @@ class _Copy(NamedTuple):
 
 
 class OffloadProgram(Program):
-    """With `cuts=None` it is exact."""
+    """With `cuts=None` it is exact. Stalls above `longest_stall` are of no interest, and leaving
+    out their bits keeps the LP from buying them at a cost that has been capped."""
 
     def __init__(
         self,
@@ -48,8 +50,9 @@ class OffloadProgram(Program):
         budget: int,
         cuts: Iterable[int] | None = None,
         proceed: Callable[[], object] = lambda: True,
+        longest_stall: int | None = None,
     ) -> None:
-        self._is_exact = cuts is None
+        self._is_exact, self._longest_stall = cuts is None, longest_stall
         super().__init__(problem, budget, None if cuts is None else {*cuts, problem.turn}, proceed)
         if self.built:
             self._price(self._stores)
@@ -129,7 +132,10 @@ class OffloadProgram(Program):
         starts, ends = sorted({c.start for c in copies}), sorted({c.end for c in copies})
         if not self._is_exact:
             starts = starts[:: len(starts) // _MOST_STARTS + 1]
-        bits = (most * (1 if self._is_exact else len(ends))).bit_length()
+        most *= 1 if self._is_exact else len(ends)
+        if self._longest_stall is not None:
+            most = min(most, self._longest_stall // unit)
+        bits = most.bit_length()
         stalls = {end: {rows.variable(unit << i): -(1 << i) for i in range(bits)} for end in ends}
         for start, end in ((start, end) for start in starts for end in ends if start <= end):
             inside = (each for each in copies if start <= each.start and each.end <= end)
@@ -196,19 +202,36 @@ class OffloadProgram(Program):
         return tuple(schedule)
 
 
+def _round(search: Search, polish: Callable[[Candidate], None], merged_at: list[int]) -> None:
+    """With one cut the LP is quick, and its bound is often as good as any."""
+    program = OffloadProgram(
+        search.problem, search.budget, merged_at, lambda: search.seconds_left, search.extra_cost
+    )
+    if program.built and not program.rows.contradicted and search.seconds_left:
+        rows = program.rows.scaled(MAX_WEIGHT, MAX_COST)
+        if (answer := relax(rows, search)).values is not None:
+            search.bound(int(answer.bound) * rows.cost_unit, "lp_rounding")
+            if not search.close_enough:
+                polish(search.offer(program.decode(answer.values), "lp_rounding"))
+
+
 def solve_with_host(
     search: Search, backend: Backend, polish: Callable[[Candidate], None] | None = None
 ) -> None:
-    """The merged program, and then on a small graph the exact one."""
+    """The merged program: on a large graph after its LP, and on a small one before the exact."""
     problem = search.problem
     is_small = len(problem.operators) <= _EXACT_OPERATORS
     if polish is None and not is_small:  # the merged program's own plans seldom fit
         return
-    merged = first_cuts(problem, search.budget, affordable_cuts(problem, 8))
+    if polish is not None and not (is_small or search.finished or search.close_enough):
+        _round(search, polish, merged_at=first_cuts(problem, search.budget, 1))
+    merged = first_cuts(problem, search.budget, affordable_cuts(problem, 8 if is_small else 3))
     for cuts in (merged, None) if is_small else (merged,):
         if search.finished or search.impossible or (search.close_enough and not is_small):
             return
-        program = OffloadProgram(problem, search.budget, cuts, lambda: search.seconds_left)
+        program = OffloadProgram(
+            problem, search.budget, cuts, lambda: search.seconds_left, search.extra_cost
+        )
         gap = 0 if is_small else SMALL_GAP / 2
         plan = solve_program(search, backend, program, effort_for(search), gap)
         if plan is not None and polish is not None and not search.finished:

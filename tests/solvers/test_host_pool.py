@@ -157,3 +157,10 @@ def test_a_slow_link_is_left_alone_and_a_fast_one_is_hidden():
     slow = replace(bare, host=HostPool(2**30, (10**6,) * len(bare.sizes)))
     assert solve(slow, 0.6, "anneal").host_peak == 0
     assert solve(with_host(bare, bytes_per_unit=64), 0.6).cost == bare.base_cost
+
+
+def test_on_a_larger_graph_the_bound_is_near_and_no_plan_beats_it():
+    problem = with_host(training_problem(6), capacity=20_000)
+    results = [solve(problem, 0.5, solver) for solver in ("cpsat", "anneal")]
+    assert problem.base_cost < results[0].lower_bound <= min(each.cost for each in results)
+    assert results[0].gap < 0.02
