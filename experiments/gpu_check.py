@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import checkmate_py
 from checkmate_py.budget import format_bytes
 
-from . import measuring, models
+from . import fusion, measuring, models, peers
 
 _TESTS = Path(__file__).parent.parent / "tests"
 _CPU_BATCH = 16  # enough that a tiny model's activations count beside its gradients
@@ -117,6 +118,29 @@ def compare(name: str, device: torch.device, dtype: torch.dtype = torch.float32)
         "tolerance": tolerance,
         "faults": faults + report["faults"],
     }
+
+
+def against_compile(name: str, device: torch.device) -> dict[str, Any]:
+    """`fuse=True` at the peak of `torch.compile`. On the CPU that peer is left without Inductor."""
+    workload, cuda, start = _workload(name, device), device.type == "cuda", time.perf_counter()
+    peer = peers.compiled(workload, 0.5, "inductor" if cuda else "aot_eager")
+    ready = {"torch.compile": time.perf_counter() - start}
+    budget, start = measuring.step_peak_bytes(peer, workload.inputs), time.perf_counter()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "checkmate_py")  # as of a group that did not compile
+        costs = "estimate" if _on_stub(device) else "profile"  # the stub's times all tie
+        planned = fusion.fused(workload, budget, costs=costs, time_limit=8 if cuda else 2)
+    ready["planned"] = time.perf_counter() - start
+    report = {
+        "plan": str(planned.plan).splitlines(),
+        "faults": fusion.faults(planned, workload, judges_values=not _on_stub(device)),
+    }
+    if _on_stub(device):
+        return report
+    modules = {"eager": workload.module, "peer": peer, "planned": planned}
+    pairs = {"over_compile": ("planned", "peer"), "over_eager": ("planned", "eager")}
+    times = fusion.ratios(modules, pairs, workload.inputs, 11 if cuda else 1)
+    return report | {"step_time": times, "ready_seconds": ready}
 
 
 def _reserved_bytes(work: Callable[[], Any], device: torch.device) -> int | None:
@@ -211,6 +235,8 @@ def main() -> int:
         device = torch.device("cuda", device.index or 0)
     checks: dict[str, Any] = {"CP-SAT": check_cpsat, "tests": run_tests}
     checks |= {name: partial(compare, name) for name in models.NAMES}
+    for name in ("llama", "resnet50") if cuda else ("llama",):
+        checks[f"{name}, fused"] = partial(against_compile, name)
     checks["llama, flash attention"] = partial(in_bfloat16, "llama", SDPBackend.FLASH_ATTENTION)
     checks["vit, cuDNN attention"] = partial(in_bfloat16, "vit", SDPBackend.CUDNN_ATTENTION)
     checks["out of memory"] = out_of_memory

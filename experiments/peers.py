@@ -46,7 +46,7 @@ def _keep_costly(context: Any, op: Any, *args: Any, **kwargs: Any) -> Checkpoint
     return CheckpointPolicy.MUST_SAVE if costly else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def _compiled(workload: models.Workload, share: float, backend: str) -> nn.Module:
+def compiled(workload: models.Workload, share: float, backend: str) -> nn.Module:
     from torch._functorch import config  # the only place where this budget can be set
 
     module: Any = copy.deepcopy(workload.module)
@@ -76,7 +76,7 @@ def _variants(
     backend = args.backend or ("aot_eager" if args.quick else "inductor")
     for share in _COMPILE_BUDGETS[1:2] if args.quick else _COMPILE_BUDGETS:
         labels: Row = {"method": COMPILE, "setting": f"{backend} at {share}"}
-        yield labels, partial(_compiled, workload, share, backend)
+        yield labels, partial(compiled, workload, share, backend)
     plans: list[checkmate_py.Plan] = []
     start = time.perf_counter()
     with log.attempt(model=name, method=OURS):

@@ -26,7 +26,7 @@ class CompileError(Exception):
 
 
 def unfused(group: Group) -> Group:
-    forward = lru_cache(1)(partial(forward_of, group.body))
+    forward = lru_cache(1)(lambda: forward_of(group.body))
 
     def run(values: Sequence[int], *tensors: Tensor) -> Any:
         return forward()(tensors, values, None)[0]
@@ -41,9 +41,15 @@ def compiled(
     settings = toolchain.settings()
     machine = machine_of(device), settings, torch.get_default_dtype()
     answers = {group: store.read((machine, group.code)) for group in groups}
-    if new := [group for group, answer in answers.items() if answer is None]:
-        # A size below two would be taken for a constant.
-        jobs = [(each.code, [max(size, 2) for size in groups[each].values]) for each in new]
+    # A size below two would be taken for a constant.
+    hints = {group: [max(size, 2) for size in sizes.values] for group, sizes in groups.items()}
+    new = [
+        group
+        for group, answer in answers.items()
+        if answer is None or not _inductor.holds(answer["condition"], hints[group])
+    ]
+    if new:
+        jobs = [(group.code, hints[group]) for group in new]
         found = workers.compile_all(jobs, settings, _MOST_WORKERS[device.type], report)
         answers.update(zip(new, found, strict=True))
     report("loading compiled groups")

@@ -52,7 +52,10 @@ class Liveness:
 
     @property
     def plan(self) -> Plan | None:
-        return self._shown.plan(self.limit.adviser.solution, self._last_reason) or self._forecast
+        return (
+            self._shown.plan(self.limit.adviser.solution, self._stated(self._last_reason))
+            or self._forecast
+        )
 
     @property
     def is_careful(self) -> bool:
@@ -100,6 +103,9 @@ class Liveness:
         self.say_if_unfused()
         return self.limit.applied()
 
+    def _stated(self, reason: str | None) -> str | None:
+        return f"{reason}; live mode does not fuse" if reason and self._planner.fuse else reason
+
     def say_if_unfused(self) -> None:
         if self.reason and self._planner.fuse and not self._has_warned_of_fusion:
             self._has_warned_of_fusion = True
@@ -124,7 +130,7 @@ class Liveness:
         may_fit = not self._wants_graph and (size is None or is_in_reach(prepared, sizes, size))
         if may_fit and self._foresee(Forecast(prepared), sizes, has_margin=True):
             self.turn_on(doubt)
-            self._forecast = self._forecast and Plan(self._forecast.solution, doubt)
+            self._forecast = self._forecast and Plan(self._forecast.solution, self._stated(doubt))
             self._has_graph, self.limit.adviser.on_overflow = True, "warn"
         return self.reason is not None
 
@@ -162,7 +168,7 @@ class Liveness:
         is_tight = not is_sure and solution.peak_bytes + margin > solution.budget_bytes
         if is_tight and trial.tighter(solution, margin) is None:
             return False
-        planner.budget, self._forecast = trial.budget, Plan(solution, self.reason)
+        planner.budget, self._forecast = trial.budget, Plan(solution, self._stated(self.reason))
         return True
 
     def warn_of_graph(self, doubt: str) -> None:

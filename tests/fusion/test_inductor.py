@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from checkmate_py import _inductor
-from checkmate_py.fusion import toolchain, workers
+from checkmate_py.fusion import compiling, toolchain, workers
 from tests.fusion.helpers import Gated, Residual, check, groups, images, tokens
 from tests.support import assert_like_eager, step_peak, train_step
 
@@ -26,8 +26,9 @@ def test_a_convolutional_network_and_then_its_cache(jobs):
     assert check(Residual(), (images(),), costs="profile") and not jobs
 
 
-def test_a_decoder_compiles_nothing_after_its_second_length(jobs):
+def test_a_decoder_compiles_nothing_after_its_second_length(jobs, monkeypatch):
     counts = []
+    monkeypatch.setattr(compiling, "forward_of", None)  # so no kernel may leave a size to its parts
 
     def use(module, _):
         losses = []

@@ -209,7 +209,7 @@ def test_live_mode_says_once_that_it_does_not_fuse(mode):
         for _ in range(2):
             train_step(planned, rows())
     assert ["live mode does not fuse" in str(each.message) for each in caught] == [True]
-    assert planned.plan.exact and not planned.plan.fused
+    assert planned.plan.exact and not planned.plan.fused and "not fuse" in str(planned.plan)
 
 
 def test_groups_that_fail_run_unfused_with_one_warning(monkeypatch):
