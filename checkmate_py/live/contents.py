@@ -98,9 +98,7 @@ class Contents:
         value = cell.value
         storage = value.find()
         value.disarm()
-        if value.number in self.episode.departures:
-            self.meter.parking.depart_now(value, self.episode.departures)
-            self.meter.parking.finish_stores()
+        self.meter.parking.before_write(value, self.episode.departures)
         is_planned = self.episode.follows and value.is_kept
         if value.run is not None:
             is_needed = is_planned

@@ -65,9 +65,16 @@ class Parking:
             if (value := known()) is None or (storage := value.find()) is None:
                 del departures[number]
             elif not _torch.is_viewed(storage):
-                self.depart_now(value, departures)
+                self._depart_now(value, departures)
 
-    def depart_now(self, value: Value, departures: Departures) -> None:
+    def before_write(self, value: Value, departures: Departures) -> None:
+        """If it is to be stored, or is being stored, that must end first."""
+        if value.number in departures:
+            self._depart_now(value, departures)
+        if self._stores and _fetch_of(value):
+            self.finish_stores()
+
+    def _depart_now(self, value: Value, departures: Departures) -> None:
         _, stays = departures.pop(value.number)
         if self._park(value) and not stays:
             value.is_kept, value.is_spare, value.storage = False, True, None

@@ -32,8 +32,9 @@ def adopt(stored: StoredPlan, wanted: Budget, prepared: Prepared, sizes: Sizes) 
     may_differ = stored.fused is not None or table.chooses_by_trial()
     if not same_kernels or stored.environment != prepared.environment or may_differ:
         prices = replace(table.price(sizes, "estimate"), cost_ns=prices.cost_ns)
-    if (link := stored.prices.link) is not None and prepared.offload is not None:
-        link = link._replace(capacity_bytes=prepared.offload.capacity_bytes(table.device))
+    if (link := stored.prices.link) is not None:
+        capacity = prepared.offload.capacity_bytes(table.device) if prepared.offload else 0
+        link = link._replace(capacity_bytes=capacity)
     is_as_stored, prices = prices is stored.prices, replace(prices, link=link)
     try:
         priced = Priced.of(prepared, sizes, stored.costs, prices)

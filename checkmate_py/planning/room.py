@@ -59,7 +59,10 @@ class Room:
         weights = (prepared.weights[each]() for each in trained if each in prepared.weights)
         leaves = (each for each in weights if each is not None and each.is_leaf)
         dropped = sum(each.grad.nbytes for each in leaves if each.grad is not None)  # by zero_grad
-        free = free._replace(whole_bytes=free.whole_bytes + dropped)
+        if prepared.offload is not None and not table.cards:  # both pools are the same memory
+            pool = prepared.offload.pool(table.device)
+            dropped -= max(pool.limit_bytes - pool.size_bytes, 0)
+        free = free._replace(whole_bytes=max(free.whole_bytes + dropped, 0))
         rules = allocator.current() if table.cards else None
         return cls(str(table.device), free, needs, gradient_bytes, rules)
 

@@ -56,22 +56,31 @@ class HostCopy:
     def __init__(self, flat: Tensor) -> None:
         self.device, self._dtype = flat.device, flat.dtype
         self.host: copies.Stored | Tensor
-        if flat.device.type in ("cpu", "cuda") and not isinstance(flat, _torch.FakeTensor):
+        if _may_use_a_pool(flat):
             pool = copies.shared_pool(flat.device)
             self.host = copies.wait_for_store(copies.store_bytes(flat.view(torch.uint8), pool))
         else:
-            self.host = flat.to("meta" if flat.is_meta else "cpu", copy=True)
+            home, pinned = "meta" if flat.is_meta else "cpu", flat.is_cuda
+            self.host = torch.empty(flat.shape, dtype=flat.dtype, device=home, pin_memory=pinned)
+            self.host.copy_(flat, non_blocking=pinned)
         self._fetched: Callable[[], Tensor | None] = lambda: None
 
     def __call__(self) -> Tensor:
         flat = self._fetched()
         if flat is None:
             if isinstance(self.host, Tensor):
-                flat = self.host.to(self.device)
+                flat = self.host.to(self.device, non_blocking=self.device.type == "cuda")
             else:
                 flat = copies.fetch(self.host).finish().view(self._dtype)
             self._fetched = weakref.ref(flat)
         return flat
+
+
+def _may_use_a_pool(flat: Tensor) -> bool:
+    """A CUDA graph would go on writing to memory that the pool has since lent to others."""
+    if isinstance(flat, _torch.FakeTensor):
+        return False
+    return flat.is_cpu or (flat.is_cuda and not torch.cuda.is_current_stream_capturing())
 
 
 class Host:

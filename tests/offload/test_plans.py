@@ -9,6 +9,7 @@ import torch
 
 import checkmate_py
 from checkmate_py import BudgetError, CheckmateError, InputError
+from checkmate_py.costs import available
 from checkmate_py.offload import copies
 from checkmate_py.offload import pool as pools
 from tests.offload.helpers import (
@@ -230,3 +231,17 @@ def test_a_lease_may_lie_in_pieces_and_across_chunks():
     assert torch.equal(copies.wait_for_fetch(copies.fetch(stored)), data)
     with pytest.warns(UserWarning, match="more host memory"):
         pool.lease(1)
+
+
+def test_on_a_cpu_auto_leaves_room_for_the_pool(monkeypatch):
+    monkeypatch.setattr(available, "on", lambda device: available.Available(2**30))
+    budgets = [solve(wide(2), "auto", X, offload=each).plan.budget_bytes for each in (False, 2**29)]
+    assert budgets[1] < 2**29 < budgets[0]
+
+
+@MODES
+def test_verify_finds_no_difference(mode):
+    planned = solve(wide(), 9 * UNIT, X, mode=mode, offload=True)
+    found = checkmate_py.verify(planned, X)
+    assert found.gradient_difference == 0 and found.peak_bytes < found.baseline_peak_bytes
+    assert pool_of(planned).size_bytes
