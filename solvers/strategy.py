@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 # From here on an integer solver may not finish its first LP, so HiGHS solves a small one before.
 _LARGE_OPERATORS = 4000
-_BACKENDS = {"cpsat": CPSAT, "cbc": CBC}
 
 
 def run(search: Search, solver: str, hint: Candidate | None, lowest: bool) -> None:
@@ -32,9 +31,13 @@ def run(search: Search, solver: str, hint: Candidate | None, lowest: bool) -> No
     elif solver in ("chen_sqrt", "chen_greedy"):
         solve_chen(search, greedy=solver == "chen_greedy")
     else:
-        _search(search, _BACKENDS.get(solver), hint, lowest)
+        _search(search, _backend(solver), hint, lowest)
     if lowest:
         search.settle_for_best_peak()
+
+
+def _backend(solver: str) -> Backend | None:
+    return {"cpsat": CPSAT, "cbc": CBC}.get(solver)
 
 
 def _load_annealer(search: Search) -> None:
@@ -59,7 +62,7 @@ def _search_with_host(search: Search, solver: str, hint: Candidate | None, lowes
     _load_annealer(search)
     from .annealing.offload import OffloadAnnealer
 
-    annealer, backend = OffloadAnnealer(search), _BACKENDS.get(solver)
+    annealer, backend = OffloadAnnealer(search), _backend(solver)
     with search.portion(0.7):
         annealer.begin(hint)
     try:
