@@ -41,18 +41,60 @@ def addmm_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return total.add_(_product(a, b))
 
 
-FORMS = {aten.mm.default: mm, aten.addmm.default: addmm, aten.addmm_.default: addmm_}
-ORIGINALS: dict[Any, Any] = {form: op for op, form in FORMS.items()}
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    """One with a window of one pixel, on images with their channels last."""
+    return _as_images(_direct(_pixels(x), weight.flatten(1).t(), bias), x)
+
+
+def convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
+    rows, wanted = _pixels(gradient), options[-1]
+    of_weight = mm(rows.t(), _pixels(x)).view(weight.shape) if wanted[1] else None
+    of_input = _as_images(_direct(rows, weight.flatten(1)), x) if wanted[0] else None
+    return of_input, of_weight, rows.sum(0) if wanted[2] else None
+
+
+def _pixels(images: Tensor) -> Tensor:
+    return images.permute(0, 2, 3, 1).flatten(0, 2)
+
+
+def _as_images(pixels: Tensor, like: Tensor) -> Tensor:
+    return pixels.view(len(like), *like.shape[2:], pixels.shape[1]).permute(0, 3, 1, 2)
+
+
+FORMS: dict[Any, Any] = {
+    aten.mm.default: mm,
+    aten.addmm.default: addmm,
+    aten.addmm_.default: addmm_,
+    aten.convolution.default: convolution,
+    aten.convolution_backward.default: convolution_backward,
+}
+ORIGINALS = {form: op for op, form in FORMS.items()}
 
 
 def has_form(call: Call) -> bool:
     if call.op not in FORMS or call.kwargs or call.switches is not None:
         return False
-    *rest, a, b = layouts = [ref.layout for ref in call.refs]
+    layouts = [ref.layout for ref in call.refs]
+    if any((each.dtype, each.device.type) != (torch.float32, "cpu") for each in layouts):
+        return False
+    if call.op is aten.convolution.default:
+        return _is_pointwise(layouts[:1], layouts[1:], *call.args[3:])
+    if call.op is aten.convolution_backward.default:
+        return _is_pointwise(layouts[:2], layouts[2:], *call.args[4:-1])
+    *rest, a, b = layouts
+    has_plain_bias = call.op is not aten.addmm.default or _is_row(rest[0], b)
+    return has_plain_bias and all(each.is_dense() and 1 not in each.shape for each in (a, b))
+
+
+def _is_pointwise(images: list[Layout], weights: list[Layout], *options: Any) -> bool:
+    stride, padding, _, is_transposed, _, groups = options
+    shape = weights[0].shape
     return (
-        all((each.dtype, each.device.type) == (torch.float32, "cpu") for each in layouts)
-        and (call.op is not aten.addmm.default or _is_row(rest[0], b))
-        and all(each.is_dense() and 1 not in each.shape for each in (a, b))
+        (shape[2:], set(stride), set(padding), is_transposed, groups)
+        == ((1, 1), {1}, {0}, False, 1)
+        and 1 not in shape[:2]
+        and all(each.is_dense() for each in (*images, *weights))
+        and all(each.stride[1] == 1 for each in images)
     )
 
 

@@ -129,6 +129,20 @@ def test_products_by_onednn_are_the_products(shape):
             torch.testing.assert_close(products.addmm_(total.clone(), a, b), a @ b + total)
 
 
+@pytest.mark.skipif(not products.are_available(), reason="needs oneDNN")
+def test_pointwise_convolutions_can_be_products(monkeypatch):
+    times_are(monkeypatch, lambda kernel: 1000 if kernel.op in products.ORIGINALS else 2000)
+    layers = [nn.Conv2d(*sizes, 1, bias=sizes[0] == 3) for sizes in ((3, 8), (8, 4), (4, 9))]
+    layers += (
+        nn.Conv2d(9, 4, 1, stride=2),
+        nn.Conv2d(4, 4, 1, padding=1),
+        nn.Conv2d(4, 4, 1, groups=2),
+    )
+    layers[1].requires_grad_(False)
+    module = Function(lambda net, x: net(x).sin().mean(), nn.Sequential(*layers))
+    assert "6 products by oneDNN" in str(check(module, (images(),), "1GiB", costs="profile"))
+
+
 def test_a_budget_that_only_the_unfused_step_meets_is_met_with_a_warning():
     module, x = Residual(depth=4), images(16)
     lowest, higher = (solve(module, "min", x, fuse=fuse).plan for fuse in (False, True))

@@ -56,7 +56,7 @@ def is_fusible(call: Call) -> bool:
         and all(each.dtype in _READ and 0 not in each.shape for each in layouts)
         and all(each.dtype in _MADE and views.is_packed(each) for each in made)
         and all(map(_can_be_written, leaves((call.args, call.kwargs))))
-        and not _rounds_down(call)
+        and not (_rounds_down(call) or _pads_by_a_size(call))
         and not (call.name.startswith("native_layer_norm") and has_mixed_precision(call))
     )
 
@@ -86,6 +86,11 @@ def _rounds_down(call: Call) -> bool:
     return is_division and bool(
         operators.argument(call.op, call.args, call.kwargs, "rounding_mode")
     )
+
+
+def _pads_by_a_size(call: Call) -> bool:
+    """Inductor would compile it for one value of that size."""
+    return call.name == "constant_pad_nd" and any(map(views.is_whole_number, call.args[1]))
 
 
 def _can_be_written(leaf: object) -> bool:
