@@ -197,6 +197,7 @@ def offloaded(mode: Any, device: torch.device) -> dict[str, Any]:
     tolerance = next(steady, _TOLERANCES[-1])
     faults += [f"differs in {each}" for each in measuring.differences(want, got, tolerance)[:5]]
     steps = {key: partial(measuring.train_step, each, inputs) for key, each in modules.items()}
+    measuring.best_seconds(steps, 2, device)  # the first steps plan and compile
     seconds = measuring.best_seconds(steps, 5 if device.type == "cuda" else 1, device)
     return report | {
         "link_bytes_per_second": 1000 * plan.solution.link.bytes_per_ms,

@@ -104,8 +104,9 @@ class Pool:
         """In the middle of a step it is too late to refuse, so this may pass the limit."""
         needed = self._aligned(nbytes)
         with self._lock:
-            if needed > sum(stop - start for start, stop in self._gaps):
-                if (wanted := self.held_bytes + needed) > max(self.limit_bytes, self.size_bytes):
+            is_short = needed > sum(stop - start for start, stop in self._gaps)
+            if is_short or self.size_bytes > self.limit_bytes:
+                if (wanted := self.held_bytes + needed) > self.limit_bytes:
                     warnings.warn(
                         "checkmate_py: this step takes more host memory than the"
                         f" {format_bytes(self.limit_bytes)} that offload may take.",

@@ -149,9 +149,13 @@ def over_budget(
     assert isinstance(budget, int)
     asked, peak = asked or Budget(budget), lowest.peak_bytes
     enough = asked.enough_for(peak, 0 if asked.share is None else lowest.baseline_peak_bytes)
+    host = ""
+    if (link := lowest.link) is not None:
+        used, allowed = map(format_bytes, (lowest.result.host_peak, link.capacity_bytes))
+        host = f", with {used} on the host of the {allowed} allowed"
     return BudgetError(
         f"the budget of {format_bytes(budget)} {verdict}. The smallest peak found is"
-        f' {format_bytes(peak)} ({peak} bytes), so a budget of "{enough}" would do.'
+        f' {format_bytes(peak)} ({peak} bytes){host}, so a budget of "{enough}" would do.'
         f" {advice(lowest)}.",
         peak,
         proved,

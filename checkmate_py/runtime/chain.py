@@ -62,7 +62,7 @@ class Execution:
         self._pieces: list[tuple[int, ...]] = list(executable.pieces)
         self._replay, self._can_replay = replay, replay is not None
         self._strides: list[Any] | None = None
-        self._spent = False
+        self._spent = self._has_left_the_host = False
         self.after_backward: Callable[[], None] | None = None
 
     def awaits_backward_on(self, other: "Execution") -> bool:
@@ -146,11 +146,15 @@ class Execution:
         if torch.is_grad_enabled():
             assert self._replay is not None
             running = self._hand_over(self._replay.gradients(tangents, self._before), handed)
-        elif another_head or tangents.keys() != self._step.tangents.keys():
+        elif (
+            another_head or self._has_left_the_host or tangents.keys() != self._step.tangents.keys()
+        ):
             if recorded and _torch.versions(recorded) != self._record_versions:
                 raise _edited_error("an output")
             record = self._record if is_last else map_leaves(_copied, self._record)
             other = self._solution_for(tuple(tangents)) if tangents else None
+            if other is not None and self._solution.result.host_peak:  # its forward needs the room
+                self._states, self._has_left_the_host = [], True
             running = self._backward_otherwise(other, tangents, record, handed, as_in_forward)
         else:
             self._check_versions(self._executable.rereads)

@@ -94,10 +94,31 @@ def some_gradients_and_a_lost_forward(module, x):
 
 @MODES
 @pytest.mark.parametrize("use", [twice_backward, two_forwards, some_gradients_and_a_lost_forward])
-@pytest.mark.filterwarnings("ignore:checkmate_py. this step has taken")
 def test_other_uses_of_autograd(use, mode):
     planned = planned_like_eager(wide(), X, 9 * UNIT, use, mode=mode)
     assert pool_of(planned).size_bytes and not pool_of(planned).held_bytes
+
+
+def test_a_backward_for_other_outputs_stays_within_the_size():
+    def forward(trunk, first, second, x):
+        x = torch.dropout(trunk(x), 0.1, True)
+        return first(x).square().mean(), second(x).square().mean()
+
+    def use(module, x):
+        losses = module(x)
+        for loss in losses[1], sum(losses), losses[0]:
+            loss.backward(retain_graph=loss is not losses[0])
+        return losses
+
+    net = Function(forward, wide(4), wide(2), wide(2))
+    with pytest.warns(UserWarning, match="backward brought gradients for other outputs"):
+        planned = planned_like_eager(net, X, 10 * UNIT, use, offload=4 * UNIT)
+    assert pool_of(planned).size_bytes == 4 * UNIT
+
+
+def test_a_refusal_names_the_hosts_share():
+    with pytest.raises(BudgetError, match=r"on the host of the 1\.5 MiB allowed"):
+        solve(unrepeatable(), 6 * UNIT, X, offload=2 * UNIT, exact=True)
 
 
 def test_a_kept_loss_holds_no_host_memory_and_a_second_forward_cannot_pass_the_size():
