@@ -50,21 +50,27 @@ def test_a_step_holds_both_pools_and_never_waits(mode, lags, stub_settings):
 
 
 UNDER_THE_SANITIZER = """
+import sys
 import torch
 import torch.cuda._sanitizer as sanitizer
-from checkmate_py import apply_regions
+from checkmate_py import _torch, apply_regions
+from checkmate_py.live import parking
+from checkmate_py.offload import copies
 from tests.offload.test_cuda import UNIT, network
 from tests.regions.helpers import labelled
 from tests.support import mlp, rows, solve, train_step
 
 net, x = network()
-planned = solve(net, 7 * UNIT, x, offload=True, exact=True)
+planned = solve(net, 8 * UNIT, x, mode=sys.argv[1], offload=True, exact=True)
 by_hand = apply_regions(labelled(mlp(2).cuda(), offload=[[0, True, True]] * 4))
-assert planned.plan.host_peak_bytes
 sanitizer.enable_cuda_sanitizer()
-for _ in range(2):
+# A live step hides its copies from every mode, so the sanitizer is shown them.
+parking._unseen = lambda: _torch.modes_set_to([])
+copies.Copy._move = _torch.modes_set_to(_torch.dispatch_modes())(copies.Copy._move)
+for _ in range(3):
     train_step(planned, x)
     train_step(by_hand, rows(8).cuda())
+assert planned.plan.host_peak_bytes
 print("no race")
 wait_event = torch.cuda.Stream.wait_event
 for deaf in torch.cuda.current_stream(), planned.plan.solution.pool.stream:
@@ -77,8 +83,9 @@ for deaf in torch.cuda.current_stream(), planned.plan.solution.pool.stream:
 """
 
 
-def test_the_sanitizer_finds_no_race_unless_a_wait_is_left_out():
-    command = [sys.executable, "-c", UNDER_THE_SANITIZER]
+@MODES
+def test_the_sanitizer_finds_no_race_unless_a_wait_is_left_out(mode):
+    command = [sys.executable, "-c", UNDER_THE_SANITIZER, mode]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     found = [line for line in done.stdout.splitlines() if line.endswith(" race")]
     assert found == ["no race", "a race", "a race"], done.stderr
