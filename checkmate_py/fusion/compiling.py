@@ -63,7 +63,9 @@ def compiled(
         except torch.OutOfMemoryError:
             continue  # measuring meets this again, and says what to do
         except Exception as error:  # whatever a compiler raises; the caller warns of it
-            ready[group] = (str(error).strip().splitlines() or [repr(error)])[0]
+            why = (str(error).strip().splitlines() or [repr(error)])[0]
+            advice = f". If Inductor's cache is damaged, delete {_inductor.cache_folder()}"
+            ready[group] = why + advice * (group not in new)
     return ready
 
 

@@ -107,7 +107,16 @@ def _nll_loss_backward(
     return torch.where((labels == classes) & (labels != ignored), -scale, 0).reshape(x.shape)
 
 
+def _pad(x: Tensor, amounts: Sequence[int], value: float = 0) -> Tensor:
+    """Torch cannot trace negative amounts, which a padding's backward has, at free sizes."""
+    for at, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
+        x = aten.slice(x, -1 - at, max(-before, 0), x.shape[-1 - at] + min(after, 0))
+    added = [max(each, 0) for each in amounts]
+    return aten.constant_pad_nd(x, added, value) if any(added) else x
+
+
 _IN_PLACE_OF: dict[Any, Any] = {
+    aten.constant_pad_nd.default: _pad,
     aten.native_batch_norm_backward.default: _batch_norm_backward,
     aten.nll_loss_backward.default: _nll_loss_backward,
 }

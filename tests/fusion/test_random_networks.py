@@ -115,17 +115,21 @@ def test_norms_with_weights_wider_than_their_input(norm):
     assert groups(check(module, (rows(),), "1GiB"))
 
 
-def test_an_input_that_eager_does_not_keep_may_be_refilled_before_backward():
-    module = Function(lambda a, x: ((x * 3).exp() * a.bias).sin().sum(), nn.Linear(32, 32))
+def test_what_eagers_backward_does_not_read_may_be_edited_before_it():
+    def forward(a, b, x):
+        return ((x * 3).exp() * a.bias).sin().sum() + (a(x * 2) + b.bias).sin().sum()
 
-    def refilling(module):
+    module = Function(forward, nn.Linear(32, 32), nn.Linear(32, 32))
+
+    def editing(module):
         def forward(x):
             result = module(x)
             x.numpy()[:] = 0
+            module.parts[1].bias.data.add_(1)
             return result
 
         return forward
 
-    true, eager = (seen(module, (rows(),), refilling, dtype) for dtype in (torch.float64, None))
-    got = seen(module, (rows(),), lambda module: refilling(fused(module, "1GiB")))
+    true, eager = (seen(module, (rows(),), editing, dtype) for dtype in (torch.float64, None))
+    got = seen(module, (rows(),), lambda module: editing(fused(module, "1GiB")))
     assert_rounds_like_eager(true, eager, got)

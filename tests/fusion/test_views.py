@@ -39,6 +39,12 @@ def test_a_recipe_gives_the_same_elements_whatever_the_strides(seed):
     assert 100 < found < 200
 
 
+@pytest.mark.parametrize("amounts", [(2, 0), (-1, 2, 1, -2), (0, -1, -1, 0), (0, 0)])
+def test_padding_may_take_away(amounts):
+    x, pad = torch.arange(20.0).view(4, 5), torch.ops.aten.constant_pad_nd.default
+    assert torch.equal(formulas.run(pad, x, amounts, 7), pad(x, amounts, 7))
+
+
 def test_a_recipe_at_free_sizes_holds_at_all_of_them():
     n = sympy.Symbol("n", integer=True, positive=True)
 

@@ -14,7 +14,7 @@ from ...ir import Buffer, Call, Step, loops, written_sources
 from ...ir.sizes import Sizes
 from ..shrink import drop_unused, readers_of
 from . import bodies, members, runs, views
-from .inlining import inlined
+from .inlining import Copies, inlined
 from .runs import Measure
 
 _SMALL = 8  # times smaller than the largest tensor beside it
@@ -31,34 +31,32 @@ def group(step: Step, sizes: Sizes) -> Step:
     lasting = step.results | step.marked
     read_by_backward = {ref.buffer for call in step.backward for ref in call.refs}
     place = runs.places(step.forward, fusible, lasting | read_by_backward, nbytes)
-    # The user may refill an input or a buffer before backward, unless eager's reads it.
-    lasts = {None, *step.trained, *(buffer.source for buffer in read_by_backward)}
+    copies = Copies({buffer.source for buffer in read_by_backward}, nbytes)
     makers = {
         call.made[0]: call
         for call in step.forward
-        if call in fusible
-        and members.is_repeatable_inline(call)
-        and lasts.issuperset(ref.buffer.source for ref in call.refs)
+        if call in fusible and members.is_repeatable_inline(call) and copies.can_serve(call)
     }
     solid = {buffer for buffer in makers if _is_solid(readers[buffer], fusible, place)}
     order = {call: index for index, call in enumerate(step.forward)}
 
     def with_reruns(calls: list[Call]) -> list[Call]:
         found = inlined(calls, makers, solid, nbytes) if calls[0] in fusible else ()
-        return [*sorted(found, key=order.__getitem__), *calls]
+        return [*map(copies.served, sorted(found, key=order.__getitem__)), *calls]
 
     late = runs.places(step.backward, fusible, lasting, nbytes)
     backward = (
         bodies.joined(with_reruns(calls), _needed(calls, readers, lasting), step.symbols)
         for calls in _connected(step.backward, late, nbytes)
     )
-    step = drop_unused(replace(step, backward=tuple(c for calls in backward for c in calls)))
+    step = replace(step, backward=tuple(call for calls in backward for call in calls))
+    step = drop_unused(step)
     readers = readers_of(step)
     forward = (
         bodies.joined(calls, _needed(calls, readers, lasting), step.symbols)
         for calls in _trees(step.forward, place, readers, lasting, nbytes)
     )
-    return replace(step, forward=tuple(call for calls in forward for call in calls))
+    return replace(step, forward=(*(call for calls in forward for call in calls), *copies.calls))
 
 
 def group_body(body: Step, sizes: Sizes) -> Step:

@@ -7,14 +7,47 @@ at the cut are kept, and which are made again, is left to the solver.
 """
 
 from collections.abc import Mapping, Sequence, Set
+from dataclasses import replace
 
 import networkx
+import torch
 
-from ...ir import Buffer, Call
+from ...ir import Buffer, Call, Output, Ref
 from . import members, views
 from .runs import Measure
 
 _DEEPEST = 12  # calls, or the search would follow the residual stream through every layer
+_COPY_RATIO = 8  # times smaller than what is made from it
+
+
+class Copies:
+    """The user may edit a weight or refill an input before backward, unless eager's backward reads
+    it. So a group in backward reads a copy of any other source, which must be small.
+
+    Attributes:
+        calls: What forward must run to make the copies.
+    """
+
+    def __init__(self, read_by_eager: Set[int | None], nbytes: Measure) -> None:
+        self._read, self._nbytes = {None, *read_by_eager}, nbytes
+        self._copies: dict[Buffer, Buffer] = {}
+        self.calls: list[Call] = []
+
+    def can_serve(self, call: Call) -> bool:
+        most = self._nbytes(call.made[0]) / _COPY_RATIO
+        others = self._others(call)
+        return all(views.is_packed(each.layout) and self._nbytes(each) <= most for each in others)
+
+    def served(self, call: Call) -> Call:
+        for source in self._others(call):
+            if source not in self._copies:
+                copy = self._copies[source] = Buffer(source.layout, source.layout.nbytes)
+                clone = Call(torch.ops.aten.clone.default, (Ref(source),), {}, (Output(copy),))
+                self.calls.append(replace(clone, scope=call.scope, rerunnable=False))
+        return call.reading(self._copies)
+
+    def _others(self, call: Call) -> list[Buffer]:
+        return [ref.buffer for ref in call.refs if ref.buffer.source not in self._read]
 
 
 def inlined(
