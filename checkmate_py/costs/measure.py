@@ -44,14 +44,13 @@ def chooses_by_trial(kernel: Kernel) -> bool:
         return torch.backends.cudnn.benchmark
 
 
-def times_ns(kernels: Sequence[Kernel]) -> list[int]:
+def times_ns(kernels: Sequence[Kernel], rounds: int = _ROUNDS) -> list[int]:
     """Each kernel's best time: noise only ever adds. The kernels take turns, so that one busy
     moment of the machine cannot spoil every timing of one of them."""
-    rounds = [
-        [_time_ns(each, _settings(each.device), turn) for each in kernels]
-        for turn in range(_ROUNDS)
+    timings = [
+        [_time_ns(each, _settings(each.device), turn) for each in kernels] for turn in range(rounds)
     ]
-    return list(map(min, *rounds))
+    return list(map(min, *timings))
 
 
 def environment(device: torch.device) -> str:

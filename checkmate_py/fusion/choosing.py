@@ -26,6 +26,7 @@ from . import compiling, store
 
 _LEAST_SHARE = 1 / 2000  # of the step's estimated time, for all calls of a group to be compiled
 _MARGIN = 0.9  # another library, or other strides, must take no more than this share of the time
+_LONG_ROUNDS = 8
 
 Site = tuple[Call, Sizes]
 
@@ -165,6 +166,8 @@ def _is_won(race: tuple[Kernel, ...]) -> bool:
     if (is_won := store.read(_key(race))) is None:
         try:
             first, second = measure.times_ns(race)
+            if is_group and second >= first:  # often only because a timing met fresh pages
+                first, second = measure.times_ns(race, _LONG_ROUNDS)
         except BudgetError:  # the device has no room for one of them, and a kernel needs the least
             return is_group
         is_won = second < first * (1 if is_group else _MARGIN)

@@ -41,15 +41,20 @@ def addmm_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return total.add_(_product(a, b))
 
 
-def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, step: Any, *options: Any) -> Tensor:
     """One with a window of one pixel, on images with their channels last."""
+    x = x[:, :, :: step[0], :: step[-1]]
     return _as_images(_direct(_pixels(x), weight.flatten(1).t(), bias), x)
 
 
 def convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
-    rows, wanted = _pixels(gradient), options[-1]
-    of_weight = mm(rows.t(), _pixels(x)).view(weight.shape) if wanted[1] else None
-    of_input = _as_images(_direct(rows, weight.flatten(1)), x) if wanted[0] else None
+    rows, step, wanted = _pixels(gradient), options[1], options[-1]
+    read = ..., slice(None, None, step[0]), slice(None, None, step[-1])
+    of_weight = mm(rows.t(), _pixels(x[read])).view(weight.shape) if wanted[1] else None
+    of_input = _as_images(_direct(rows, weight.flatten(1)), gradient) if wanted[0] else None
+    if of_input is not None and of_input.shape != x.shape:
+        part, of_input = of_input, torch.zeros_like(x)
+        of_input[read] = part
     return of_input, of_weight, rows.sum(0) if wanted[2] else None
 
 
@@ -87,11 +92,10 @@ def has_form(call: Call) -> bool:
 
 
 def _is_pointwise(images: list[Layout], weights: list[Layout], *options: Any) -> bool:
-    stride, padding, _, is_transposed, _, groups = options
+    _, padding, _, is_transposed, _, groups = options
     shape = weights[0].shape
     return (
-        (shape[2:], set(stride), set(padding), is_transposed, groups)
-        == ((1, 1), {1}, {0}, False, 1)
+        (shape[2:], set(padding), is_transposed, groups) == ((1, 1), {0}, False, 1)
         and 1 not in shape[:2]
         and all(each.is_dense() for each in (*images, *weights))
         and all(each.stride[1] == 1 for each in images)

@@ -89,7 +89,7 @@ def test_marks_and_other_outputs():
 
 
 def times_are(monkeypatch, ns):
-    monkeypatch.setattr(measure, "times_ns", lambda kernels: list(map(ns, kernels)))
+    monkeypatch.setattr(measure, "times_ns", lambda kernels, rounds=1: list(map(ns, kernels)))
     monkeypatch.setattr(store, "read", lambda key: None)
     monkeypatch.setattr(store, "write", lambda key, value: None)
 
@@ -140,7 +140,7 @@ def test_pointwise_convolutions_can_be_products(monkeypatch):
     )
     layers[1].requires_grad_(False)
     module = Function(lambda net, x: net(x).sin().mean(), nn.Sequential(*layers))
-    assert "6 products by oneDNN" in str(check(module, (images(),), "1GiB", costs="profile"))
+    assert "8 products by oneDNN" in str(check(module, (images(),), "1GiB", costs="profile"))
 
 
 def test_a_budget_that_only_the_unfused_step_meets_is_met_with_a_warning():
