@@ -63,8 +63,8 @@ def compile_to_source(
             traced = make_fx(function, select_decomp_table())(*examples)
         compile_fx.compile_fx(traced, examples, inner_compile=inner)
     (graph,) = graphs
-    if graph.constants or graph.mutated_inputs:
-        raise NotImplementedError("the compiled code has constants, or edits its inputs")
+    if graph.constants:
+        raise NotImplementedError("the compiled code has constants")
     condition = shape_env.produce_guards_expression(symbols, ignore_static=False)
     return graph.source_code, condition or "True"
 

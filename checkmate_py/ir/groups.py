@@ -12,8 +12,9 @@ class Group:
     """An operator that does the work of the calls in `body`, with nothing between them in memory.
 
     Its arguments are the values of the body's symbols, as a list, and then the body's sources. It
-    returns the body's outputs. `code` says the same as Python, and is what Inductor compiles.
-    Groups with the same code are equal, so the layers of a model share one price and one kernel.
+    returns the body's outputs, and may edit one source. `code` says the same as Python, and is what
+    Inductor compiles. Groups with the same code are equal, so the layers of a model share one price
+    and one kernel.
 
     `run` and `is_compiled` are None until the group has been given either a kernel, which is for
     one `machine`, or its own calls to make one by one.

@@ -10,7 +10,7 @@ def in_brief(plan: Solution) -> str:
     prepared = plan.prepared
     ops = [call.op for call, _ in choosing.calls_in(prepared.step, plan.sizes)]
     groups = [op for op in ops if isinstance(op, Group) and (op.is_compiled or prepared.abstract)]
-    inside = sum(len(op.body.forward) for op in groups)
+    inside = sum(not call.writes for op in groups for call in op.body.forward)
     parts = [f"{inside} operators in {len(groups)} groups, {len(set(groups))} of them distinct"]
     if prepared.fusion and prepared.fusion[0]:
         parts.append("channels last")

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error:checkmate_py")
 def test_a_convolutional_network_and_then_its_cache(jobs):
     plan = check(Residual(), (images(),))
     assert all(op.is_compiled for op in groups(plan)) and len(jobs) == len(set(groups(plan)))
+    assert any(call.writes for op in groups(plan) for call in op.body.forward)
     jobs.clear()
     assert check(Residual(), (images(),), costs="profile") and not jobs
 

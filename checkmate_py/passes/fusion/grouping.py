@@ -44,9 +44,17 @@ def group(step: Step, sizes: Sizes) -> Step:
         found = inlined(calls, makers, solid, nbytes) if calls[0] in fusible else ()
         return [*map(copies.served, sorted(found, key=order.__getitem__)), *calls]
 
+    gradients = {buffer for call in step.backward for buffer in call.made if buffer.source is None}
+
+    def spent(calls: list[Call]) -> set[Buffer]:
+        read = gradients.intersection(ref.buffer for call in calls for ref in call.refs) - lasting
+        return {buffer for buffer in read if set(calls).issuperset(readers[buffer])}
+
     late = runs.places(step.backward, fusible, lasting, nbytes)
     backward = (
-        bodies.joined(with_reruns(calls), _needed(calls, readers, lasting), step.symbols)
+        bodies.joined(
+            with_reruns(calls), _needed(calls, readers, lasting), step.symbols, spent(calls)
+        )
         for calls in _connected(step.backward, late, nbytes)
     )
     step = replace(step, backward=tuple(call for calls in backward for call in calls))

@@ -77,6 +77,10 @@ def needs_forwards_bits(call: Call) -> bool:
     return call.name in _COMPARISONS and len(call.refs) > 1
 
 
+def moves_elements(call: Call) -> bool:
+    return call.name in ("cat", "constant_pad_nd", "select_backward", "slice_backward", "stack")
+
+
 def is_worth_it_alone(call: Call) -> bool:
     return call.name in _WORTH_IT_ALONE
 
