@@ -94,29 +94,39 @@ def _cache_in(folder: Path) -> Any:
     return mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder), TMPDIR=str(folder))
 
 
-def _compare(name: str, args: argparse.Namespace, folder: Path) -> Row:
-    row, theirs, ours = Row(model=name), folder / "theirs", folder / "ours"
+def _waits(name: str, args: argparse.Namespace, theirs: Path, ours: Path) -> Row:
+    """Each in a new process. The second of ours finds the cache that the first has left."""
+    row = Row()
     for column, cache in zip(_WAITS, (theirs, ours, ours), strict=True):
         with _cache_in(cache), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as new:
             row[column] = new.submit(_ready_seconds, name, args, cache == ours).result()
-    workload = _workload(name, args)
-    with _cache_in(theirs):
-        modules: Row = {"eager": workload.module, "peer": _peer(workload, args)}
+    return row
+
+
+def _compare(name: str, args: argparse.Namespace, folder: Path) -> Row:
+    theirs, ours, has_peer = folder / "theirs", folder / "ours", name in (args.against or [name])
+    row = Row(model=name) | (_waits(name, args, theirs, ours) if has_peer else {})
+    workload, pairs = (
+        _workload(name, args),
+        {"half": ("half", "eager"), "half_with_blas": ("blas", "eager")},
+    )
+    modules: Row = {"eager": workload.module}
     with _cache_in(ours):
         half = measuring.step_peak_bytes(workload.module, workload.inputs) // 2
-        workload = _workload(name, args)  # with its buffers as they began
         modules["half"] = fused(workload, half)
         with mock.patch.object(products, "are_available", lambda: False):
             modules["blas"] = fused(workload, half)
-        modules["beside"] = fused(
-            workload, measuring.step_peak_bytes(modules["peer"], workload.inputs)
-        )
-    if wrong := faults(modules["half"], workload) + faults(modules["beside"], workload, False):
+    wrong = faults(modules["half"], workload)
+    if has_peer:
+        with _cache_in(theirs):
+            modules["peer"] = _peer(workload, args)
+        with _cache_in(ours):
+            peak = measuring.step_peak_bytes(modules["peer"], workload.inputs)
+            modules["beside"], pairs["over_compile"] = fused(workload, peak), ("beside", "peer")
+        wrong += faults(modules["beside"], workload, judges_values=False)
+    if wrong:
         row |= {"status": "failed", "error": ", ".join(wrong)}
-    pairs = ("half", "eager"), ("blas", "eager"), ("beside", "peer")
-    return row | ratios(
-        modules, dict(zip(_TIMES, pairs, strict=True)), workload.inputs, args.rounds
-    )
+    return row | ratios(modules, pairs, workload.inputs, args.rounds)
 
 
 def measure(args: argparse.Namespace, log: Log) -> None:
@@ -135,7 +145,7 @@ def draw(figure: Figure, rows: list[Row]) -> None:
     for axes, (column, label) in zip(
         figure.subplots(1, 2, sharey=True), labels.items(), strict=True
     ):
-        axes.barh([row["model"] for row in rows], [row[column] for row in rows])
+        axes.barh([row["model"] for row in rows], [row.get(column, 0) for row in rows])
         axes.axvline(1, color="black")
         axes.set(xlabel=f"step time {label}")
 
@@ -146,17 +156,27 @@ def summarize(rows: list[Row]) -> list[Any]:
         "Time over torch.compile's, at its peak", "torch.compile ready, cold (s)",
         "Ours ready, cold (s)", "Ours ready, warm (s)",
     )  # fmt: skip
-    lines = [
-        (row["model"], *(f"{row[c]:.2f}" for c in _TIMES), *(f"{row[c]:.0f}" for c in _WAITS))
-        for row in rows
+    means = Row(model="Geometric mean") | {
+        column: statistics.geometric_mean(values)
+        for column in _TIMES
+        if (values := [row[column] for row in rows if column in row])
+    }
+    digits = dict.fromkeys(_TIMES, 2) | dict.fromkeys(_WAITS, 0)
+    return [header] + [
+        (row["model"], *(f"{row[c]:.{n}f}" if c in row else "" for c, n in digits.items()))
+        for row in (*rows, means)
     ]
-    means = (statistics.geometric_mean(row[column] for row in rows) for column in _TIMES)
-    return [header, *lines, ("Geometric mean", *(f"{mean:.2f}" for mean in means), "", "", "")]
 
 
 def main() -> int:
     parser = harness.parser("fusion", __doc__)
     harness.add_model_arguments(parser, models.NAMES)
+    parser.add_argument(
+        "--against",
+        nargs="+",
+        choices=models.NAMES,
+        help="the models that torch.compile is run on; default: all",
+    )
     parser.add_argument("--rounds", type=harness.positive(int), default=7, help="of timing")
     return harness.run(parser.parse_args(), COLUMNS, measure, draw, summarize)
 
