@@ -29,6 +29,7 @@ class Contents:
         self.episode = Episode(0, (), None)
         self._older: list[weakref.ref[Value]] = []  # those of earlier episodes
         self._armed: list[Block] = []
+        self._in_reach: dict[Block, UntypedStorage | None] = {}  # saved, and still the user's too
         values = weakref.WeakMethod(self.values)  # a cycle would wait for the garbage collector
         self.meter = Meter(on_card, lambda: (values() or tuple)())
         self.ledger = self.meter.ledger
@@ -84,6 +85,21 @@ class Contents:
                 return
             value.is_armed = True
             self._armed.append(value.block)
+
+    def watch_until_let_go(self, value: Value) -> None:
+        """Autograd would see a pointer's write to what it has saved, though no operator may follow.
+        So the storage is held until the user has let go of it and its mark has been read."""
+        if value.is_armed and value.block is not None:
+            self._in_reach[value.block] = value.block()
+
+    def check_those_let_go(self) -> None:
+        """This comes before each operator takes memory, so holding them has cost none."""
+        for block, storage in list(self._in_reach.items()):
+            if storage is not None and not _torch.is_viewed(storage):
+                is_armed = (cell := block.cell) is not None and cell.value.is_armed
+                if cell and is_armed and not _torch.is_copy_on_write(whole(storage)):
+                    self.found_written(cell, block)
+                del self._in_reach[block]
 
     def arm_again(self, cell: Cell, tensor: Tensor) -> None:
         """Some of torch's own kernels take a writable pointer to what they only read."""
@@ -229,6 +245,7 @@ class Contents:
                     value.version = _torch.version(value.witness)
                 else:
                     value.witness = None
+        self._in_reach.clear()
         self.meter.parking.depart(self.episode.departures)
         self.meter.parking.finish_stores()
 

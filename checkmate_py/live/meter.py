@@ -172,11 +172,15 @@ class Meter:
         reading, most = self.reading, self.ceiling.most_bytes
         reading.floor_bytes = max(reading.floor_bytes, held_bytes)
         if held_bytes > most and not self.in_backward and self.ceiling.on_overflow == "raise":
+            host = ""
+            if (offload := self.parking.offload) is not None:
+                share = format_bytes(offload.size) if offload.size is not None else "its share"
+                host = f" and the host holding what it can of {share}"
             reading.error = partial(
                 BudgetError,
                 f"the budget of {format_bytes(most)} is too small: forward needs"
                 f" {format_bytes(held_bytes)} ({held_bytes} bytes) with all dropped that can be"
-                f" recomputed{users_line()}. Backward may need more. Raise the budget, use a"
+                f" recomputed{host}{users_line()}. Backward may need more. Raise the budget, use a"
                 ' smaller batch, or give "min" to learn what would do.',
                 held_bytes,
             )

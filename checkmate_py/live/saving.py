@@ -75,6 +75,7 @@ def pack(tape: Tape, tensor: Tensor) -> Saved:
                     held = witness_of(tensor)
                     place = 0, tensor.shape, tensor.stride(), tensor.dtype, tensor.storage_offset()
                     _hold(tape, cell.value)
+                    tape.contents.watch_until_let_go(cell.value)
     saved = Saved()
     saved.tape, saved.cell, saved.tensor, saved.version = tape, cell, held, version
     tape.saves += 1

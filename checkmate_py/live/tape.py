@@ -77,6 +77,7 @@ class Tape:
         given = Arguments(traits, args, kwargs, self._setting_key)
         tensors, site = given.tensors, self.scopes.site(traits.name)
         with _torch.modes_off():
+            contents.check_those_let_go()
             if traits.op is _LIFT:
                 return self._lift(args[0])
             cells, base = list(map(contents.cell_of, tensors)), episode.base

@@ -71,6 +71,19 @@ def test_a_write_to_what_an_earlier_operator_has_read(how):
     assert_holds(stepping(loss_of), 0.7)
 
 
+@pytest.mark.parametrize("how", VIEWS)
+def test_a_write_to_a_saved_tensor_that_no_operator_reads_again(how):
+    def loss_of(net, x):
+        for index, layer in enumerate(net):
+            hidden = layer(x)
+            x = hidden.sin()
+            if index % 4 == 1:
+                VIEWS[how](hidden)[:100] *= 2
+        return x.sum()
+
+    assert_holds(stepping(loss_of), 0.7)
+
+
 def test_a_pointer_that_is_taken_early_and_used_late():
     def loss_of(net, x):
         shift = torch.zeros_like(x)
