@@ -13,7 +13,18 @@ from torch.utils.flop_counter import flop_registry
 
 from .. import _torch
 from ..errors import InputError
-from . import filling, grouped, kernels, loops, norms, products, slices, splitting, splitting_layers
+from . import (
+    fakes,
+    filling,
+    grouped,
+    kernels,
+    loops,
+    norms,
+    products,
+    slices,
+    splitting,
+    splitting_layers,
+)
 from .groups import Group
 from .step import announce, boundary, hold
 
@@ -112,6 +123,9 @@ _TORCHS: dict[Any, dict[str, Any]] = {
     aten.cudnn_batch_norm.default: {"without_statistics": aten.cudnn_batch_norm.default},
     aten.miopen_batch_norm.default: {"without_statistics": aten.miopen_batch_norm.default},
     aten._grouped_mm.default: {"flops": grouped.flops, "fake": grouped.fake, "fill": grouped.fill},
+    aten._scaled_dot_product_flash_attention_for_cpu.default: {"fake": fakes.cpu_attention},
+    aten.bmm.default: {"fake": fakes.bmm},
+    aten.embedding.default: {"fake": fakes.embedding},
     aten.addmm_.default: {"flops": flop_registry[aten.addmm]},
     aten.baddbmm_.default: {"flops": flop_registry[aten.baddbmm]},
     aten.mkldnn_rnn_layer.default: {"runs_as": kernels.lstm_layer},

@@ -68,6 +68,7 @@ THEIRS = {
     "index": lambda self, h: h[:, 32],
     "view": lambda self, h: h.t().view(-1),
     "dtype": lambda self, h: F.embedding(h, self.weight),
+    "two dtypes": lambda self, h: torch.bmm(h[None], self.weight[None].double()),
     "a batch of one": lambda self, h: self.norm(h[:1]),
     "a leaf edited in place": lambda self, h: h + self.bias.add_(1),
     "python": unpack,
