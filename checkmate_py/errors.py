@@ -4,7 +4,12 @@ from typing import Any
 
 
 class CheckmateError(Exception):
-    """The base of every error that checkmate_py raises on purpose."""
+    """The base of checkmate_py's own errors.
+
+    It is raised itself when host memory or matplotlib is lacking. It does not cover the plain
+    `RuntimeError` of a backward that finds a tensor changed or freed, nor errors from torch or from
+    the module's own code.
+    """
 
 
 class InputError(CheckmateError, ValueError):
@@ -12,7 +17,10 @@ class InputError(CheckmateError, ValueError):
 
 
 class UnsupportedError(CheckmateError):
-    """The module does something that a plan could not repeat faithfully."""
+    """The module, or the way it is run, is one that a plan could not serve faithfully.
+
+    The message names the cause and a way round, and the source line where that is known.
+    """
 
     cause: str | None = None  # the message without its advice
 
@@ -20,8 +28,11 @@ class UnsupportedError(CheckmateError):
 class BudgetError(CheckmateError):
     """No schedule within the budget was found.
 
-    `smallest_found` is the lowest peak reached, in the budget's units. `proved_impossible` says
-    whether no schedule of Checkmate's form can fit, or the search merely did not reach one.
+    Attributes:
+        smallest_found: The lowest peak reached, in bytes, or in a graph's own units. From a live
+            forward it is what that needed when it stopped, and the whole step may need more.
+        proved_impossible: True if no schedule of Checkmate's form can fit, and False if the search
+            only did not reach one.
     """
 
     schedule: tuple[int, ...] | None = None  # the one with the smallest peak, from a solver

@@ -17,6 +17,8 @@ from .result import Result
 from .search import Search
 
 SOLVERS = ("cpsat", "cbc", "lp_rounding", "chen_sqrt", "chen_greedy", "anneal")
+"""The names that `solve` takes as `solver`."""
+
 OFFLOADING_SOLVERS = ("cpsat", "cbc", "anneal")
 
 

@@ -15,7 +15,13 @@ MAX_FILE_BYTES = 2**28
 
 
 def read_graph(path: str | os.PathLike[str]) -> Graph:
-    """Any fault raises an `InputError` of one line, which names the file."""
+    """Read a graph in networkx's node-link JSON, for `solve`.
+
+    The result's `.problem` is a `Problem` whose operator i is the node `.ids[i]`.
+
+    Raises:
+        InputError: The file has a fault. The message is one line, and names the file.
+    """
     try:
         return _interpret(_load(path))
     except InputError as error:

@@ -58,7 +58,7 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """Operators in the order of their first runs, and the size of each buffer.
+    """What a solver is asked: operators in the order of their first runs, and each buffer's size.
 
     `results` are the buffers that stay alive to the end. `backward_start` is the index of the
     first operator of backward, if that is known. With `reorder`, first runs may leave their order.
@@ -138,7 +138,7 @@ class Problem:
 
     @property
     def turn(self) -> int:
-        """Forward's last operator."""
+        """The index of forward's last operator."""
         return (self.backward_start or 0) - 1
 
     @cached_property
@@ -155,15 +155,15 @@ class Problem:
         }
 
     def index_of(self, kind: int, buffer: int) -> int:
-        """What stands for a transfer in a schedule."""
+        """The index of a transfer in a schedule. `kind` is 0 to store, 1 to fetch and 2 to wait."""
         return len(self.operators) + 3 * buffer + kind
 
     def transfer(self, index: int) -> Transfer | None:
-        """What an index in a schedule stands for, if that is not an operator."""
+        """The kind and the buffer that an index in a schedule stands for; None for an operator."""
         return transfer_at(index, len(self.operators))
 
     def step(self, index: int) -> Operator:
-        """An operator, or a transfer as one that takes no time: a fetch makes its buffer."""
+        """The operator at `index`. A transfer is given as an operator that takes no time."""
         if index < len(self.operators):
             return self.operators[index]
         buffer, kind = divmod(index - len(self.operators), 3)

@@ -10,9 +10,14 @@ from .problem import Schedule
 class Result:
     """A schedule within the budget, as the simulator priced it.
 
-    No schedule of Checkmate's form within the budget costs less than `lower_bound`. `solver` names
-    the methods that really found or bounded the schedule, such as "cpsat+anneal". `host_peak` is
-    what it stores in the host pool.
+    Attributes:
+        schedule: Operator indices, or a graph's node ids, in execution order.
+        peak: The most that it holds at once.
+        cost: That of all its runs, and of its waits for the host pool.
+        lower_bound: No schedule of Checkmate's form within the budget costs less.
+        solver: The methods that found or bounded it, such as "cpsat+anneal". It is "none" if the
+            budget needed no search, and "hint" if the hint was not beaten.
+        host_peak: What it stores in the host pool.
     """
 
     schedule: Schedule
@@ -24,8 +29,10 @@ class Result:
 
     @property
     def gap(self) -> float:
+        """How far it can be from the cheapest schedule, as (cost - lower bound) / cost."""
         return (self.cost - self.lower_bound) / self.cost if self.cost else 0.0
 
     @property
     def status(self) -> Literal["optimal", "feasible"]:
+        """It is "optimal" if the cost has reached the lower bound, and else "feasible"."""
         return "optimal" if self.cost <= self.lower_bound else "feasible"

@@ -8,9 +8,15 @@ from .problem import FETCH, STORE, WAIT, Problem, Schedule
 
 @dataclass(frozen=True)
 class Simulation:
-    """`memory[t]` is what is held while step t runs. `frees[t]` lists what dies with that step.
+    """What `simulate` returns.
 
-    `cost` includes the `stalls`: for each step that waits for the link, how long it does.
+    Attributes:
+        peak: The most that the schedule holds at once.
+        cost: That of all its runs, and the `stalls`.
+        memory: For each step, what is held while it runs.
+        frees: For each step, the buffers that die with it.
+        host_peak: What it stores in the host pool.
+        stalls: The position of each step that waits for the link, and how long it waits.
     """
 
     peak: int
@@ -22,7 +28,7 @@ class Simulation:
 
 
 def simulate(problem: Problem, schedule: Schedule) -> Simulation:
-    """Validate and price `schedule`.
+    """Work out the peak and the cost of `schedule`, or raise `InputError` if it is not valid.
 
     A buffer lives from the run that makes it to its last reader before the next such run.
     """

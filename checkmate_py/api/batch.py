@@ -39,7 +39,13 @@ _CAPTURES_KEPT = 4
 
 @dataclass(frozen=True, repr=False)
 class MaxBatch:
-    """`plan` is for `batch_size`. `baseline_batch_size` is eager's largest, and may be 0."""
+    """What `max_batch_size` found. Print it for a summary.
+
+    Attributes:
+        batch_size: The largest batch that fits with a plan.
+        baseline_batch_size: The largest that fits in eager, or 0 if none does.
+        plan: The plan for `batch_size`, which `solve` takes as `plan=`.
+    """
 
     batch_size: int
     baseline_batch_size: int
@@ -76,7 +82,12 @@ def max_batch_size(
     Args:
         make_inputs: Gives the inputs for a batch of n: a tensor, a tuple of forward's arguments,
             or a dict of its keyword arguments.
-        max_overhead: The most extra time to accept: 0.2 is +20%.
+        budget: Bytes or a size for the step alone, without weights, inputs and optimizer state, or
+            "auto" for what the device has free.
+        max_overhead: The most extra time to accept, by the plan's own prices: 0.2 is +20%. With no
+            limit, the last few samples can cost much time.
+        solver: With "cpsat" or "cbc", annealing tries the batch sizes, and the integer solver makes
+            only the last plan.
         exact: With False, tiles may make room for a larger batch. With None they are tried only if
             no batch fits without them.
 

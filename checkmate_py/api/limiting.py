@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class Within:
-    """What `within` returns: a context manager and a decorator, for use again and again."""
+    """What `within` returns: a context manager and a decorator, to be used at every step."""
 
     def __init__(self, planner: Planner) -> None:
         self._planner, self._limit, self._shown = planner, Limit(planner), Shown()
@@ -88,7 +88,8 @@ def within(
 
     The code runs for real, and gives eager's results. The budget covers all that is allocated
     inside, and the backward that follows, inside or outside. Make one and use it at every step,
-    since it plans from the steps that it has seen. The arguments are those of `solve`.
+    since it plans from the steps that it has seen. The arguments are those of `solve`. The
+    result is a `Within`, whose `.plan` is the plan in use.
 
     Raises:
         BudgetError: From the code inside, as soon as it is known that the step cannot fit. If that

@@ -34,14 +34,21 @@ def mark_regions(
     *,
     example_kwargs: Mapping[str, Any] | None = None,
 ) -> GraphModule:
-    """Write `"activation_checkpoint"` labels on `gm`, in place of any that it has, and return it.
+    """Choose regions by one of Chen's methods, label the nodes of `gm` with them, and return it.
 
-    With no `budget` the labels aim for the lowest peak. With one, written and counted as for
-    `solve`, they are the cheapest found under which `apply_regions(gm)` fits, and none if `gm`
-    fits already. Otherwise `BudgetError` is raised, and the labels stay as they were.
+    The labels replace any `"activation_checkpoint"` labels that it has. No real step is run, only
+    each distinct operator, alone, to measure its workspace. Call this in the training mode and
+    under the autocast that the steps will use, and add offload labels afterwards.
 
-    No real step is run, only each distinct operator, alone, to measure its workspace. Call this in
-    the training mode and under the autocast that the steps will use.
+    Args:
+        solver: "chen_greedy" or "chen_sqrt".
+        budget: As for `solve`, but not "auto". The labels are the cheapest found under which
+            `apply_regions(gm)` fits, and there are none if `gm` fits already. With no budget they
+            aim for the lowest peak.
+
+    Raises:
+        BudgetError: No labels meet the budget. The old ones stay, and `smallest_found` is a budget
+            that works.
     """
     require_graph_module(gm, "mark_regions")
     if solver not in _SOLVERS:

@@ -31,12 +31,21 @@ _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 
 @dataclass(frozen=True)
 class Row:
-    """One node. `module` is the submodule that it belongs to, "" being the root.
+    """One node of a forward pass.
 
-    `shape`, `dtype` and `stride` are None if its value holds no tensor, and have one entry for
-    each if it holds several. A storage counts in each column once, at the first node to make it,
-    read it as a parameter, or save it. `flops` are those of matrix products, convolutions,
-    attention and recurrence, two for each multiply-accumulate.
+    A storage counts once in each field, at the first node to make it, use it or save it.
+
+    Attributes:
+        name: The node's name.
+        module: The submodule that it belongs to. The root is "".
+        shape: That of its value. Like `dtype` and `stride`, it is None if the value holds no
+            tensor, and has one entry for each if it holds several.
+        output_bytes: The new storage in its value. Inputs, views and in-place results own none.
+        parameters: How many parameter elements it is the first to use.
+        parameter_bytes: Their size.
+        saved_bytes: What it is the first to keep for backward, weights and buffers aside. The
+            workspace that an LSTM keeps on the CPU is left out.
+        flops: Those of matrix products, convolutions, attention and recurrence.
     """
 
     name: str
@@ -52,6 +61,7 @@ class Row:
 
     @property
     def macs(self) -> int:
+        """Multiply-accumulates, each of which is two FLOPs."""
         return self.flops // 2
 
 
@@ -66,7 +76,10 @@ class Totals(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Profile(Sequence[Row]):
-    """The rows in execution order. Index it by position or by name."""
+    """What `profile` returns: a sequence of rows in execution order.
+
+    Index it by position or by a node's name, and print it for a table.
+    """
 
     rows: tuple[Row, ...]
 
@@ -78,10 +91,11 @@ class Profile(Sequence[Row]):
 
     @property
     def total(self) -> Totals:
+        """The sums of the rows' bytes, parameters, FLOPs and MACs, under the same names."""
         return _sum(self.rows)
 
     def by_module(self, depth: int | None = 1) -> dict[str, Totals]:
-        """Sums by submodule, with names cut to `depth` parts, or with None left whole."""
+        """The same sums for each submodule, `depth` levels down, or with None at every depth."""
         if depth is not None and (not isinstance(depth, int) or depth < 1):
             raise InputError(f"depth must be a whole number from 1 up, or None, not {depth!r}")
         groups: dict[str, list[Row]] = {}
@@ -114,7 +128,11 @@ def profile(
     The rows of a `GraphModule` are its own nodes, which also get `meta["tensor_meta"]` and
     `meta["profile"]`. Those of any other module are the operators that it runs. Inputs and weights
     may be on the meta device. Nothing is allocated, unless forward needs the values of real
-    tensors: then it runs once on copies of them, saving nothing.
+    tensors (`.item()`, `x[mask]`): then it runs once on copies of them, saving nothing.
+
+    Raises:
+        UnsupportedError: Forward needs the values of meta tensors, or a tensor is not a plain,
+            dense one.
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"module must be a torch.nn.Module, not a {type(module).__name__}")

@@ -49,43 +49,48 @@ def solve(
 ) -> M:
     """Return `module` with a training step that stays within `budget`.
 
-    The result is an instance of the module's class that shares its parameters and buffers and
-    gives its results. Its `.plan` is the plan last used. Planning never runs the unplanned step,
-    and leaves weights, buffers, gradients and the random state as they were.
+    The result is an instance of the module's class that shares its parameters, buffers and
+    attributes. Its `.plan` is the `Plan` last used, or None before the first. Planning never runs
+    the unplanned step, and leaves weights, buffers, gradients and the random state as they were.
 
     Args:
-        module: A `torch.fx.GraphModule`, or any other `nn.Module`.
-        budget: Bytes (`2**30`), a size ("6GiB"), a share of eager's peak ("50%", 0.5), or "min".
-            It counts all that one forward and backward allocate, new gradients included, but not
-            weights, inputs or optimizer state. A share becomes bytes at the first plan.
-            "auto" is what the device has free, less what the rest of training will take.
+        module: Any `nn.Module`, or a `GraphModule` from `symbolic_trace`, `make_fx` or
+            `torch.export` (its `.module()`).
+        budget: Bytes (`2**30`, `6e9`), a size ("6GiB", "500 MB"), a share of eager's peak ("50%",
+            0.5), "min" for the lowest peak found, or "auto" for what the device has free, less what
+            the rest of training will take. It counts all that one forward and backward allocate,
+            new gradients included, but not weights, inputs or optimizer state. A share becomes
+            bytes at the first plan. A bare number from 1 to 100 is refused as ambiguous.
         solver: "cpsat", "cbc", "lp_rounding", "chen_sqrt", "chen_greedy", "anneal" or "marks".
         mode: "graph" runs a captured graph in place of forward, and refuses what it cannot capture.
-            "live" runs forward itself at every step. "auto" takes the graph only where that is
-            sure to be right.
+            "live" runs forward itself at every step. "auto" takes the graph where that is sure to
+            be right, or with a warning where only the graph can serve, and otherwise runs live.
         exact: Whether the step must give eager's bits. A graph can also run a few rows at a time,
             in tiles, which reach lower peaks and differ by rounding. None takes tiles only where no
             exact plan meets the budget, False wherever they are faster or lower, and True never.
         outputs: The names or positions of the results to make. While gradients are on, the others
             come back as None, so that large logits need never exist.
-        fuse: Compile runs of memory-bound operators with Inductor, and plan for that step. It is
-            quicker, and differs from eager by rounding. Live mode does not fuse, and says so.
+        fuse: Compile runs of memory-bound operators with Inductor, and plan for that step. Its
+            results differ from eager's by rounding. Live mode does not fuse, and says so.
         offload: Let tensors wait in host memory between forward and backward, where that is faster
-            than recomputing them. True takes what the host has available, and a size caps it.
+            than recomputing them. True allows most of what the host has available, and a size sets
+            the limit. It needs the solver "cpsat", "cbc" or "anneal".
         example_inputs: The arguments of one call, as a tuple or a lone tensor. With no examples,
-            the plan is made from the graph's own shapes, or else on the first call.
+            the plan is made from the graph's own shapes, or else on the first call, which then
+            raises the errors of planning.
         example_kwargs: The keyword arguments of that call.
-        costs: "profile" times each distinct operator; "estimate" is a repeatable roofline.
-        time_limit: Seconds for each search.
-        seed: For the search.
-        plan: A `Plan`, or the path of a saved one, to use with no profiling and no search.
+        costs: "profile" times each distinct operator on its device. "estimate" works the times out
+            from FLOPs and bytes, so they are the same in every run. Both measure kernel workspace.
+        time_limit: The most seconds for each search. One plan can take several searches.
+        seed: For the search. One seed gives one plan from the same costs, unless time runs out.
+        plan: A `Plan`, or the path of a saved one, to use with no timing and no search.
         cache_dir: A folder in which plans are saved and looked for. Ranks may share it.
         optimizer: The one that "auto" leaves room for; by default, Adam. It is only read.
 
     Raises:
         BudgetError: No plan within the budget was found.
-        UnsupportedError: The module does something that a graph could not repeat.
-        CheckmateError: An argument is not one that is accepted.
+        UnsupportedError: The module cannot be planned in this mode.
+        InputError: An argument is not one that is accepted, or fusion lacks its compiler.
     """
     planner = make_planner(
         budget, mode, solver, costs, time_limit, seed, plan, cache_dir, optimizer, offload

@@ -35,7 +35,10 @@ _SHORTEST_SECONDS = 0.01
 
 
 class Frontier(Sequence[Plan]):
-    """Plans by rising peak and falling time. The budget of each is its own peak."""
+    """What `frontier` returns: a sequence of plans, by rising peak and falling time.
+
+    The budget of each is its own peak. Print it for a table.
+    """
 
     def __init__(self, plans: Iterable[Plan]) -> None:
         self._plans = tuple(plans)
@@ -47,7 +50,10 @@ class Frontier(Sequence[Plan]):
         return self._plans[key]
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Extra time against peak, with the lower bound. With `path`, it is also saved there."""
+        """Draw extra time against peak, with the lower bound.
+
+        It needs matplotlib. With `path`, the figure is also saved there.
+        """
         return figures.saved(figures.frontier_figure([plan.solution for plan in self]), path)
 
     def __repr__(self) -> str:
@@ -90,7 +96,7 @@ def frontier(
     The step is captured and profiled once. There are fewer plans only if the step has no more
     that are worth their memory, or time runs out. `solve(module, plan.peak_bytes, plan=plan)`
     runs one. `time_limit` is for all the searches together; the other options are `solve`'s.
-    The plans have tiles only with `exact=False`.
+    The plans are always a graph's, and have tiles only with `exact=False`.
     """
     module = plain_module(module)
     options = Options(solver, costs, time_limit, seed)

@@ -24,12 +24,18 @@ from .rounding import draws_alike, in_float64
 
 @dataclass(frozen=True)
 class Verification:
-    """The largest absolute differences between a planned and a plain step, and their peaks.
+    """What `verify` found. Print it for a summary.
 
-    A difference is infinite if a tensor is missing on one side, or has another shape or dtype.
-
-    A plan with tiles or fusion is not `exact`. Then `rounding` has eager's own distances from a run
-    in float64, in outputs, gradients and buffers, or else the reason why there was no such run.
+    Attributes:
+        output_difference: The largest absolute difference between the two steps' outputs. It is
+            infinite if a tensor is missing on one side, or has another shape or dtype.
+        gradient_difference: The same for the gradients.
+        buffer_difference: The same for the module's buffers.
+        peak_bytes: The measured peak of the planned step.
+        baseline_peak_bytes: The measured peak of the plain step.
+        exact: False if the plan has tiles or fusion, and so may differ by rounding.
+        rounding: For such a plan, eager's own distances from a run in float64, in outputs,
+            gradients and buffers, or else the reason why there was no such run.
     """
 
     output_difference: float
@@ -63,9 +69,12 @@ class _Observed(NamedTuple):
 def verify(planned: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     """Run a planned and a plain step from the same state, compare them, and restore the state.
 
+    `planned` is what `solve` returned, and the other arguments are those of one call. Both steps
+    run on copies of them that keep their strides, shared storage and attributes.
+
     The plain step must fit in memory, so give a small batch. On a batch that it has no plan for,
     the module's schedule is tried even if no recomputation is needed, and no plan is kept. For
-    one that is not exact, a copy of the module in float64 must fit too.
+    a plan that is not exact, a copy of the module in float64 must fit too.
     """
     runner = runner_for(planned, args, kwargs)
     if runner is None:

@@ -30,7 +30,8 @@ def checkpoint_sequential(
     The segments are those of `torch.utils.checkpoint.checkpoint_sequential`: each has
     `len(functions) // segments` functions, and the last, which runs once, takes the rest.
     Buffers change once, and a segment may edit its input in place. Without `preserve_rng_state`
-    a rerun draws new random numbers, so switch it off only if the functions draw none.
+    a rerun draws new random numbers, so switch it off only if the functions draw none. It is always
+    non-reentrant, and refuses `use_reentrant=True`.
     """
     if use_reentrant:
         raise InputError(

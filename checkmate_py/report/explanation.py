@@ -39,6 +39,7 @@ class Row:
     reruns: dict[str, int]
 
     def cells(self, name: str | None = None) -> tuple[str, ...]:
+        """The row as the table shows it, under `name` if one is given."""
         sizes = self.kept_bytes, self.recomputed_bytes, self.at_peak_bytes
         kept, recomputed, at_peak = (format_bytes(each) if each else "-" for each in sizes)
         kinds = [f"{count} {kind}" for kind, count in self.reruns.items()]
@@ -50,9 +51,18 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """`rows` are in the order of forward. `total.at_peak_bytes` and the workspace make the peak.
+    """What `Plan.explain` returns. Print it for a table.
 
     A tile loop counts as one operator, and all that one of its tiles holds counts as workspace.
+
+    Attributes:
+        rows: One for each submodule, in the order of forward.
+        total: Their sum. Its `at_peak_bytes` and `peak_workspace_bytes` add up to the peak.
+        peak_operator: The operator at which the peak falls, in `peak_module` and `peak_phase`.
+        peak_gradient_bytes: The parameters' gradients that are alive then.
+        peak_workspace_bytes: That operator's workspace.
+        tiles: The plan's tile loops, each with its rows and its workspace.
+        offloaded: What waits in host memory, for each submodule.
     """
 
     rows: tuple[Row, ...]
@@ -66,6 +76,7 @@ class Explanation:
     offloaded: tuple[offload.Moved, ...] = ()
 
     def describe_peak(self) -> str:
+        """A sentence on where the peak falls and what it is made of."""
         tensors, workspace = self.total.at_peak_bytes, self.peak_workspace_bytes
         gradients = self.peak_gradient_bytes
         where = printable(self.peak_module) or "the module itself"

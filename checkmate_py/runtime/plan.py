@@ -17,19 +17,19 @@ if TYPE_CHECKING:
 
 
 class Plan:
-    """What `solve` chose. Print it for a summary; it is not made by hand.
+    """What `solve` or `within` chose. Print it for a summary; it is not made by hand.
 
     Attributes:
         mode: "graph" if a captured graph runs in place of forward, and "live" if forward does.
         exact: Whether it gives eager's bits. With tiles or fusion it differs by rounding.
         fused: Whether it is a plan for the fused step.
         peak_bytes: The most that the planned forward and backward hold at once.
-        baseline_peak_bytes: Eager's peak, simulated from the step as it was captured.
         budget_bytes: The budget that it was planned for.
-        host_peak_bytes: What it offloads, all of which is in host memory at once.
+        host_peak_bytes: The most that it holds in host memory, which is 0 without offload.
         overhead: The time spent on recomputation, tiles and waiting for copies, over that of the
-            step without any.
-        gap: (cost - lower bound) / cost. With tiles, the bound is for the step with those tiles.
+            step without any: 0.07 is +7%. It is predicted from the operators' costs.
+        gap: How far it can be from the fastest schedule, as (cost - lower bound) / cost. With tiles
+            or fusion, the bound is for the step with those tiles or groups.
         status: "optimal" if no schedule of Checkmate's form is cheaper, else "feasible".
         solver: The methods that found or bounded it, or "none" if no search was needed.
     """
@@ -44,6 +44,7 @@ class Plan:
 
     @property
     def baseline_peak_bytes(self) -> int:
+        """Eager's peak, simulated from the step as it was captured or recorded."""
         return self.solution.baseline_peak_bytes
 
     @cached_property
@@ -58,14 +59,14 @@ class Plan:
         return torch.fx.GraphModule(torch.nn.Module(), lowered.graph, "PlannedStep")
 
     def explain(self, depth: int | None = None) -> Explanation:
-        """What is kept, recomputed and alive at the peak, by submodule. Print it for a table.
+        """Say what is kept, recomputed and alive at the peak, for each submodule.
 
         Submodules are summed `depth` levels down; by default, as far as fits a screen.
         """
         return explain(self.solution, depth)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Memory over the step, before and after, and the recompute and keep matrices.
+        """Draw memory over the step, in eager and as planned, and what is rerun and kept.
 
         It needs matplotlib. With `path`, the figure is also saved there.
         """
