@@ -1,6 +1,12 @@
-"""Each recipe in the manual runs, and its steps go through its limit."""
+"""Each recipe in the manual runs, and its steps go through its plan."""
 
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pytest
 import sentence_transformers as st
+import torch
+import torch.distributed as dist
 from datasets import Dataset
 
 import checkmate_py
@@ -9,24 +15,40 @@ from tests.frameworks.test_others import Task, batches
 from tests.test_docs import EXAMPLE, RECIPES
 
 
-def test_the_recipes_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    limits, within = [], checkmate_py.within
+@pytest.fixture
+def process_group(monkeypatch: pytest.MonkeyPatch) -> Iterator[Callable[[], None]]:
+    """Gives a function that starts one, since the trainers must not find it running."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    yield lambda: dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
-    def noted(budget):
-        limits.append(within(budget))
-        return limits[-1]
+
+def test_the_recipes_run(tmp_path, monkeypatch, process_group):
+    monkeypatch.chdir(tmp_path)
+    made = []
+
+    def noting(function: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            made.append(function(*args, **kwargs))
+            return made[-1]
+
+        return noted
 
     def dataset(*columns):
         return Dataset.from_dict({each: texts(4, 16, seed) for seed, each in enumerate(columns)})
 
-    monkeypatch.setattr(checkmate_py, "within", noted)
+    monkeypatch.setattr(checkmate_py, "within", noting(checkmate_py.within))
+    monkeypatch.setattr(checkmate_py, "solve", noting(checkmate_py.solve))
     name = saved_llama(tmp_path / "model")
     encoder = st.SentenceTransformer(name, device="cpu")
     scope = {
         "name": name,
         "budget": "1GiB",
         "settings": arguments(tmp_path) | {"max_steps": 1},
+        "tokens": [{"input_ids": row, "labels": row} for row in torch.randint(10, (4, 16))],
+        "net": torch.nn.Linear(8, 8),
+        "batch": torch.randn(4, 8),
         "texts": dataset("text"),
         "pairs": dataset("prompt", "chosen", "rejected"),
         "prompts": dataset("prompt"),
@@ -39,5 +61,8 @@ def test_the_recipes_run(tmp_path, monkeypatch):
     }
     recipes = EXAMPLE.findall(RECIPES.read_text("utf-8"))
     for recipe in recipes:
+        if "DistributedDataParallel" in recipe:
+            process_group()
         exec(compile(recipe, str(RECIPES), "exec"), scope)
-    assert [each.plan.mode for each in limits] == ["live"] * len(recipes)
+    modes = ["live" if "within" in recipe else "graph" for recipe in recipes]
+    assert [each.plan.mode for each in made] == modes
