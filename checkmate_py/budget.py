@@ -38,7 +38,9 @@ class Budget:
 
     def resolve(self, baseline_peak: int) -> int | Literal["min"]:
         if self.auto:
-            raise InputError('the budget "auto" is for solve and max_batch_size: give a size here')
+            raise InputError(
+                'the budget "auto" is for solve, within and max_batch_size: give a size here'
+            )
         if self.share is not None:
             return math.floor(self.share * baseline_peak)
         return "min" if self.size is None else self.size

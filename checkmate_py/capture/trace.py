@@ -109,9 +109,10 @@ def check_module(module: nn.Module) -> None:
         if any(".fsdp." in str(getattr(hook, "__module__", "")) for hook in hooks):
             kinds.append("FSDPModule")
         for kind in filter(_WRAPPERS.__contains__, kinds):
+            wrap = "; for several devices, wrap the planned one in DistributedDataParallel"
             raise UnsupportedError(
-                f"cannot plan a module that uses {_WRAPPERS[kind]}. Plan the plain module; for"
-                " several devices, wrap the planned one in DistributedDataParallel."
+                f"cannot plan a module that uses {_WRAPPERS[kind]}. Plan the plain module"
+                f"{wrap * (kind != 'ScriptModule')}."
             )
 
 

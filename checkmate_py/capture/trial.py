@@ -59,11 +59,16 @@ def try_step(
             heard = hearing.forward(call, copies)
             with around(), _reporting(watcher, listener), _Stopping(stack), heard:
                 result = module.forward(*call[0], **call[1])
-            outputs = _tracked(loss_of(result)) or _tracked(result)
+            outputs = tracked_outputs(result)
             del result
             return _differentiate(outputs, hearing)
     except (Stopped, UnsupportedError):
         return False
+
+
+def tracked_outputs(result: Any) -> list[Tensor]:
+    """Where backward starts: at the result's loss if it has one, or else at all of it."""
+    return _tracked(loss_of(result)) or _tracked(result)
 
 
 def _tracked(value: Any) -> list[Tensor]:

@@ -7,13 +7,17 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..api.solving import solve
 from ..budget import Budget, parse_budget
-from ..errors import InputError
+from ..capture.trial import tracked_outputs
+from ..errors import InputError, UnsupportedError
 from ..planning.planner import SOLVERS, Options
 from ..report.figures import new_figure
 from ..report.page import write_page
 from ..runtime.plan import Plan
+from ..runtime.runner import NothingToDifferentiateError
 from .models import add_model_arguments, load_model
 
 _FIGURES = (
@@ -41,13 +45,27 @@ def run(args: argparse.Namespace) -> None:
     options = search_options(args)
     check_outputs(args)
     model, inputs = load_model(args)
-    plan: Any = solve(model, budget, example_inputs=inputs, **options).plan
+    planned: Any = solve(model, budget, example_inputs=inputs, **options)
+    plan = planned.plan or _after_a_step(planned, inputs)
     if args.json:
         more = {"explanation": dataclasses.asdict(plan.explain())} if args.explain else {}
         print(json.dumps(describe(plan) | more))
     else:
         print(f"{plan}\n\n{plan.explain()}" if args.explain else plan)
     write_outputs(plan, args)
+
+
+def _after_a_step(planned: Any, inputs: tuple[torch.Tensor, ...]) -> Plan:
+    """`solve` tries no forward that it could not undo. This model is the command's own."""
+    result = planned(*inputs)
+    outputs = tracked_outputs(result)
+    del result
+    if not outputs:
+        raise NothingToDifferentiateError
+    torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
+    if planned.plan is None:
+        raise UnsupportedError("a step of this model ran, but left no plan to show")
+    return planned.plan
 
 
 def add_budget_arguments(parser: argparse.ArgumentParser, forms: str) -> None:

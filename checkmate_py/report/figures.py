@@ -27,10 +27,7 @@ def new_figure(width: float = 8, height: float = 5) -> Figure:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise CheckmateError(
-            "plots need matplotlib, which is all that checkmate-py[plot] adds:"
-            " pip install matplotlib"
-        ) from error
+        raise CheckmateError("plots need matplotlib: pip install matplotlib") from error
     return Figure(figsize=(width, height), dpi=120, layout="constrained")
 
 

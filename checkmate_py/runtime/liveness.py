@@ -44,7 +44,7 @@ class Liveness:
         if is_auto and given == "live":
             self.reason = "the given plan is a live one"
         self.was_last, self._last_reason = self.reason is not None, self.reason
-        self._wants_graph = given == "graph"
+        self._wants_graph = self._was_given_graph = given == "graph"
         self._has_graph = self._has_warned = self._has_warned_of_fusion = False
         self._unfit: BudgetError | None = None  # what sent a live module back to its graph
         self._forecast: Plan | None = None
@@ -174,7 +174,7 @@ class Liveness:
     def warn_of_graph(self, doubt: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            is_given = self._planner.given_mode == "graph"
+            is_given = self._was_given_graph and self._unfit is None
             why = "the given plan is a graph's" if is_given else "only that fits the budget"
             warnings.warn(
                 f"checkmate_py runs a captured graph in place of forward, since {why}. But {doubt},"

@@ -30,6 +30,19 @@ def test_json_the_saved_plan_and_the_report(capsys, tmp_path):
     assert "Memory plan for tests.support:mlp" in report.read_text(encoding="utf-8")
 
 
+def hooked():
+    model = support.mlp()
+    next(model.children()).register_forward_hook(lambda *_: print(end=""))
+    return model
+
+
+def test_a_model_that_only_a_real_step_can_plan(capsys, monkeypatch):
+    monkeypatch.setattr(support, "hooked", hooked, raising=False)
+    assert main(["plan", "tests.support:hooked", *HALF[2:-1], "80%", "--json"]) == 0
+    told = json.loads(capsys.readouterr().out)
+    assert 0 < told["peak_bytes"] <= told["budget_bytes"] < told["baseline_peak_bytes"]
+
+
 def test_the_meta_device_counts_no_workspace(capsys):
     assert main([*PLAN, "--input", "99999999x32", "--device=meta", "--budget=60%", "--json"]) == 0
     told = json.loads(capsys.readouterr().out)

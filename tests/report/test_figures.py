@@ -45,7 +45,7 @@ def test_a_bad_path_is_named(plan, tmp_path, name):
         plan.plot(tmp_path / name)
 
 
-def test_without_matplotlib_the_extra_is_named(plan, monkeypatch):
+def test_without_matplotlib_the_remedy_is_named(plan, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    with pytest.raises(checkmate_py.CheckmateError, match=r"checkmate-py\[plot\]"):
+    with pytest.raises(checkmate_py.CheckmateError, match="pip install matplotlib"):
         plan.plot()

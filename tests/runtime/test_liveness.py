@@ -201,6 +201,7 @@ def test_a_graphs_plan_keeps_the_graph_and_warns_once():
         for length in 512, 512, 300:
             train_step(planned, rows(length))
     assert planned.plan.mode == "graph" and len(caught) == 1
+    assert "the given plan is a graph's" in str(caught[0].message)
     with pytest.raises(InputError, match="mode"):
         solve_auto(module, "60%", plan=plan, mode="live")
 
