@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from checkmate_py import solvers
 
 from . import harness
-from .harness import Log, Row
+from .harness import Log
+from .showing import Row, grouped
 from .solvers import solve
 
 COLUMNS = (
@@ -77,7 +78,7 @@ def _ratios(rows: list[Row], solver: str, column: str = "over_best") -> list[flo
 
 def draw(figure: Figure, rows: list[Row]) -> None:
     figure.set_size_inches(8, 4)
-    axes, by_graph = figure.subplots(), harness.grouped(rows, "graph")
+    axes, by_graph = figure.subplots(), grouped(rows, "graph")
     for index, solver in enumerate(HEURISTICS):
         for place, (name, found) in enumerate(by_graph.items()):
             x = place + (index - 1.5) / 5
@@ -97,8 +98,8 @@ def draw(figure: Figure, rows: list[Row]) -> None:
 
 def summarize(rows: list[Row]) -> list[Any]:
     lines: list[Any] = [("Graph", "Best proved optimal", "Best over bound", *HEURISTICS)]
-    for name, found in harness.grouped(rows, "graph").items():
-        budgets = harness.grouped(found, "budget").values()
+    for name, found in grouped(rows, "graph").items():
+        budgets = grouped(found, "budget").values()
         proved = sum(each[0]["best_is_optimal"] for each in budgets)
         slack = max(row["over_bound"] / row["over_best"] for row in found if "over_best" in row)
         cells, published = [], dict(zip(HEURISTICS, PUBLISHED.get(name, ()), strict=False))

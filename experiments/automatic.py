@@ -11,12 +11,17 @@ import sys
 from typing import Any
 
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 import checkmate_py
 
-from . import measuring, models
+from . import harness, models
+from .harness import Log
+from .measuring import MIB
+from .showing import Row
 
+COLUMNS = "model", "card_bytes", "budget_bytes", "share_accumulating", "share_alone"
 _HIGHER = [1 + step / 20 for step in range(12, 0, -1)]
 
 
@@ -38,8 +43,8 @@ def trains(module: nn.Module, inputs: tuple[Tensor, ...], micro_batches: int) ->
     return True
 
 
-def row(name: str, size: models.Size, share: float, time_limit: float) -> tuple[str, bool]:
-    """One line of the table, and whether "auto" trained both ways where eager did not."""
+def _row(name: str, size: models.Size, share: float, time_limit: float) -> Row:
+    """It fails unless "auto" trains both ways where eager does not."""
     torch.cuda.set_per_process_memory_fraction(1.0)
     module, inputs, _ = models.build(name, size, "cuda")
     gm = module if name in ("gpt2", "llama") else torch.fx.symbolic_trace(module)
@@ -66,35 +71,56 @@ def row(name: str, size: models.Size, share: float, time_limit: float) -> tuple[
         largest |= {n: factor for n in (1, 2) if n not in largest and trains(higher, inputs, n)}
         if len(largest) == 2:
             break
-    shares = " | ".join(f"{1 / max(largest.get(n, 1), 1):.2f}" for n in (2, 1))
-    sizes = " | ".join(f"{each / measuring.MIB:,.0f}" for each in (card, budget))
-    return f"| {name} | {sizes} | {'yes' if served else 'NO'} | {shares} |", served and not eager
+    faults = ['"auto" runs out of memory'] * (not served) + ["eager fits"] * eager
+    return {
+        "card_bytes": card,
+        "budget_bytes": budget,
+        "share_accumulating": 1 / max(largest.get(2, 1), 1),
+        "share_alone": 1 / max(largest.get(1, 1), 1),
+    } | ({"status": "failed", "error": ", ".join(faults)} if faults else {})
+
+
+def measure(args: argparse.Namespace, log: Log) -> None:
+    size: models.Size = args.size or ("suite" if args.quick else "gpu")
+    time_limit = args.time_limit or (2 if args.quick else 10)
+    for name in args.models or (("llama",) if args.quick else ("resnet50", "unet", "llama")):
+        for share in args.cards or ((0.8,) if args.quick else (0.8, 0.5)):
+            with log.attempt(model=name):
+                log.add(model=name, **_row(name, size, share, time_limit))
+
+
+def draw(figure: Figure, rows: list[Row]) -> None:
+    axes = figure.subplots()
+    labels = [f"{row['model']} in {row['card_bytes'] / MIB:,.0f} MiB" for row in rows]
+    for column, label in ("share_accumulating", "with accumulation"), ("share_alone", "without"):
+        axes.plot([row[column] for row in rows], labels, "o", label=label)
+    axes.set(xlabel="the chosen budget over the largest that trains", xlim=(0, 1.05))
+    axes.legend()
+
+
+def summarize(rows: list[Row]) -> list[Any]:
+    largest = "Of the largest that trains, with accumulation", "Without"
+    return [("Model", "Card (MiB)", "Budget (MiB)", *largest)] + [
+        (
+            row["model"],
+            *(f"{row[column] / MIB:,.0f}" for column in ("card_bytes", "budget_bytes")),
+            *(f"{row[column]:.2f}" for column in ("share_accumulating", "share_alone")),
+        )
+        for row in rows
+    ]
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("python -m experiments.automatic", description=__doc__)
-    parser.add_argument(
-        "--models", nargs="+", default=["resnet50", "unet", "llama"], choices=models.NAMES
-    )
-    parser.add_argument("--size", default="gpu", choices=models.SIZES)
-    parser.add_argument(
-        "--cards", nargs="+", type=float, default=[0.8, 0.5], help="as shares of what eager needs"
-    )
-    parser.add_argument("--time-limit", type=float, default=10, metavar="SECONDS")
+    parser = harness.parser("automatic", __doc__)
+    parser.add_argument("--models", nargs="+", choices=models.NAMES)
+    parser.add_argument("--size", choices=models.SIZES, help="default: gpu")
+    parser.add_argument("--cards", nargs="+", type=float, help="as shares of what eager needs")
+    parser.add_argument("--time-limit", type=harness.positive(float), help="default: 10 seconds")
+    parser.set_defaults(device="cuda")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("it needs a card, or the stub: python -m tests.cuda_stub.run -m ...")
-    print(f"On {torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    largest = "Of the largest that trains, with accumulation | Without"
-    print(f"| Model | Card (MiB) | Budget (MiB) | Trains | {largest} |")
-    print("|---|---|---|---|---|---|")
-    holds = True
-    for name in args.models:
-        for share in args.cards:
-            line, served = row(name, args.size, share, args.time_limit)
-            holds &= served
-            print(line, flush=True)
-    return int(not holds)
+    return harness.run(args, COLUMNS, measure, draw, summarize)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,9 @@ from checkmate_py.budget import format_bytes
 from checkmate_py.planning.planner import Priced
 
 from . import harness, measuring, models
-from .harness import Log, Row
+from .harness import Log
 from .measuring import MIB
+from .showing import Row, grouped
 
 MODELS = ("mobilenet_v2", "unet")
 COLUMNS = (
@@ -82,7 +83,7 @@ def _gain(row: Row) -> str:
 
 def draw(figure: Figure, rows: list[Row]) -> None:
     figure.set_size_inches(7, 4)
-    axes, by_model = figure.subplots(), harness.grouped(rows, "model")
+    axes, by_model = figure.subplots(), grouped(rows, "model")
     for place, found in enumerate(by_model.values()):
         bars = [("eager", found[0]["baseline_batch_size"], "", "grey")]
         for row in found:

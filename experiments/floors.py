@@ -11,10 +11,14 @@ from matplotlib.figure import Figure
 import checkmate_py
 
 from . import harness, measuring, models
-from .harness import Log, Row
+from .harness import Log
 from .measuring import MIB
+from .showing import Row
 
-COLUMNS = "model", "exact_bytes", "tiled_bytes", "exact_overhead", "tiled_overhead", "distance"
+COLUMNS = (
+    "model", "eager_bytes", "exact_bytes", "tiled_bytes", "exact_overhead", "tiled_overhead",
+    "distance",
+)  # fmt: skip
 
 
 def _distance(true: measuring.Results, got: measuring.Results) -> float:
@@ -29,6 +33,7 @@ def _lowest(name: str, args: argparse.Namespace, log: Log) -> None:
     module, inputs, _ = models.build(name, size, args.device, batch=32 if size == "tiny" else None)
     wide = [each.double() if each.is_floating_point() else each for each in inputs]
     true, row = measuring.results(copy.deepcopy(module).double(), wide), Row(model=name)
+    row["eager_bytes"] = measuring.step_peak_bytes(module, inputs, warm_up=False)
     options: Row = {"costs": "estimate", "time_limit": 2 if args.quick else 30}
     distances = []
     for kind, exact in ("exact", True), ("tiled", False):
@@ -51,19 +56,27 @@ def measure(args: argparse.Namespace, log: Log) -> None:
 
 
 def draw(figure: Figure, rows: list[Row]) -> None:
-    axes = figure.add_subplot()
-    axes.barh([r["model"] for r in rows], [r["tiled_bytes"] / r["exact_bytes"] for r in rows])
-    axes.set(xlabel="lowest peak with tiles, over that without", xlim=(0, 1))
+    figure.set_size_inches(7, 3.4)
+    axes, names = figure.add_subplot(), [row["model"] for row in rows]
+    for kind, label in ("exact", "exact"), ("tiled", "with tiles"):
+        axes.barh(names, [row[f"{kind}_bytes"] / row["eager_bytes"] for row in rows], label=label)
+    axes.set(xlabel="lowest peak over eager's")
+    axes.invert_yaxis()
+    axes.legend()
 
 
 def summarize(rows: list[Row]) -> list[Any]:
-    header = "Model", "Exact (MiB)", "With tiles (MiB)", "Ratio", "From float64, over eager's"
-    return [header] + [
+    def cells(row: Row, kind: str) -> tuple[str, str]:
+        size, overhead = row[f"{kind}_bytes"], row[f"{kind}_overhead"]
+        return f"{size / MIB:.1f} ({size / row['eager_bytes']:.0%})", f"{overhead:+.0%}"
+
+    header = "Model", "Eager (MiB)", "Exact (MiB)", "Extra cost", "With tiles (MiB)", "Extra cost"
+    return [(*header, "From float64, over eager's")] + [
         (
             row["model"],
-            f"{row['exact_bytes'] / MIB:.1f}",
-            f"{row['tiled_bytes'] / MIB:.1f}",
-            f"{row['tiled_bytes'] / row['exact_bytes']:.2f}",
+            f"{row['eager_bytes'] / MIB:.1f}",
+            *cells(row, "exact"),
+            *cells(row, "tiled"),
             f"{row['distance']:.2f}",
         )
         for row in rows

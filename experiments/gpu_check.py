@@ -27,17 +27,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import checkmate_py
 from checkmate_py.budget import format_bytes
 
-from . import fusion, measuring, models, peers
+from . import harness, measuring, models, peers
 
 _TESTS = Path(__file__).parent.parent / "tests"
 _CPU_BATCH = 16  # enough that a tiny model's activations count beside its gradients
 _TOLERANCES = (1e-4, 1e-3, 1e-2, 1e-1)
 _OFFLOAD_SHARE = 0.6  # of eager's peak
-_STUB = "Stub H100"  # the name that the pretend card gives
 
 
 def _on_stub(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_name(device) == _STUB
+    return device.type == "cuda" and torch.cuda.get_device_name(device) == harness.STUB
 
 
 def check_cpsat(device: torch.device) -> dict[str, Any]:
@@ -131,17 +130,18 @@ def against_compile(name: str, device: torch.device) -> dict[str, Any]:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "checkmate_py")  # as of a group that did not compile
         costs = "estimate" if _on_stub(device) else "profile"  # the stub's times all tie
-        planned = fusion.fused(workload, budget, costs=costs, time_limit=8 if cuda else 2)
+        planned = peers.fused(workload, budget, costs=costs, time_limit=8 if cuda else 2)
     ready["planned"] = time.perf_counter() - start
     report = {
         "plan": str(planned.plan).splitlines(),
-        "faults": fusion.faults(planned, workload, judges_values=not _on_stub(device)),
+        "faults": peers.fused_faults(planned, workload, judges_values=not _on_stub(device)),
     }
     if _on_stub(device):
         return report
     modules = {"eager": workload.module, "peer": peer, "planned": planned}
-    pairs = {"over_compile": ("planned", "peer"), "over_eager": ("planned", "eager")}
-    times = fusion.ratios(modules, pairs, workload.inputs, 11 if cuda else 1)
+    rounds = measuring.Rounds(modules, workload.inputs, 11 if cuda else 1)
+    times = rounds.ratio("planned", "peer").columns("over_compile")
+    times |= rounds.ratio("planned", "eager").columns("over_eager")
     return report | {"step_time": times, "ready_seconds": ready}
 
 

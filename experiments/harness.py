@@ -10,22 +10,29 @@ import math
 import os
 import platform
 import shlex
+import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from matplotlib.figure import Figure
 
-from . import models
+from . import measuring, models, showing
+from .measuring import Spread
+from .showing import Row
 
-Row = dict[str, Any]
+ROOT = Path(__file__).parent.parent
+# For an experiment that is a list of checks. Each gives figures: a label, a value and its unit.
+CHECK_COLUMNS = ("check", "model", *measuring.spread_columns("value"), "unit")
+Figures = Iterable[tuple[str, float | Spread, str]]
 
 _PACKAGES = (
     "checkmate-py", "torch", "torchvision", "transformers", "ortools", "pulp", "numba", "scipy",
 )  # fmt: skip
+STUB = "Stub H100"  # the name that the pretend card gives
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -79,6 +86,11 @@ class Log:
         shown = (f"{v:.4g}" if isinstance(v, float) else ascii(v).strip("'") for v in row.values())
         print(*shown, sep="  ", file=sys.stderr, flush=True)
 
+    def add_figures(self, model: str, figures: Figures) -> None:
+        for label, value, unit in figures:
+            values = value.columns("value") if isinstance(value, Spread) else {"value": value}
+            self.add(check=label, model=model, **values, unit=unit)
+
     @contextlib.contextmanager
     def attempt(self, **labels: Any) -> Iterator[None]:
         """An error inside becomes a failed row, and the experiment goes on."""
@@ -109,11 +121,11 @@ def run(
     `draw` and `summarize` are given the rows that did not fail. The summary is printed as Markdown.
     """
     plot = args.plot or args.out / f"{args.name}.png"
-    setup, interrupted = _setup(args), False
+    setup, record, interrupted = _setup(args), args.out / f"{args.name}.json", False
     try:
         for folder in args.out, plot.parent:
             folder.mkdir(parents=True, exist_ok=True)
-        (args.out / f"{args.name}.json").write_text(json.dumps(setup, indent=2) + "\n")
+        record.write_text(json.dumps(setup, indent=2) + "\n")
     except OSError as error:
         print(f"cannot write to {error.filename}: {error.strerror}", file=sys.stderr)
         return 2
@@ -123,36 +135,39 @@ def run(
             measure(args, log)
         except KeyboardInterrupt:
             interrupted = True
+    record.write_text(json.dumps(setup | {"rows": log.rows}, indent=2) + "\n")
     good = [row for row in log.rows if row["status"] != "failed"]
     failed = len(log.rows) - len(good)
     notes = [f"{failed} of {len(log.rows)} rows failed: see {args.name}.csv"] * bool(failed)
     notes += ["interrupted: these are the finished rows"] * interrupted
-    figure = Figure(dpi=110, layout="constrained")
     if good:
-        draw(figure, good)
-        header, *lines = summarize(good)
-        for line in header, ["---"] * len(header), *lines:
-            print("|", " | ".join(map(str, line)), "|")
+        print(showing.markdown(summarize(good)))
     if notes:
         print(*notes, sep="\n", file=sys.stderr)
-    hardware = f"{setup['gpu'] or setup['cpu']}, threads: {setup['threads']}"
-    caption = "\n".join([*notes, f"{hardware}, torch {torch.__version__}"])
-    figure.supxlabel(caption, fontsize=11 if notes else 8, color="red" if notes else "grey")
-    figure.savefig(plot)
+    save_plot(plot, draw, good, setup, notes)
     return 130 if interrupted else int(bool(failed))
 
 
-def checks_table(rows: list[Row]) -> list[Any]:
-    """The summary of an experiment whose rows each have one value and its unit."""
-    lines = ((row["check"], row["model"], f"{row['value']:.3g} {row['unit']}") for row in rows)
-    return [("Check", "Model", "Result"), *lines]
+def save_plot(
+    path: Path,
+    draw: Callable[[Figure, list[Row]], None],
+    rows: list[Row],
+    setup: dict[str, Any],
+    notes: Sequence[str] = (),
+) -> None:
+    figure = Figure(dpi=110, layout="constrained")
+    if rows:
+        draw(figure, rows)
+    caption = "\n".join([*notes, hardware(setup)])
+    figure.supxlabel(caption, fontsize=11 if notes else 8, color="red" if notes else "grey")
+    figure.savefig(path)
 
 
-def grouped(rows: list[Row], column: str) -> dict[Any, list[Row]]:
-    groups: dict[Any, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(row[column], []).append(row)
-    return groups
+def hardware(setup: dict[str, Any]) -> str:
+    threads, versions = setup["threads"], setup["versions"]
+    cpu = f"{setup['cpu']}, {threads} of {setup['cores']} cores"
+    card = "The CUDA stub, not a card" if setup["gpu"] == STUB else setup["gpu"]
+    return f"{card or cpu}, Python {versions['python']}, torch {versions['torch']}"
 
 
 def _setup(args: argparse.Namespace) -> dict[str, Any]:
@@ -161,7 +176,8 @@ def _setup(args: argparse.Namespace) -> dict[str, Any]:
     return {
         "command": shlex.join(["python", "-m", f"experiments.{args.name}", *sys.argv[1:]]),
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "system": platform.platform(),
+        "commit": _commit(),
+        "system": f"{platform.system()} {platform.machine()}",
         "cpu": _processor(),
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
@@ -169,6 +185,18 @@ def _setup(args: argparse.Namespace) -> dict[str, Any]:
         "versions": {"python": platform.python_version()}
         | {name: installed.get(name) for name in _PACKAGES},
     }
+
+
+def _commit() -> str | None:
+    """The last commit that changed the package, or None outside a checkout."""
+    if not (ROOT / ".git").exists():
+        return None
+
+    def git(*words: str) -> str:
+        command = ["git", *words, "--", "checkmate_py", "solvers"]
+        return subprocess.check_output(command, cwd=ROOT, text=True).strip()
+
+    return git("log", "-1", "--format=%h") + " with changes" * bool(git("status", "--short"))
 
 
 def _processor() -> str:

@@ -1,14 +1,11 @@
 """What live mode costs: extra work beside the graph's, and the tape's time beside eager's."""
 
 import argparse
-import statistics
 import sys
-from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -21,11 +18,11 @@ from torch.utils.flop_counter import flop_registry
 
 import checkmate_py
 
-from . import harness, measuring, models
-from .harness import Log, Row
+from . import harness, measuring, models, showing
+from .harness import Figures, Log
 
-COLUMNS = ("check", "model", "value", "unit")
-Figures = Iterator[tuple[str, float, str]]
+COLUMNS = harness.CHECK_COLUMNS
+draw, summarize = showing.draw_checks, showing.checks_table
 _FLOPS_PER_BYTE = 10
 _NO_LIMIT = "1000GiB"
 
@@ -58,12 +55,10 @@ def _work(module: nn.Module, inputs: Any) -> _Work:
     return counter
 
 
-def _rounds(modules: dict[str, Any], inputs: Any, count: int) -> Callable[[str], list[float]]:
-    steps = {name: partial(measuring.train_step, each, inputs) for name, each in modules.items()}
-    for step in 3 * list(steps.values()):
-        step()
-    rounds = [measuring.best_seconds(steps, 1, inputs[0].device) for _ in range(count)]
-    return lambda name: [each[name] / each["eager"] for each in rounds]
+def _rounds(modules: dict[str, Any], inputs: Any, count: int) -> measuring.Rounds[str]:
+    for module in 3 * list(modules.values()):  # a live step is planned from those before it
+        measuring.train_step(module, inputs)
+    return measuring.Rounds(modules, inputs, count)
 
 
 def _at_half(name: str, args: argparse.Namespace) -> Figures:
@@ -82,8 +77,8 @@ def _at_half(name: str, args: argparse.Namespace) -> Figures:
 def _nothing_to_drop(name: str, args: argparse.Namespace) -> Figures:
     module, inputs, _ = models.build(name, harness.model_size(args), args.device)
     modules = {"eager": module, "live": checkmate_py.solve(module, _NO_LIMIT, mode="live")}
-    ratios = _rounds(modules, inputs, 2 if args.quick else 15)
-    yield "step time with nothing to drop", statistics.median(ratios("live")), "of eager's"
+    rounds = _rounds(modules, inputs, 2 if args.quick else 11)
+    yield "time with nothing to drop", rounds.ratio("live", "eager"), "over eager's"
 
 
 def _save_products(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
@@ -111,17 +106,15 @@ def _per_operator(name: str, args: argparse.Namespace) -> Figures:
         "the tape, keeping all": checkmate_py.solve(module, _NO_LIMIT, **options),
         "the tape, at its lowest peak": checkmate_py.solve(module, "min", "anneal", **options),
     }
-    ratios, count = _rounds(modules, inputs, 3 if args.quick else 40), _work(module, inputs)
-    step = {"eager": partial(measuring.train_step, module, inputs)}
-    eager_us = 1e6 * measuring.best_seconds(step, 10, inputs[0].device)["eager"] / count.operators
+    rounds, work = _rounds(modules, inputs, 3 if args.quick else 40), _work(module, inputs)
     for key in list(modules)[1:]:
-        yield key, (statistics.median(ratios(key)) - 1) * eager_us, "µs more for each operator"
+        yield key, rounds.extra_seconds(key, "eager").scaled(1e6 / work.operators), "µs"
 
 
 _CHECKS = {
-    "operator": (_per_operator, ("llama", "gpt2", "resnet50")),
     "work": (_at_half, models.NAMES),
     "tax": (_nothing_to_drop, models.NAMES),
+    "operator": (_per_operator, ("llama", "gpt2", "resnet50")),
 }
 
 
@@ -130,26 +123,14 @@ def measure(args: argparse.Namespace, log: Log) -> None:
         check, names = _CHECKS[key]
         for name in args.models or (("llama",) if args.quick else names):
             with log.attempt(check=key, model=name):
-                for label, value, unit in check(name, args):
-                    log.add(check=label, model=name, value=value, unit=unit)
-
-
-def draw(figure: Figure, rows: list[Row]) -> None:
-    groups = harness.grouped(rows, "unit")
-    figure.set_size_inches(8, 1 + len(groups) + len(rows) / 4)
-    heights = list(map(len, groups.values()))
-    panels = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (unit, group) in zip(panels, groups.items(), strict=True):
-        labels = [f"{row['model']}: {row['check']}" for row in group]
-        axes.barh(labels, [row["value"] for row in group])
-        axes.set(xlabel=unit)
+                log.add_figures(name, check(name, args))
 
 
 def main() -> int:
     parser = harness.parser("live", __doc__)
     harness.add_model_arguments(parser, models.NAMES)
     parser.add_argument("--checks", nargs="+", choices=_CHECKS, help="default: all")
-    return harness.run(parser.parse_args(), COLUMNS, measure, draw, harness.checks_table)
+    return harness.run(parser.parse_args(), COLUMNS, measure, draw, summarize)
 
 
 if __name__ == "__main__":

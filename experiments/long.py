@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import statistics
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -14,14 +13,15 @@ from torch import nn
 
 import checkmate_py
 
-from . import harness, long_models, measuring, models
-from .harness import Log, Row
+from . import harness, long_models, measuring, models, showing
+from .harness import Log
 from .long_models import ChunkedLoss, LinearCrossEntropy
 from .measuring import MIB
+from .showing import Row, grouped
 
 COLUMNS = (
-    "job", "method", "at_the_peak_of", "peak_bytes", "step_seconds", "time_over_eager",
-    "time_over_peer",
+    "job", "method", "at_the_peak_of", "peak_bytes", "step_seconds",
+    *measuring.spread_columns("time_over_eager", "time_over_peer"),
 )  # fmt: skip
 OURS = "checkmate_py"
 PEERS: dict[str, Callable[[long_models.AsWritten], nn.Module]] = {
@@ -34,7 +34,7 @@ _MARKERS = dict(zip(("eager", OURS, *PEERS), "soD^v", strict=False))
 
 def _compare(job: str, args: argparse.Namespace, log: Log) -> None:
     plain, inputs = long_models.build(job, harness.model_size(args), args.device)
-    want, rows, steps = measuring.results(plain, inputs), [], {}
+    want, rows, modules = measuring.results(plain, inputs), [], {}
 
     def add(module: nn.Module, method: str, peer: str = "", budget: float = float("inf")) -> int:
         wrong = measuring.differences(want, measuring.results(module, inputs))
@@ -42,7 +42,7 @@ def _compare(job: str, args: argparse.Namespace, log: Log) -> None:
         row: Row = {"job": job, "method": method, "at_the_peak_of": peer, "peak_bytes": peak}
         if method == OURS and (wrong or peak > budget):
             row |= {"status": "failed", "error": "over its budget, or unlike eager"}
-        steps[method, peer] = partial(measuring.train_step, module, inputs)
+        modules[method, peer] = module
         rows.append(row)
         return peak
 
@@ -58,13 +58,13 @@ def _compare(job: str, args: argparse.Namespace, log: Log) -> None:
                 peer,
                 budget,
             )
-    rounds = [measuring.best_seconds(steps, 1, args.device) for _ in range(args.rounds)]
+    rounds = measuring.Rounds(modules, inputs, args.rounds)
     for row in rows:
         own, peer = (row["method"], row["at_the_peak_of"]), row["at_the_peak_of"]
         bases = {"time_over_eager": "eager"} | ({"time_over_peer": peer} if peer else {})
         for column, base in bases.items():
-            row[column] = statistics.median(each[own] / each[base, ""] for each in rounds)
-        log.add(**row, step_seconds=statistics.median(each[own] for each in rounds))
+            row |= rounds.ratio(own, (base, "")).columns(column)
+        log.add(**row, step_seconds=rounds.seconds(own))
 
 
 def measure(args: argparse.Namespace, log: Log) -> None:
@@ -76,16 +76,18 @@ def measure(args: argparse.Namespace, log: Log) -> None:
 
 
 def draw(figure: Figure, rows: list[Row]) -> None:
-    by_job = harness.grouped(rows, "job")
+    by_job = grouped(rows, "job")
     figure.set_size_inches(max(4 * len(by_job), 8), 4.4)
     for place, (job, found) in enumerate(by_job.items(), start=1):
         axes = figure.add_subplot(1, len(by_job), place)
-        for method, points in harness.grouped(found, "method").items():
+        for method, points in grouped(found, "method").items():
             xs = [row["peak_bytes"] / MIB for row in points]
-            axes.plot(
-                xs, [row["time_over_eager"] for row in points], _MARKERS[method], label=method
-            )
-        axes.set(title=job, xscale="log", xlabel="measured peak (MiB)", ylabel="time over eager's")
+            ys = [row["time_over_eager"] for row in points]
+            errors = showing.whiskers(points, "time_over_eager")
+            axes.errorbar(xs, ys, errors, fmt=_MARKERS[method], capsize=3, label=method)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set(title=job, xlabel="measured peak (MiB)", ylabel="time over eager's")
         axes.grid(alpha=0.3)
     handles, labels = figure.axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside upper center", ncols=3, frameon=False)
@@ -98,8 +100,8 @@ def summarize(rows: list[Row]) -> list[Any]:
             row["job"],
             ", at the peak of ".join(filter(None, (row["method"], row["at_the_peak_of"]))),
             f"{row['peak_bytes'] / MIB:.1f}",
-            f"{row['time_over_eager']:.2f}",
-            f"{row['time_over_peer']:.2f}" if "time_over_peer" in row else "",
+            showing.with_spread(row, "time_over_eager"),
+            showing.with_spread(row, "time_over_peer"),
         )
         for row in rows
     ]

@@ -3,11 +3,12 @@
 import gc
 import math
 import os
+import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -71,6 +72,56 @@ def best_seconds(
             step()
             best[key] = min(best[key], now() - start)
     return best
+
+
+class Spread(NamedTuple):
+    """A median and its quartiles."""
+
+    median: float
+    low: float
+    high: float
+
+    def scaled(self, factor: float, origin: float = 0) -> "Spread":
+        return Spread(*(factor * (each - origin) for each in self))
+
+    def columns(self, name: str) -> dict[str, float]:
+        return dict(zip(spread_columns(name), self, strict=True))
+
+
+def spread_columns(*names: str) -> tuple[str, ...]:
+    return tuple(name + end for name in names for end in ("", "_low", "_high"))
+
+
+def spread(values: Sequence[float]) -> Spread:
+    if len(values) == 1:
+        return Spread(values[0], values[0], values[0])
+    low, median, high = statistics.quantiles(values, method="inclusive")
+    return Spread(median, low, high)
+
+
+class Rounds(Generic[Key]):
+    """Times of training steps. A round runs each module once, and two are compared round by round.
+
+    So a machine that drifts treats all alike. Each round starts one module further on, since a
+    step's time depends a little on the memory that the one before it has freed.
+    """
+
+    def __init__(self, modules: Mapping[Key, nn.Module], inputs: Sequence[Tensor], count: int):
+        steps = [(key, partial(train_step, each, inputs)) for key, each in modules.items()]
+        starts = (index % len(steps) for index in range(count))
+        self._times = [
+            best_seconds(dict(steps[start:] + steps[:start]), 1, inputs[0].device)
+            for start in starts
+        ]
+
+    def seconds(self, key: Key) -> float:
+        return statistics.median(each[key] for each in self._times)
+
+    def ratio(self, key: Key, base: Key) -> Spread:
+        return spread([each[key] / each[base] for each in self._times])
+
+    def extra_seconds(self, key: Key, base: Key) -> Spread:
+        return spread([each[key] - each[base] for each in self._times])
 
 
 def results(module: nn.Module, inputs: Sequence[Tensor], seed: int = 1) -> Results:

@@ -12,8 +12,6 @@ import sys
 from typing import Any
 from unittest import mock
 
-os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-
 import torch
 from matplotlib.figure import Figure
 
@@ -23,7 +21,8 @@ from checkmate_py.planning.history import History
 from checkmate_py.report.offload import waits
 
 from . import harness
-from .harness import Log, Row
+from .harness import Log
+from .showing import Row, grouped
 
 COLUMNS = ("budget_gib", "offload", "peak_bytes", "host_peak_bytes", "overhead", "unhidden", "gap")
 GIB = 2**30
@@ -43,6 +42,14 @@ def llama_with_lora(layers: int) -> torch.nn.Module:
         net = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     lora = peft.LoraConfig(r=16, target_modules="all-linear")
     return peft.inject_adapter_in_model(lora, net).train()
+
+
+def prepare_cuda(parser: argparse.ArgumentParser) -> None:
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    if not torch.cuda.is_available():
+        parser.error("it needs a card or the stub: python -m tests.cuda_stub.run -m ...")
+    if torch.cuda.get_device_name() == harness.STUB:  # or transformers takes the batch as padded
+        importlib.import_module("tests.cuda_stub.counters").settings.booleans_read_true = True
 
 
 def _row(net: torch.nn.Module, budget: float, offload: bool, args: argparse.Namespace) -> Row:
@@ -83,7 +90,7 @@ def measure(args: argparse.Namespace, log: Log) -> None:
 
 def draw(figure: Figure, rows: list[Row]) -> None:
     axes = figure.subplots()
-    for offload, found in harness.grouped([r for r in rows if "overhead" in r], "offload").items():
+    for offload, found in grouped([r for r in rows if "overhead" in r], "offload").items():
         xs, ys = [r["budget_gib"] for r in found], [100 * r["overhead"] for r in found]
         axes.plot(xs, ys, "o-", label="with offload" if offload else "without")
     axes.set(xlabel="budget (GiB)", ylabel="simulated extra time (%)", xlim=(0, None))
@@ -93,8 +100,11 @@ def draw(figure: Figure, rows: list[Row]) -> None:
 
 
 def summarize(rows: list[Row]) -> list[Any]:
-    lines: list[Any] = [("Budget (GiB)", "Without", "With offload", "Not hidden", "Host (GiB)")]
-    for budget, found in harness.grouped(rows, "budget_gib").items():
+    lines: list[Any] = [(
+        "Budget (GiB)", "Extra time without offload", "With offload",
+        "Share of the step that waits for copies", "On the host (GiB)",
+    )]  # fmt: skip
+    for budget, found in grouped(rows, "budget_gib").items():
         times = [f"{r['overhead']:+.1%}" if "overhead" in r else r["status"] for r in found]
         last = found[-1]
         host = last.get("host_peak_bytes", 0) / GIB
@@ -108,11 +118,9 @@ def main() -> int:
     parser.add_argument("--budgets", type=harness.positive(float), nargs="+", help="in GiB")
     parser.add_argument("--host", default="256GiB", help="the most to offload")
     parser.add_argument("--time-limit", type=harness.positive(float), default=10)
+    parser.set_defaults(device="cuda")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("it needs a card or the stub: python -m tests.cuda_stub.run -m ...")
-    if torch.cuda.get_device_name() == "Stub H100":  # or transformers takes the batch as padded
-        importlib.import_module("tests.cuda_stub.counters").settings.booleans_read_true = True
+    prepare_cuda(parser)
     return harness.run(args, COLUMNS, measure, draw, summarize)
 
 

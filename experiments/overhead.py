@@ -3,32 +3,25 @@
 import argparse
 import gc
 import itertools
-import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 from torch import nn
 
 import checkmate_py
 from checkmate_py.runtime.module import runner_of
 
-from . import harness, measuring, models
-from .harness import Log, Row
+from . import harness, measuring, models, showing
+from .harness import Figures, Log
 from .measuring import MIB
 
-COLUMNS = ("check", "model", "value", "unit")
-Figures = Iterator[tuple[str, float, str]]
+COLUMNS = harness.CHECK_COLUMNS
+AT_CHECKPOINTINGS_PEAK = "time at checkpointing's peak"
 _NO_LIMIT = "1000%"
-
-
-def _seconds(modules: dict[str, Any], inputs: Any, rounds: int) -> dict[str, float]:
-    steps = {name: partial(measuring.train_step, each, inputs) for name, each in modules.items()}
-    return measuring.best_seconds(steps, rounds, inputs[0].device)
+draw, summarize = showing.draw_checks, showing.checks_table
 
 
 def _tax_and_prediction(name: str, args: argparse.Namespace) -> Figures:
@@ -40,26 +33,25 @@ def _tax_and_prediction(name: str, args: argparse.Namespace) -> Figures:
         modules["by hand"] = models.with_block_checkpoints(workload).module
         budget = measuring.step_peak_bytes(modules["by hand"], inputs, False)
         modules["ours"] = checkmate_py.solve(module, budget, example_inputs=inputs, time_limit=10)
-    rounds = [_seconds(modules, inputs, 1) for _ in range(2 if args.quick else 11)]
-
-    def ratio(key: str, base: str) -> float:
-        """The median over rounds, which wavers less on a shared machine than a best time does."""
-        return statistics.median(each[key] / each[base] for each in rounds)
-
-    peaks = [measuring.step_peak_bytes(modules[key], inputs, False) for key in ("plain", "eager")]
-    yield "step time with no reruns", ratio("plain", "eager"), "of eager's"
-    yield "peak with no reruns", peaks[0] / peaks[1], "of eager's"
+    peaks = {key: measuring.step_peak_bytes(each, inputs) for key, each in modules.items()}
+    rounds = measuring.Rounds(modules, inputs, 2 if args.quick else 11)
     if not args.quick:
-        yield "step time at checkpointing's peak", ratio("ours", "by hand"), "of checkpointing's"
+        if peaks["ours"] > budget:
+            raise AssertionError(f"it peaks at {peaks['ours']} bytes, over its budget of {budget}")
+        yield AT_CHECKPOINTINGS_PEAK, rounds.ratio("ours", "by hand"), "over checkpointing's"
         yield "predicted overhead there", 100 * modules["ours"].plan.overhead, "%"
-        yield "measured overhead there", 100 * (ratio("ours", "plain") - 1), "%"
+        yield "measured overhead there", rounds.ratio("ours", "plain").scaled(100, 1), "%"
+    yield "time with no reruns", rounds.ratio("plain", "eager"), "over eager's"
+    yield "peak with no reruns", peaks["plain"] / peaks["eager"], "over eager's"
 
 
 def _dispatch(name: str, args: argparse.Namespace) -> Figures:
     module, inputs, _ = models.build(name, "tiny", args.device)
     planned = checkmate_py.solve(module, _NO_LIMIT, example_inputs=inputs, costs="estimate")
-    best = _seconds({"eager": module, "planned": planned}, inputs, 3 if args.quick else 60)
-    yield "step time at tiny shapes", best["planned"] / best["eager"], "of eager's"
+    rounds = measuring.Rounds(
+        {"eager": module, "planned": planned}, inputs, 3 if args.quick else 60
+    )
+    yield "time at tiny shapes", rounds.ratio("planned", "eager"), "over eager's"
 
 
 class _SmallNetwork(nn.Sequential):
@@ -73,11 +65,12 @@ class _SmallNetwork(nn.Sequential):
 def _per_call(_: str, args: argparse.Namespace) -> Figures:
     module, inputs = _SmallNetwork().to(args.device), (torch.randn(4, 8, device=args.device),)
     planned = checkmate_py.solve(module, _NO_LIMIT, example_inputs=inputs)
-    best = _seconds({"eager": module, "planned": planned}, inputs, 20 if args.quick else 3000)
-    yield "extra time of a call", 1000 * (best["planned"] - best["eager"]), "ms"
+    modules = {"eager": module, "planned": planned}
+    rounds = measuring.Rounds(modules, inputs, 20 if args.quick else 3000)
+    yield "extra time of a step", rounds.extra_seconds("planned", "eager").scaled(1000), "ms"
     steps = 20 if args.quick else 1000
     grown = _growth(lambda _: measuring.train_step(planned, inputs), range(steps))
-    yield f"growth over {steps} steps", grown, "objects"
+    yield f"growth over {steps:,} steps", grown, "objects"
 
 
 def _growth(step: Callable[[int], object], arguments: range) -> int:
@@ -91,9 +84,8 @@ def _growth(step: Callable[[int], object], arguments: range) -> int:
 
 def _new_lengths(name: str, args: argparse.Namespace) -> Figures:
     """Two planned modules meet each length in turn. The second finds the operators measured."""
-    module = models.build(name, "tiny", args.device).module
-    longest, budget = (12, "90%") if args.quick else (204, "50%")
-    tokens = torch.randint(32, (16, longest), device=args.device)
+    module, (tokens,), _ = models.build(name, "tiny" if args.quick else "suite", args.device)
+    longest, count, budget = (tokens.shape[1], 3, "90%") if args.quick else (256, 24, "50%")
     pair = [checkmate_py.solve(module, budget, "anneal", costs="estimate") for _ in range(2)]
 
     def extra_ms(planned: Any, length: int) -> float:
@@ -106,11 +98,23 @@ def _new_lengths(name: str, args: argparse.Namespace) -> Figures:
 
     for planned, length in itertools.product(pair, (longest, longest - 1, longest - 2)):
         extra_ms(planned, length)
-    before, lengths = _resident_bytes(), range(longest - 3, 1, -1)
+    lengths = range(longest - 3, 1, -1 if args.quick else -8)[:count]
     first, second = zip(*([extra_ms(each, n) for each in pair] for n in lengths), strict=True)
-    yield "a new length (median)", statistics.median(second), "ms"
-    yield "a new length, with its measuring (median)", statistics.median(first), "ms"
-    yield f"resident growth over {len(lengths)} lengths", (_resident_bytes() - before) / MIB, "MiB"
+    yield "planning for a new length", measuring.spread(second), "ms"
+    yield "the same, with measuring its workspace", measuring.spread(first), "ms"
+
+
+def _many_lengths(_: str, args: argparse.Namespace) -> Figures:
+    module = models.build("gpt2", "tiny", args.device).module
+    longest, budget = (12, "90%") if args.quick else (204, "50%")
+    tokens = torch.randint(32, (16, longest), device=args.device)
+    planned = checkmate_py.solve(module, budget, "anneal", costs="estimate")
+    resident = []
+    for lengths in range(longest, longest - 3, -1), range(longest - 3, 1, -1):
+        for length in lengths:
+            measuring.train_step(planned, (tokens[:, :length].contiguous(),))
+        resident.append(_resident_bytes())
+    yield f"resident growth over {len(lengths)} lengths", (resident[1] - resident[0]) / MIB, "MiB"
 
 
 def _floor(name: str, args: argparse.Namespace) -> Figures:
@@ -122,7 +126,7 @@ def _floor(name: str, args: argparse.Namespace) -> Figures:
         module, "min", example_inputs=inputs, costs="estimate", time_limit=limit
     )
     lowest, eager = (measuring.step_peak_bytes(each, inputs, False) for each in (planned, module))
-    yield "lowest peak", lowest / eager, "of eager's"
+    yield "lowest peak", lowest / eager, "over eager's"
 
 
 def _resident_bytes() -> int:
@@ -133,11 +137,12 @@ def _resident_bytes() -> int:
 
 
 _CHECKS = {
-    "call": (_per_call, ("4-layer MLP",)),
-    "dispatch": (_dispatch, ("gpt2", "densenet121")),
-    "lengths": (_new_lengths, ("gpt2",)),
-    "floor": (_floor, models.NAMES),
     "tax": (_tax_and_prediction, models.NAMES),
+    "dispatch": (_dispatch, ("gpt2", "densenet121")),
+    "call": (_per_call, ("4-layer MLP",)),
+    "lengths": (_new_lengths, ("gpt2",)),
+    "growth": (_many_lengths, ("gpt2 of width 16",)),
+    "floor": (_floor, models.NAMES),
 }
 
 
@@ -146,26 +151,14 @@ def measure(args: argparse.Namespace, log: Log) -> None:
         check, names = _CHECKS[key]
         for name in names[:1] if args.quick else (names is models.NAMES and args.models) or names:
             with log.attempt(check=key, model=name):
-                for label, value, unit in check(name, args):
-                    log.add(check=label, model=name, value=value, unit=unit)
-
-
-def draw(figure: Figure, rows: list[Row]) -> None:
-    ratios = [row for row in rows if row["unit"] == "of eager's"]
-    figure.set_size_inches(7, 1.5 + len(ratios) / 4)
-    axes = figure.subplots()
-    axes.barh(
-        [f"{row['model']}: {row['check']}" for row in ratios], [row["value"] for row in ratios]
-    )
-    axes.axvline(1, color="black")
-    axes.set(xlabel="planned over eager")
+                log.add_figures(name, check(name, args))
 
 
 def main() -> int:
     parser = harness.parser("overhead", __doc__)
     harness.add_model_arguments(parser, models.NAMES)
     parser.add_argument("--checks", nargs="+", choices=_CHECKS, help="default: all")
-    return harness.run(parser.parse_args(), COLUMNS, measure, draw, harness.checks_table)
+    return harness.run(parser.parse_args(), COLUMNS, measure, draw, summarize)
 
 
 if __name__ == "__main__":

@@ -16,24 +16,27 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 
 import checkmate_py
 
-from . import harness, measuring, models
-from .harness import Log, Row
+from . import harness, measuring, models, showing
+from .harness import Log
 from .measuring import MIB
+from .showing import Row, grouped
 
 MODELS = ("resnet50", "llama")
 COLUMNS = (
     "model", "method", "setting", "peak_bytes", "stated_peak_bytes", "step_seconds",
-    "time_over_eager", "setup_seconds", "differs_in",
+    *measuring.spread_columns("time_over_eager"), "setup_seconds", "differs_in",
 )  # fmt: skip
-OURS, COMPILE = "checkmate_py", "torch.compile"
+OURS, FUSED, COMPILE = "checkmate_py", "checkmate_py, fuse=True", "torch.compile"
 _STYLES = {
     "eager": ("s", "black"),
     "per-block checkpoint": ("D", "tab:red"),
     "selective checkpoint": ("^", "tab:orange"),
     COMPILE: ("v", "tab:green"),
     OURS: ("o", "tab:blue"),
+    FUSED: ("o", "tab:purple"),
 }
 _COMPILE_BUDGETS = (1.0, 0.5, 0.2)
+_FUSED_BUDGETS = ("min", "50%", "100%")
 _COSTLY = ("convolution", "mm", "addmm", "bmm")
 _KINDS = ("loss", "gradient", "buffer", "random state")
 
@@ -59,6 +62,35 @@ def compiled(workload: models.Workload, share: float, backend: str) -> nn.Module
     return module
 
 
+def fused(workload: models.Workload, budget: int | str, **options: Any) -> Any:
+    module = copy.deepcopy(workload.module)
+    return checkmate_py.solve(module, budget, example_inputs=workload.inputs, fuse=True, **options)
+
+
+def fused_faults(planned: Any, workload: models.Workload, judges_values: bool = True) -> list[str]:
+    """Its gradients together may be four times as far from float64's as eager's are. Dropout draws
+    other masks in float64 on a card, and then eager's are simply far."""
+    module, inputs, _ = workload
+    plan, got = planned.plan, measuring.results(planned, inputs)
+    peak = measuring.step_peak_bytes(planned, inputs, warm_up=False)
+    found = ["not fused"] * (not plan.fused) + ["over budget"] * (peak > plan.budget_bytes)
+    if not judges_values:
+        return found
+    wide = [each.double() if each.is_floating_point() else each for each in inputs]
+    true = measuring.results(copy.deepcopy(module).double(), wide)
+    want = measuring.results(module, inputs)
+    allowed = min(4 * _distance(true, want) + 1e-6, 0.2)
+    found += ["its gradients differ by more than rounding"] * (not _distance(want, got) <= allowed)
+    others = [name for name in measuring.differences(want, got, 1e-2) if "gradient" not in name]
+    return found + [f"differs in {name}" for name in others[:5]]
+
+
+def _distance(want: measuring.Results, got: measuring.Results) -> float:
+    names = [name for name, each in want.items() if "gradient" in name and each is not None]
+    a, b = (torch.cat([each[name].flatten() for name in names]) for each in (want, got))  # type: ignore[union-attr]
+    return float((a.double() - b).norm() / a.double().norm())
+
+
 def _planned(workload: models.Workload, plan: checkmate_py.Plan) -> nn.Module:
     module = copy.deepcopy(workload.module)
     return checkmate_py.solve(module, plan.peak_bytes, example_inputs=workload.inputs, plan=plan)
@@ -80,36 +112,43 @@ def _variants(
     plans: list[checkmate_py.Plan] = []
     start = time.perf_counter()
     with log.attempt(model=name, method=OURS):
-        options: Row = {"points": 3, "time_limit": 4} if args.quick else {}
+        options: Row = {"points": 3, "time_limit": 4} if args.quick else {"points": 5}
         plans += checkmate_py.frontier(workload.module, workload.inputs, **options)
     whole = {"method": OURS, "setup_seconds": time.perf_counter() - start}
     for index, plan in enumerate(plans, start=1):
         labels = {"setting": f"point {index}", "stated_peak_bytes": plan.peak_bytes}
         yield whole | labels, partial(_planned, workload, plan)
+    for budget in () if args.quick else _FUSED_BUDGETS:
+        yield {"method": FUSED, "setting": budget}, partial(fused, workload, budget, time_limit=15)
 
 
 def _compare(name: str, args: argparse.Namespace, log: Log) -> None:
     size = harness.model_size(args)
     workload = models.build(name, size, args.device, batch=32 if size == "tiny" else None)
     rows: list[Row] = []
-    inputs, steps = workload.inputs, {}
+    inputs, modules = workload.inputs, {}
     want = measuring.results(workload.module, inputs)
     for labels, make in _variants(name, workload, args, log):
         with log.attempt(model=name, **labels):
             start = time.perf_counter()
             module = make()
             row: Row = {"model": name, "setup_seconds": time.perf_counter() - start} | labels
-            wrong = measuring.differences(want, measuring.results(module, inputs))
-            row["differs_in"] = ", ".join(k for k in _KINDS if any(k in each for each in wrong))
+            got = measuring.results(module, inputs)
+            inexact, wrong = (measuring.differences(want, got, each) for each in (0, 1e-4))
+            kinds = ", ".join(kind for kind in _KINDS if any(kind in each for each in wrong))
+            row["differs_in"] = kinds or "last bits" * bool(inexact)
             row["peak_bytes"] = measuring.step_peak_bytes(module, inputs, warm_up=False)
             if row["method"] == OURS and (wrong or row["peak_bytes"] > row["stated_peak_bytes"]):
                 row |= {"status": "failed", "error": "over its stated peak, or unlike eager"}
-            steps[len(rows)] = partial(measuring.train_step, module, inputs)
+            if row["method"] == FUSED and (faults := fused_faults(module, workload)):
+                row |= {"status": "failed", "error": ", ".join(faults)}
+            modules[len(rows)] = module
             rows.append(row)
             print(name, row["method"], row.get("setting", ""), "is ready", file=sys.stderr)
-    seconds = measuring.best_seconds(steps, args.rounds, args.device)
+    rounds = measuring.Rounds(modules, inputs, args.rounds)
     for index, row in enumerate(rows):
-        log.add(**row, step_seconds=seconds[index], time_over_eager=seconds[index] / seconds[0])
+        ratio = rounds.ratio(index, 0).columns("time_over_eager")
+        log.add(**row, step_seconds=rounds.seconds(index), **ratio)
 
 
 def measure(args: argparse.Namespace, log: Log) -> None:
@@ -119,39 +158,39 @@ def measure(args: argparse.Namespace, log: Log) -> None:
 
 
 def draw(figure: Figure, rows: list[Row]) -> None:
-    by_model = harness.grouped(rows, "model")
+    by_model = grouped(rows, "model")
     across = min(len(by_model), 3)
     down = -(-len(by_model) // across)
     figure.set_size_inches(max(5 * across, 8), 3.6 * down + 0.8)
     for place, (name, found) in enumerate(by_model.items(), start=1):
         axes = figure.add_subplot(down, across, place)
-        for method, points in harness.grouped(found, "method").items():
+        for method, points in grouped(found, "method").items():
             marker, colour = _STYLES[method]
             xs = [row["peak_bytes"] / MIB for row in points]
             ys = [row["time_over_eager"] for row in points]
-            axes.plot(xs, ys, color=colour, linewidth=1)
+            errors = showing.whiskers(points, "time_over_eager")
+            axes.errorbar(xs, ys, errors, color=colour, linewidth=1, capsize=2)
             axes.plot([], [], marker, color=colour, label=method)
             faces = ["white" if row["differs_in"] else colour for row in points]
             axes.scatter(xs, ys, 45, faces, marker=marker, edgecolors=colour, zorder=3)
         axes.plot(
-            [], [], "o", color="grey", markerfacecolor="white", label="results unlike eager's"
+            [], [], "o", color="grey", markerfacecolor="white", label="hollow: not eager's bits"
         )
         axes.set(title=name, xlabel="measured peak (MiB)", ylabel="step time over eager's")
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
     handles, labels = figure.axes[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside upper center", ncols=3, frameon=False)
+    figure.legend(handles, labels, loc="outside upper center", ncols=4, frameon=False)
 
 
 def summarize(rows: list[Row]) -> list[Any]:
-    header = "Model", "Method", "Peak (MiB)", "Time over eager's", "Set-up (s)", "Differs in"
+    header = "Model", "Method", "Peak (MiB)", "Time over eager's", "Differs in"
     return [header] + [
         (
             row["model"],
             ", ".join(filter(None, (row["method"], row.get("setting")))),
             f"{row['peak_bytes'] / MIB:.0f}",
-            f"{row['time_over_eager']:.2f}",
-            f"{row['setup_seconds']:.0f}",
+            showing.with_spread(row, "time_over_eager"),
             row["differs_in"],
         )
         for row in rows
@@ -161,7 +200,7 @@ def summarize(rows: list[Row]) -> list[Any]:
 def main() -> int:
     parser = harness.parser("peers", __doc__)
     harness.add_model_arguments(parser, MODELS)
-    parser.add_argument("--rounds", type=harness.positive(int), default=5, help="of timing")
+    parser.add_argument("--rounds", type=harness.positive(int), default=9, help="of timing")
     parser.add_argument("--backend", choices=("inductor", "aot_eager"), help="for torch.compile")
     return harness.run(parser.parse_args(), COLUMNS, measure, draw, summarize)
 

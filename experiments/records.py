@@ -8,11 +8,18 @@ resnet50.json. They are under the GPL, so they are not part of this project.
 
 import argparse
 import sys
-import time
 from pathlib import Path
+from typing import Any
 
-from checkmate_py import BudgetError
+from matplotlib.figure import Figure
+
 from checkmate_py.solvers import read_graph, solve
+
+from . import harness
+from .harness import Log
+from .showing import Row
+
+COLUMNS = "graph", "budget", "extra_percent", "record_percent"
 
 # The graph, a budget at 90% or 80% of its peak, and the lowest extra cost in percent of Checkmate,
 # Moccasin and FastSA (Imanishi et al., NeurIPS 2023, Table 1).
@@ -33,25 +40,43 @@ RECORDS = (
 _ROUNDING = 0.05  # the records have one decimal
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description="Compare with the published records.")
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--time-limit", type=float, default=60.0)
-    args = parser.parse_args()
-    held = 0
-    for name, budget, record in RECORDS:
-        graph, start = read_graph(args.folder / f"{name}.json"), time.perf_counter()
-        try:
+def measure(args: argparse.Namespace, log: Log) -> None:
+    for name, budget, record in RECORDS[: 1 if args.quick else None]:
+        with log.attempt(graph=name, budget=budget):
+            graph = read_graph(args.folder / f"{name}.json")
             result = solve(graph, budget, time_limit=args.time_limit, reorder=True)
-        except BudgetError as error:
-            print(f"{name:9} FAILED: {error}")
-            continue
-        seconds = time.perf_counter() - start
-        extra = 100 * (result.cost * graph.cost_scale / graph.problem.base_cost - 1)
-        held += extra <= record + _ROUNDING
-        print(f"{name:9} {budget:>12} +{extra:.2f}% (record +{record}%) {seconds:.1f} s")
-    print(f"{held} of {len(RECORDS)} records matched or beaten")
-    return int(held < len(RECORDS))
+            extra = 100 * (result.cost * graph.cost_scale / graph.problem.base_cost - 1)
+            figures: Row = {"extra_percent": extra, "record_percent": record}
+            if extra > record + _ROUNDING:
+                figures |= {"status": "failed", "error": "it is above the record"}
+            log.add(graph=name, budget=budget, **figures)
+
+
+def draw(figure: Figure, rows: list[Row]) -> None:
+    axes, labels = figure.subplots(), [f"{row['graph']} in {row['budget']:,}" for row in rows]
+    axes.barh(labels, [row["extra_percent"] for row in rows], label="checkmate_py")
+    axes.plot([row["record_percent"] for row in rows], labels, "k|", label="published record")
+    axes.set(xlabel="extra cost (%)")
+    axes.legend()
+
+
+def summarize(rows: list[Row]) -> list[Any]:
+    return [("Graph", "Budget", "Extra cost", "Record")] + [
+        (
+            row["graph"],
+            f"{row['budget']:,}",
+            f"{row['extra_percent']:.2f}%",
+            f"{row['record_percent']}%",
+        )
+        for row in rows
+    ]
+
+
+def main() -> int:
+    parser = harness.parser("records", "Compare with the published records.")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--time-limit", type=harness.positive(float), default=60.0)
+    return harness.run(parser.parse_args(), COLUMNS, measure, draw, summarize)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,9 @@ import checkmate_py
 from checkmate_py.solvers.annealing.anneal import warm_up
 
 from . import harness, models
-from .harness import Log, Row
+from .harness import Log
 from .measuring import MIB
+from .showing import Row, grouped
 
 COLUMNS = (
     "model", "layers", "budget", "operators", "seconds", "resident_bytes", "baseline_peak_bytes",
@@ -76,7 +77,7 @@ def draw(figure: Figure, rows: list[Row]) -> None:
     figure.set_size_inches(9, 3.6)
     panels = ("seconds", 1, "planning time (s)"), ("resident_bytes", 2**30, "process memory (GiB)")
     for axes, (column, unit, label) in zip(figure.subplots(1, 2), panels, strict=True):
-        for name, found in harness.grouped(rows, "model").items():
+        for name, found in grouped(rows, "model").items():
             sizes = [row["operators"] for row in found]
             axes.plot(sizes, [row[column] / unit for row in found], "o-", label=name)
         axes.set(xscale="log", xlabel="operators, views not counted", ylabel=label, ylim=(0, None))

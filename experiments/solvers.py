@@ -14,7 +14,8 @@ from checkmate_py.planning.planner import Priced
 from checkmate_py.solvers.annealing.anneal import warm_up
 
 from . import harness, models
-from .harness import Log, Row
+from .harness import Log
+from .showing import Row, grouped
 
 COLUMNS = (
     "model", "operators", "budget_share", "budget_bytes", "solver", "peak_bytes", "overhead",
@@ -69,7 +70,7 @@ def _bound(rows: list[Row]) -> float | None:
 
 
 def draw(figure: Figure, rows: list[Row]) -> None:
-    by_model = harness.grouped(rows, "model")
+    by_model = grouped(rows, "model")
     across = min(len(by_model), 4)
     down = 2 * -(-len(by_model) // across)
     figure.set_size_inches(max(3.3 * across, 8), 2.4 * down + 0.8)
@@ -79,14 +80,14 @@ def draw(figure: Figure, rows: list[Row]) -> None:
         cost = figure.add_subplot(grid[2 * line, column], title=name, ylabel="extra cost (%)")
         seconds = figure.add_subplot(grid[2 * line + 1, column], sharex=cost, ylabel="seconds")
         seconds.set(xlabel="budget over eager's peak", yscale="log")
-        for solver, tried in harness.grouped(found, "solver").items():
+        for solver, tried in grouped(found, "solver").items():
             colour = f"C{solvers.SOLVERS.index(solver)}"
             style: Row = {"marker": _MARKERS[solver], "color": colour, "fillstyle": "none"}
             shares = [row["budget_share"] for row in tried]
             extra = [100 * row.get("overhead", float("nan")) for row in tried]
             cost.plot(shares, extra, label=solver, **style)
             seconds.plot(shares, [row["seconds"] for row in tried], **style)
-        bounds = {k: _bound(v) for k, v in harness.grouped(found, "budget_share").items()}
+        bounds = {k: _bound(v) for k, v in grouped(found, "budget_share").items()}
         known = {share: 100 * bound for share, bound in bounds.items() if bound is not None}
         cost.plot(list(known), list(known.values()), "k:", label="best lower bound")
     handles, labels = figure.axes[0].get_legend_handles_labels()
@@ -99,8 +100,8 @@ def summarize(rows: list[Row]) -> list[Any]:
         return f"{extra} ({row['seconds']:.0f} s)"
 
     lines: list[Any] = [("Model", "Budget", "Bound", *solvers.SOLVERS)]
-    for name, found in harness.grouped(rows, "model").items():
-        for share, tried in harness.grouped(found, "budget_share").items():
+    for name, found in grouped(rows, "model").items():
+        for share, tried in grouped(found, "budget_share").items():
             if (bound := _bound(tried)) is not None:
                 cells = {row["solver"]: cell(row) for row in tried}
                 each = (cells.get(solver, "failed") for solver in solvers.SOLVERS)

@@ -1,7 +1,8 @@
 """Plan every classification family of torchvision and several Hugging Face architectures.
 
 Each gets a budget halfway between eager's peak and the lowest one found. Its results and its
-measured peak are then held against eager's.
+measured peak are then held against eager's. A budget close to eager's peak would prove nothing, so
+the batch grows until activations count beside the gradients.
 """
 
 import argparse
@@ -17,12 +18,14 @@ from torch import Tensor, nn
 import checkmate_py
 
 from . import harness, measuring
-from .harness import Log, Row
+from .harness import Log
 from .measuring import MIB
+from .showing import Row
 
 COLUMNS = (
     "model",
     "kind",
+    "batch",
     "eager_peak_bytes",
     "budget_bytes",
     "peak_bytes",
@@ -37,6 +40,8 @@ TORCHVISION = (
 )  # fmt: skip
 _QUICK = ("squeezenet1_1", "bert")
 _VOCABULARY, _CLASSES = 512, 10
+_GROWTHS = (1, 4, 16)  # of the batch
+_HIGHEST_SHARE = 0.9  # of eager's peak, for a budget
 
 Built = tuple[nn.Module, tuple[Tensor, ...]]
 
@@ -63,15 +68,14 @@ class LossOf(nn.Module):
         return self.net(**dict(zip(self.keywords, inputs, strict=True))).loss
 
 
-def _torchvision(name: str) -> Built:
+def _torchvision(name: str, growth: int) -> Built:
     from torchvision import models
 
     options = {"init_weights": True} if name in ("googlenet", "inception_v3") else {}
     net = models.get_model(name, num_classes=_CLASSES, **options)
     if name.startswith("vit"):
         net.heads.head.reset_parameters()  # it starts at zero, and so would every other gradient
-    side = 299 if name == "inception_v3" else 224
-    batch = 8 if name in ("alexnet", "vgg11", "vit_b_32") else 4  # their weights outweigh less
+    batch, side = 4 * growth, 299 if name == "inception_v3" else 224
     return Classifier(net), (torch.randn(batch, 3, side, side), torch.randint(_CLASSES, (batch,)))
 
 
@@ -126,29 +130,34 @@ HUGGING_FACE: dict[str, tuple[str, str, dict[str, Any], Callable[[], dict[str, T
 }  # fmt: skip
 
 
-def _hugging_face(name: str) -> Built:
+def _hugging_face(name: str, growth: int) -> Built:
     import transformers
 
     _, class_name, changes, make_inputs = HUGGING_FACE[name]
     kind, inputs = getattr(transformers, class_name), make_inputs()
     tokens = {"vocab_size": _VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     net = kind(kind.config_class(**tokens, **changes))
-    return LossOf(net, list(inputs)), tuple(inputs.values())
+    return LossOf(net, list(inputs)), tuple(torch.cat([each] * growth) for each in inputs.values())
 
 
 def _run(name: str, device: str, time_limit: float) -> Row:
-    torch.manual_seed(0)
-    module, inputs = _hugging_face(name) if name in HUGGING_FACE else _torchvision(name)
-    module, inputs = module.to(device).train(), tuple(each.to(device) for each in inputs)
-    eager = measuring.step_peak_bytes(module, inputs, warm_up=False)
-    solve: Any = partial(
-        checkmate_py.solve, example_inputs=inputs, costs="estimate", time_limit=time_limit
-    )
-    try:
-        lowest = solve(module, "min", "anneal").plan.peak_bytes
-    except checkmate_py.UnsupportedError as error:
-        return {"eager_peak_bytes": eager, "status": "refused", "error": str(error)}
-    budget = max((eager + lowest) // 2, lowest)
+    build = _hugging_face if name in HUGGING_FACE else _torchvision
+    for growth in _GROWTHS:
+        torch.manual_seed(0)
+        module, inputs = build(name, growth)
+        module, inputs = module.to(device).train(), tuple(each.to(device) for each in inputs)
+        eager = measuring.step_peak_bytes(module, inputs, warm_up=False)
+        solve: Any = partial(
+            checkmate_py.solve, example_inputs=inputs, costs="estimate", time_limit=time_limit
+        )
+        try:
+            lowest = solve(module, "min", "anneal", exact=True).plan.peak_bytes
+        except checkmate_py.UnsupportedError as error:
+            return {"eager_peak_bytes": eager, "status": "refused", "error": str(error)}
+        if (budget := (eager + lowest) // 2) <= _HIGHEST_SHARE * eager:
+            break
+    else:
+        raise AssertionError(f"its lowest peak is {lowest / eager:.0%} of eager's")
     planned = solve(module, budget, "anneal")
     want, got = measuring.results(module, inputs), measuring.results(planned, inputs)
     peak = measuring.step_peak_bytes(planned, inputs, warm_up=False)
@@ -156,6 +165,7 @@ def _run(name: str, device: str, time_limit: float) -> Row:
     inexact, wrong = measuring.differences(want, got, 0), measuring.differences(want, got)
     faults = (inexact if device == "cpu" else wrong)[:3] + ["over budget"] * (peak > budget)
     return {
+        "batch": len(inputs[0]),
         "eager_peak_bytes": eager,
         "budget_bytes": budget,
         "peak_bytes": peak,
@@ -184,11 +194,11 @@ def draw(figure: Figure, rows: list[Row]) -> None:
 def summarize(rows: list[Row]) -> list[Any]:
     def cells(row: Row) -> list[str]:
         if row["status"] == "refused":
-            return ["", "", "", f"refused: {row['error']}"]
+            return ["", "", "", "", f"refused: {row['error']}"]
         sizes = (row[key] for key in ("eager_peak_bytes", "budget_bytes", "peak_bytes"))
-        return [*(f"{size / MIB:.1f}" for size in sizes), row["difference"]]
+        return [row["batch"], *(f"{size / MIB:.1f}" for size in sizes), row["difference"]]
 
-    header = "Model", "Kind", "Eager (MiB)", "Budget (MiB)", "Peak (MiB)", "Difference from eager"
+    header = "Model", "Kind", "Batch", "Eager (MiB)", "Budget (MiB)", "Peak (MiB)", "Difference"
     return [header, *((row["model"], row["kind"], *cells(row)) for row in rows)]
 
 

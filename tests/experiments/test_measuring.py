@@ -28,3 +28,18 @@ def test_tolerance_zero_compares_bits():
     want, got = ({name: torch.tensor(v) for name, v in each.items()} for each in (want, got))
     assert measuring.differences(want, got, 0) == ["tiny", "zero"]
     assert measuring.differences(want, got) == []
+
+
+def test_rounds_are_compared_in_pairs(monkeypatch):
+    """The machine gets ten times slower with each round, and the ratios do not show it."""
+    clock = iter([{"a": 2, "b": 1}, {"a": 30, "b": 10}, {"a": 400, "b": 100}])
+    orders = []
+
+    def timed(steps, *_):
+        orders.append("".join(steps))
+        return next(clock)
+
+    monkeypatch.setattr(measuring, "best_seconds", timed)
+    rounds = measuring.Rounds(dict.fromkeys("ab"), [torch.empty(0)], 3)
+    assert rounds.ratio("a", "b") == (3, 2.5, 3.5)
+    assert orders == ["ab", "ba", "ab"]
