@@ -161,7 +161,7 @@ def is_plain_tensor(tensor: torch.Tensor) -> bool:
     """Whether the tensor's class leaves every operator as it is."""
     kind = type(tensor)
     return kind in (torch.Tensor, FakeTensor) or (
-        kind.__torch_function__ is torch._C._disabled_torch_function_impl
+        kind.__torch_function__ is NO_TORCH_FUNCTION
         and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     )
 
@@ -413,6 +413,7 @@ is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # ty
 lazy_clone = torch._lazy_clone
 running_node = torch._C._current_autograd_node
 dispatch_keys = torch._C._dispatch_keys
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 ENGINE_CALL = "_engine_run_backward"
 CROSS_ENTROPY = torch._C._nn, "cross_entropy_loss"
 

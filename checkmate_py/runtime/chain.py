@@ -33,11 +33,25 @@ _PASS, _KEPT = "_checkmate_pass", "_checkmate_kept"  # attributes of a token's g
 
 @dataclass
 class _Pass:
-    """One backward through the chain. Each step of `running` adds one piece to `handed`."""
+    """One backward through the chain. Each step of `running` adds one piece to `handed`.
+
+    `chain` owns the pieces' nodes. A zero-bubble pipeline drops the output between its two halves,
+    and in torch 2.11 the Python objects that it keeps of the nodes do not keep them alive.
+    """
 
     running: Iterator[None] | None
     handed: list[Sequence[Tensor | None]]
+    chain: Tensor
     done: int = 0
+
+
+class _RetainedToken(Tensor):
+    """Torch 2.11's pipeline hands back `sum([token])`, which must still carry the token's pass."""
+
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
+
+    def __radd__(self, other: Any) -> Tensor:
+        return self
 
 
 class Execution:
@@ -171,10 +185,12 @@ class Execution:
             self._states = []
         if is_last:
             self._record = []
-        return self._token(_Pass(running, handed))
+        return self._token(_Pass(running, handed, ctx.chain))
 
     def _token(self, carried: _Pass) -> Tensor:
         token = torch.empty(0, dtype=torch.float32, device=self.device)
+        if _torch.keeps_graph():
+            token = token.as_subclass(_RetainedToken)
         setattr(token, _PASS, carried)
         return token
 
@@ -309,7 +325,7 @@ class _Outputs(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, execution: Execution, token: Tensor) -> tuple[Tensor, ...]:
-        ctx.execution = execution
+        ctx.execution, ctx.chain = execution, token
         ctx.set_materialize_grads(False)
         return execution.forward(ctx)
 
