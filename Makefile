@@ -13,17 +13,30 @@ READY_PY := $(shell for each in $(PY) $(PYTHON); do \
 	$$each -c '$(HAS_ALL)' $(NEEDED) 2>/dev/null && echo $$each && break; done)
 endif
 
-.PHONY: demo test test-frameworks lint gpu-check
+# The tests run in WORKERS processes, each with one thread so that none waits for a core.
+WORKERS ?= 2
+test test-slow test-frameworks: export OMP_NUM_THREADS = 1
+PYTEST = $(PY) -m pytest -q --numprocesses $(WORKERS) --dist worksteal
+CUDA_TESTS = $(PY) -m tests.cuda_stub.suite --workers $(WORKERS)
+
+.PHONY: demo figures test test-slow test-frameworks lint gpu-check
 
 demo: $(SETUP)
 	$(PY) -m experiments.demo
 
+figures: $(SETUP)
+	$(PY) -m experiments.publish $(if $(GRAPHS),--graphs $(GRAPHS))
+
 test: $(SETUP)
-	$(PY) -m pytest -q
-	$(PY) -m tests.cuda_stub.suite
+	$(PYTEST) -m "not cuda and not slow"
+	$(CUDA_TESTS) -m "not slow"
+
+test-slow: $(SETUP)
+	$(PYTEST) -m "not cuda and slow"
+	$(CUDA_TESTS) -m slow
 
 test-frameworks: $(if $(SETUP),.venv/.frameworks)
-	$(PY) -m pytest -q tests/frameworks
+	$(PYTEST) tests/frameworks
 
 lint: $(SETUP)
 	$(PY) -m ruff check .

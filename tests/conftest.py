@@ -37,6 +37,16 @@ def lint_after_each_pass():
 
 
 @pytest.fixture
+def brief_annealing(monkeypatch):
+    """For tests in which any plan that fits will do. A search looks for one as usual, but then
+    spends one round on making it cheaper, where it might have gone on to its time limit."""
+    from checkmate_py.solvers.annealing.anneal import Annealer
+
+    improve = Annealer.improve
+    monkeypatch.setattr(Annealer, "improve", lambda self, **_: improve(self, 1, to_limit=False))
+
+
+@pytest.fixture
 def stub_settings():
     """The stub's settings, cleared afterwards. On a card they do nothing."""
     yield counters.settings

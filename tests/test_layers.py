@@ -76,7 +76,7 @@ def test_no_module_reads_anothers_private_members():
         for module, tree in MODULES.items()
         for name in [getattr(node, "attr", "") for node in ast.walk(tree)]
         + [name for target, name in imports(module) if name != target[-1]]
-        if name in ours - own[module] and module != ("_torch",)  # it reads torch's
+        if name in ours and name not in own[module] and module != ("_torch",)  # it reads torch's
     ]
     assert reaching == []
 

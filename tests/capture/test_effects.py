@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from checkmate_py import UnsupportedError
 from tests.support import assert_like_eager, mlp, rows, solve, train_step
 
+pytestmark = pytest.mark.usefixtures("brief_annealing")
+
 CALLS = []
 
 

@@ -10,6 +10,8 @@ from torch import nn
 from checkmate_py.runtime.module import runner_of
 from tests.support import rows, solve
 
+pytestmark = pytest.mark.usefixtures("brief_annealing")
+
 
 class Box:
     pass

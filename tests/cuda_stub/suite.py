@@ -1,5 +1,9 @@
-"""Run the CUDA tests on the stub, where pytest has had to skip them for want of a card."""
+"""Run the CUDA tests on this machine's card or, if it has none, on the stub.
 
+python -m tests.cuda_stub.suite [--workers N] [-m MARKERS] [PYTEST'S ARGUMENT ...]
+"""
+
+import argparse
 import os
 import sys
 
@@ -7,11 +11,25 @@ import torch
 
 from tests.cuda_stub import run
 
-if __name__ == "__main__":
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
+    parser.add_argument("--workers", type=int, help="how many processes run tests on the stub")
+    parser.add_argument("-m", dest="markers", help="run only the CUDA tests with these markers")
+    options, others = parser.parse_known_args()
+    markers = f"cuda and ({options.markers})" if options.markers else "cuda"
+    command = [sys.executable, "-m", "pytest", "-q", "-m", markers, *others]
     if torch.cuda.is_available():
-        print("This machine has a card, so the CUDA tests ran on that and not on the stub.")
+        # In one process, because tests that shared a card would change each other's free memory.
+        print("This machine has a card, so the CUDA tests run on that.", flush=True)
+        os.execv(sys.executable, command)
     elif reason := run.obstacle():
         print(f"The CUDA tests did NOT run: there is no card, and {reason}.")
     else:
-        command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", *sys.argv[1:]]
+        if options.workers:
+            command += ["--numprocesses", str(options.workers), "--dist", "worksteal"]
         os.execve(sys.executable, command, run.environment(devices=2))
+
+
+if __name__ == "__main__":
+    main()

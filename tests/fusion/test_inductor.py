@@ -27,6 +27,7 @@ def test_a_convolutional_network_and_then_its_cache(jobs):
     assert check(Residual(), (images(),), costs="profile") and not jobs
 
 
+@pytest.mark.slow
 def test_a_decoder_compiles_nothing_after_its_second_length(jobs, monkeypatch):
     counts = []
     monkeypatch.setattr(compiling, "forward_of", None)  # so no kernel may leave a size to its parts
@@ -44,6 +45,7 @@ def test_a_decoder_compiles_nothing_after_its_second_length(jobs, monkeypatch):
     assert step_peak(planned, tokens(130)) <= planned.plan.peak_bytes
 
 
+@pytest.mark.slow
 def test_a_job_that_fails_is_answered_and_one_that_holds_only_at_some_sizes_says_so():
     inputs = "def inputs(n0): return [torch.empty(n0)]\n"
     found = workers.compile_all(
@@ -60,6 +62,7 @@ def test_a_job_that_fails_is_answered_and_one_that_holds_only_at_some_sizes_says
     assert [_inductor.holds(found[1]["condition"], [n]) for n in (1, 9, 20)] == [False, True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_outlives_an_interrupt(tmp_path, number):
     compiler = tmp_path / "slow-g++"
@@ -80,6 +83,7 @@ def test_no_process_outlives_an_interrupt(tmp_path, number):
     assert len(children) > 1 and [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.parametrize("make", [lambda: (Gated(), tokens()), lambda: (Residual(), images())])
 def test_on_a_card(make):

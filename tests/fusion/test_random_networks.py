@@ -9,6 +9,7 @@ from torch import nn
 
 from tests.fusion.helpers import check, fused, groups, images
 from tests.lowering.test_random_networks import RandomNetwork
+from tests.marks import seeds, slow_except
 from tests.support import Function, assert_like_eager, rows, step_peak, train_step
 from tests.tiles import test_random_networks as decoders
 from tests.tiles.helpers import assert_rounds_like_eager, seen
@@ -16,7 +17,7 @@ from tests.tiles.helpers import assert_rounds_like_eager, seen
 pytestmark = pytest.mark.usefixtures("interpreted")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12, quick=6))
 def test_views_edits_and_draws(seed):
     network, x = RandomNetwork(seed).double(), rows(64, requires_grad=seed % 2 == 0).double()
     x = x.detach().requires_grad_(x.requires_grad)
@@ -29,13 +30,13 @@ def test_views_edits_and_draws(seed):
     assert groups(planned.plan) and step_peak(planned, x) <= planned.plan.peak_bytes
 
 
-@pytest.mark.parametrize("seed", range(len(decoders.LOSSES)))
+@pytest.mark.parametrize("seed", seeds(len(decoders.LOSSES), quick=4))
 def test_decoders_and_their_losses(seed):
     _, module, args = decoders.case(seed)
     assert groups(check(module, args, ["min", "1GiB"][seed % 2], time_limit=0.2))
 
 
-@pytest.mark.parametrize("seed", [0, 3, 5])
+@pytest.mark.parametrize("seed", slow_except([0, 3, 5], 0))
 def test_the_bodies_of_tiles(seed):
     _, module, _ = decoders.case(seed)
     args = torch.randint(decoders.CLASSES, (2, 2, 61))
@@ -79,7 +80,7 @@ LAYERS = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("seed", range(len(LAYERS) // 2 + 1))
+@pytest.mark.parametrize("seed", seeds(len(LAYERS) // 2 + 1, quick=2))
 def test_convolutional_networks_at_changing_sizes(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

@@ -21,7 +21,7 @@ from tests.support import (
     train_step,
 )
 
-pytestmark = pytest.mark.each_device
+pytestmark = [pytest.mark.each_device, pytest.mark.usefixtures("brief_annealing")]
 
 
 class Configurable(nn.Module):
@@ -163,6 +163,7 @@ def tokens(batch, length):
     return drawn.to(torch.get_default_device())
 
 
+@pytest.mark.slow
 def test_new_sizes_give_eagers_results():
     sizes = [(8, 32), (8, 30), (8, 17), (8, 41), (3, 20), (1, 9), (8, 1), (8, 32), (5, 50)]
 

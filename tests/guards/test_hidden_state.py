@@ -13,6 +13,8 @@ from checkmate_py.runtime.module import runner_of
 from checkmate_py.tracing.code import is_users
 from tests.support import assert_like_eager, mlp, rows, solve, train_step
 
+pytestmark = pytest.mark.usefixtures("brief_annealing")
+
 
 class Settings:
     gain = 1.0

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from checkmate_py.ir import switches
 from tests.support import Function, mlp, recomputed, rows, solve
 
-pytestmark = pytest.mark.each_device
+pytestmark = [pytest.mark.each_device, pytest.mark.usefixtures("brief_annealing")]
 backends = torch.backends
 
 CHANGES = {

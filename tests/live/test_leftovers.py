@@ -85,6 +85,7 @@ def test_nothing_is_held_and_nothing_stays_patched(step):
     assert limit.plan.peak_bytes <= 500 * 1024
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_a_thousand_changing_steps():
     net, limit, choose = mlp(6, 8), within("18KiB", time_limit=0.1), random.Random(0)
 

@@ -3,6 +3,7 @@
 import sys
 import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -58,6 +59,7 @@ def rank_main(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_sharding_before_and_after_solve(tmp_path):
     run_ranks("tests.live.test_sharded", tmp_path)
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.marks import seeds
 from tests.support import Function, assert_like_eager, rows, solve, step_peak, train_step
 
 
@@ -65,7 +66,7 @@ class RandomNetwork(nn.Module):
 
 
 @pytest.mark.parametrize("mode", ["graph", "live"])
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(30, quick=8))
 def test_a_random_network(seed, mode):
     network, x = RandomNetwork(seed), rows(requires_grad=seed % 2 == 0)
     lowest = solve(network, "min", x, time_limit=0.3, mode=mode)
@@ -125,7 +126,7 @@ BLOCKS = [
 @pytest.mark.each_device
 @pytest.mark.filterwarnings("ignore:checkmate_py. backward brought")
 @pytest.mark.parametrize("mode", ["graph", "live"])
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12, quick=4))
 def test_a_random_choice_of_outputs_at_each_step(seed, mode):
     choose = random.Random(seed)
     blocks = [choose.choice(BLOCKS) for _ in range(4)] + [BLOCKS[seed % len(BLOCKS)]]

@@ -14,7 +14,7 @@ from checkmate_py import UnsupportedError
 from checkmate_py.costs import memory
 from tests.support import assert_like_eager, mlp, peak_bytes, rows, solve, step_peak, train_step
 
-pytestmark = pytest.mark.each_device
+pytestmark = [pytest.mark.each_device, pytest.mark.usefixtures("brief_annealing")]
 
 
 def noisy():

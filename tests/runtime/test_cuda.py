@@ -155,12 +155,14 @@ def python(code, **variables):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
 
 
+@pytest.mark.slow
 def test_the_drivers_own_allocator_is_refused_by_name():
     code = "import torch, checkmate_py; checkmate_py.solve(torch.nn.Linear(2, 2).cuda(), '1GiB')"
     done = python(code, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
     assert "UnsupportedError" in done.stderr and "cudaMallocAsync" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_process_may_exit_while_autograds_thread_still_holds_a_step():
     code = """
 import time, torch, checkmate_py

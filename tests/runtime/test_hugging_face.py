@@ -50,6 +50,7 @@ def fine_tune(folder, lora, budget):
     return trainer, losses, text.tolist(), plans[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_trainer_reaches_the_plain_models_losses(tmp_path, lora):
     _, want, want_text, _ = fine_tune(tmp_path, lora, None)

@@ -15,6 +15,8 @@ from torch import nn
 from checkmate_py import UnsupportedError, verify
 from tests.support import assert_like_eager, mlp, recomputed, rows, solve, step_peak, train_step
 
+pytestmark = pytest.mark.usefixtures("brief_annealing")
+
 
 class Scaled(nn.Module):
     def __init__(self):

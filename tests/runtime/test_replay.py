@@ -19,6 +19,7 @@ from tests.support import Function, assert_like_eager, mlp, peak_bytes, rows, st
 
 pytestmark = [
     pytest.mark.each_device,
+    pytest.mark.usefixtures("brief_annealing"),
     pytest.mark.filterwarnings("ignore:checkmate_py. this step has taken"),
 ]
 solve = functools.partial(support.solve, mode="auto")

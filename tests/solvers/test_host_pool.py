@@ -14,6 +14,7 @@ from checkmate_py.solvers.milp.integer import solve_program
 from checkmate_py.solvers.milp.offload import OffloadProgram
 from checkmate_py.solvers.problem import FETCH, STORE, WAIT
 from checkmate_py.solvers.search import Search
+from tests.marks import slow_except
 from tests.solvers.exhaustive_host import optimum
 from tests.solvers.graphs import training_problem, with_markers
 
@@ -78,7 +79,7 @@ def test_any_cuts_give_a_bound(cases):
         assert best is None or (search.lower_bound <= best and not search.impossible)
 
 
-@pytest.mark.parametrize("solver", ["cpsat", "anneal"])
+@pytest.mark.parametrize("solver", slow_except(["cpsat", "anneal"], "cpsat"))
 def test_plans_fit_both_pools_and_cpsat_matches_the_exhaustive_search(solver, cases):
     for problem, budget, best in cases:
         try:
@@ -142,7 +143,7 @@ def test_a_pool_is_checked_and_only_some_solvers_take_one():
         solve(CHAIN, 8, "chen_sqrt")
 
 
-@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize("live", slow_except([False, True], False))
 def test_a_pool_never_costs_time_and_reaches_lower_peaks(live):
     bare = with_markers(training_problem(8), 1) if live else training_problem(8)
     for share, capacity in (0.6, 2**30), (0.4, 30_000):

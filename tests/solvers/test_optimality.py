@@ -12,6 +12,7 @@ from checkmate_py.solvers.milp.cpsat import CPSAT
 from checkmate_py.solvers.milp.integer import solve_integer, solve_program
 from checkmate_py.solvers.milp.program import Program
 from checkmate_py.solvers.search import Search
+from tests.marks import slow_except
 from tests.solvers.exhaustive import frontier, price
 from tests.solvers.graphs import live_problem, random_problem
 
@@ -53,7 +54,7 @@ def extreme():
     return list(cases(random_problem(seed, 7 + seed % 2, **EXTREME) for seed in seeds))
 
 
-@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("solver", slow_except(SOLVERS, "cpsat", "chen_sqrt", "chen_greedy"))
 def test_plans_fit_and_bounds_hold(solver, ordinary, extreme):
     for problem, budget, optimum in ordinary + extreme:
         try:

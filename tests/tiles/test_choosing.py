@@ -114,6 +114,7 @@ def test_one_plan_serves_every_length():
     assert (runner.planner.searches, len(runner._entries)) == before
 
 
+@pytest.mark.slow
 def test_a_plan_from_free_sizes_can_be_saved_and_a_longer_input_is_planned_anew(tmp_path):
     planned = solve(Language(), BUDGET)
     for length in 60, 50, 700:
@@ -203,6 +204,7 @@ def test_a_frontier_has_tiles_when_asked():
     assert_like_eager(solve(Language(), plans[0].peak_bytes, plan=plans[0]), (tokens(),))
 
 
+@pytest.mark.slow
 def test_the_longest_sequence_is_longer_with_tiles():
     options = {"solver": "anneal", "costs": "estimate", "time_limit": 1}
     find = partial(checkmate_py.max_batch_size, Language(), lambda n: tokens(128 * n), **options)

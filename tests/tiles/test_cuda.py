@@ -48,6 +48,7 @@ def test_a_norm_is_tiled_with_the_rest_and_no_step_waits_for_the_card():
     assert counters.read().synchronizations == before
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not counters.LOADED, reason="it would take a card minutes")
 def test_auto_trains_on_logits_that_the_card_cannot_hold():
     length = torch.cuda.mem_get_info()[1] // (4 * CLASSES)

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from tests.support import differences, snapshot
 from tests.tiles.helpers import Language, following, loops, tiled_plans, tokens
 
+pytestmark = pytest.mark.usefixtures("brief_annealing")
+
 
 class Clipped(torch.autograd.Function):
     @staticmethod

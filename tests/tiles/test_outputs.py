@@ -11,6 +11,8 @@ from checkmate_py import BudgetError, InputError
 from tests.support import differences, solve, step_peak
 from tests.tiles.helpers import LOGITS_BYTES, Language, Result, seen, tokens, with_logits
 
+pytestmark = pytest.mark.usefixtures("brief_annealing")
+
 
 @dataclasses.dataclass(frozen=True)
 class Frozen:

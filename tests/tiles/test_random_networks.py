@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.marks import seeds
 from tests.support import Function, step_peak
 from tests.tiles.helpers import assert_rounds_like_eager, following, seen, tiled_plans
 
@@ -134,7 +135,7 @@ def case(seed):
     return rng, module, (torch.randint(CLASSES, shape), torch.randint(CLASSES, shape))
 
 
-@pytest.mark.parametrize("seed", range(len(LOSSES)))
+@pytest.mark.parametrize("seed", seeds(len(LOSSES), quick=2))
 def test_tiles_differ_from_eager_by_rounding_and_keep_to_their_peak(seed):
     rng, module, args = case(seed)
     true, eager = seen(module, args, dtype=torch.float64), seen(module, args)

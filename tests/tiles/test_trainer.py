@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.marks import slow_except
 from tests.support import solve
 
 transformers = pytest.importorskip("transformers")
@@ -37,7 +38,7 @@ def fine_tune(folder, bf16, budget):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry], plans
 
 
-@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("bf16", slow_except([False, True], False))
 def test_trainer_reaches_the_plain_models_losses(tmp_path, bf16):
     want, _ = fine_tune(tmp_path, bf16, None)
     got, plans = fine_tune(tmp_path, bf16, BUDGET)
