@@ -74,6 +74,7 @@ def _run(name: str, args: argparse.Namespace, is_alone: bool) -> bool:
     record = json.loads((args.out / f"{name}.json").read_text("utf-8"))
     record["command"] = shlex.join(["python", *words])
     folder = args.out if args.quick else PUBLISHED
+    folder.mkdir(exist_ok=True)
     (folder / f"{name}.json").write_text(_as_json(record), "utf-8")
     return True
 

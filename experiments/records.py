@@ -46,10 +46,7 @@ def measure(args: argparse.Namespace, log: Log) -> None:
             graph = read_graph(args.folder / f"{name}.json")
             result = solve(graph, budget, time_limit=args.time_limit, reorder=True)
             extra = 100 * (result.cost * graph.cost_scale / graph.problem.base_cost - 1)
-            figures: Row = {"extra_percent": extra, "record_percent": record}
-            if extra > record + _ROUNDING:
-                figures |= {"status": "failed", "error": "it is above the record"}
-            log.add(graph=name, budget=budget, **figures)
+            log.add(graph=name, budget=budget, extra_percent=extra, record_percent=record)
 
 
 def draw(figure: Figure, rows: list[Row]) -> None:
@@ -61,12 +58,13 @@ def draw(figure: Figure, rows: list[Row]) -> None:
 
 
 def summarize(rows: list[Row]) -> list[Any]:
-    return [("Graph", "Budget", "Extra cost", "Record")] + [
+    return [("Graph", "Budget", "Extra cost", "Record", "Matched")] + [
         (
             row["graph"],
             f"{row['budget']:,}",
             f"{row['extra_percent']:.2f}%",
             f"{row['record_percent']}%",
+            "yes" if row["extra_percent"] <= row["record_percent"] + _ROUNDING else "no",
         )
         for row in rows
     ]
