@@ -202,6 +202,11 @@ def _older_switch(name: str) -> Switch:
     return read_if_expressible, lambda value: None if value is None else write(value)
 
 
+def onednn_precision(op: str) -> str:
+    """What float32 is rounded to inside a "conv" or a "matmul"."""
+    return torch._C._get_fp32_precision_getter("mkldnn", op).replace("none", "ieee")
+
+
 def _precision_switch(backend: str, op: str) -> Switch:
     read = partial(torch._C._get_fp32_precision_getter, backend, op)
 

@@ -99,6 +99,7 @@ def _is_pointwise(images: list[Layout], weights: list[Layout], *options: Any) ->
         and 1 not in shape[:2]
         and all(each.is_dense() for each in (*images, *weights))
         and all(each.stride[1] == 1 for each in images)
+        and _torch.onednn_precision("conv") == _torch.onednn_precision("matmul")
     )
 
 
