@@ -96,7 +96,7 @@ class Planner:
             plan = self._within(self.budget, prepared, sizes, tiles)
         if self._fuses(plan.prepared):
             is_given = self._given is not None
-            why = "the given plan is not fused" if is_given else "no fused step fits the budget"
+            why = "the given plan is not fused" if is_given else "no quicker fused step was found"
             warnings.warn(f"checkmate_py runs this step unfused, since {why}.", stacklevel=2)
         self._given = None
         if self.budget.share is not None:
@@ -115,7 +115,7 @@ class Planner:
         if not tiles:
             return exact()
         plan = tile_planner.choose(prepared, sizes, "min", self.options, None, False, exact)
-        return self._with_groups(plan, "min")
+        return self._with_groups(prepared, plan, "min")
 
     def _fuses(self, prepared: Prepared) -> bool:
         return self.fuse and prepared.mode == "graph" and prepared.fusion is None
@@ -126,14 +126,26 @@ class Planner:
     def _priced(self, prepared: Prepared, sizes: Sizes) -> Priced:
         return Priced.of(self._as_run(prepared, sizes), sizes, self.options.costs)
 
-    def _with_groups(self, plan: Solution, budget: int | Literal["min"]) -> Solution:
-        """Tiles are chosen unfused, since each trial would have to be compiled."""
+    def _with_groups(
+        self, whole: Prepared, plan: Solution, budget: int | Literal["min"]
+    ) -> Solution:
+        """Tiles are chosen unfused, since each trial would have to be compiled. They fill the
+        budget, so where the groups go over it, smaller tiles are tried, and then the lowest."""
         if not self._fuses(plan.prepared):
             return plan
+        sizes, options = plan.sizes, self.options
         try:
-            return search(self._priced(plan.prepared, plan.sizes), budget, self.options)
-        except BudgetError:
-            return plan
+            return search(self._priced(plan.prepared, sizes), budget, options)
+        except BudgetError as error:
+            if budget == "min":
+                return plan
+            less = plan.peak_bytes * budget // max(error.smallest_found, budget)
+        aims: tuple[int, Literal["min"]] = less, "min"
+        for tiled in filter(None, (tile_planner.step_for(whole, sizes, a, options) for a in aims)):
+            with contextlib.suppress(BudgetError):
+                found = search(self._priced(tiled, sizes), budget, options)
+                return min(found, plan, key=lambda each: each.result.cost)
+        return plan
 
     def tighter(self, plan: Solution, spare_bytes: int) -> Solution | None:
         """A plan for the same step that leaves `spare_bytes` of its budget unused, if one can."""
@@ -245,7 +257,7 @@ class Planner:
                 prepared, sizes, budget, options, wanted, is_preferred, exact
             )
             if plan.prepared.tiling is not None:
-                plan = self._with_groups(plan, budget)
+                plan = self._with_groups(prepared, plan, budget)
             return replace(plan, known_baseline=baseline or None)
 
         solve = with_tiles if tiles else partial(search_on, prepared)

@@ -77,6 +77,18 @@ def choose(
     raise _refusal(budget, asked, found, trial, refusal is None or refusal.proved_impossible)
 
 
+def step_for(
+    whole: Prepared, sizes: Sizes, aim: int | Literal["min"], options: Options
+) -> Prepared | None:
+    """The step with the tiles that suit `aim`, or else with those that go lowest."""
+    trial = TileSearch(whole, sizes, options).best(aim)
+    if trial is None:
+        return None
+    assert isinstance(trial.priced.prepared, Tiled)
+    keep(whole, trial.priced.prepared)
+    return trial.priced.prepared
+
+
 def finish(trial: Trial, budget: int | Literal["min"], options: Options) -> Solution:
     """The full search on the tiles of a trial, or the lowest peak if that finds nothing."""
     priced, result = trial.priced, trial.result

@@ -143,11 +143,37 @@ def test_pointwise_convolutions_can_be_products(monkeypatch):
     assert "8 products by oneDNN" in str(check(module, (images(),), "1GiB", costs="profile"))
 
 
+@pytest.mark.skipif(not products.are_available(), reason="needs oneDNN")
+def test_a_convolution_never_takes_the_precision_of_products(monkeypatch):
+    times_are(monkeypatch, lambda kernel: 1000 if kernel.op in products.ORIGINALS else 2000)
+    module = Function(lambda net, x: net(x).sin().mean(), nn.Conv2d(3, 8, 1))
+    planned = fused(module, "1GiB", images(), costs="profile")
+    assert "products by oneDNN" in str(planned.plan)
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    try:
+        train_step(planned, images())
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = "none"
+    assert planned.plan.fused and "products by oneDNN" not in str(planned.plan)
+
+
+def test_tiles_that_leave_the_groups_no_room_are_chosen_again():
+    def forward(layers, x):
+        first, up, down, head = layers
+        x = F.silu(first(x)) * 2
+        return head(x + down(F.gelu(up(x)) * 0.5)).mean()
+
+    sizes = (32, 32), (32, 512), (512, 32), (32, 32)
+    module = Function(forward, nn.ModuleList(nn.Linear(*each) for each in sizes))
+    x = torch.randn(2049, 32, requires_grad=True)
+    assert check(module, (x,), "25%", exact=False).solution.prepared.tiling is not None
+
+
 def test_a_budget_that_only_the_unfused_step_meets_is_met_with_a_warning():
     module, x = Residual(depth=4), images(16)
     lowest, higher = (solve(module, "min", x, fuse=fuse).plan for fuse in (False, True))
     assert lowest.peak_bytes < higher.peak_bytes
-    with pytest.warns(UserWarning, match="unfused, since no fused step fits"):
+    with pytest.warns(UserWarning, match="unfused, since no quicker fused step"):
         planned = fused(module, lowest.peak_bytes, x, time_limit=2)
     assert planned.plan.exact and step_peak(planned, x) <= lowest.peak_bytes
     with pytest.raises(BudgetError):
