@@ -612,8 +612,9 @@ def function_modes() -> list[tuple[type, Any]]:
 
 
 def own_attributes(tensor: torch.Tensor) -> set[str]:
-    """The names of the Python attributes that a tensor has, other than those of every fake."""
-    names = set(vars(tensor))
+    """The names of the Python attributes that a tensor has, other than those of every fake,
+    and the marks that `torch.compile` leaves on what it takes and returns."""
+    names = {name for name in vars(tensor) if "_dynamo_" not in name and name != "_specialize_on"}
     if type(tensor) is FakeTensor:
         names -= {"constant", "fake_device", "fake_mode", "pytype", "real_tensor", "dispatch_keys"}
         return {name for name in names if not name.startswith("_")}

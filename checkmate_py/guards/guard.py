@@ -47,7 +47,9 @@ def has_extras(tensor: Tensor) -> bool:
     kind = type(tensor)
     if kind is _torch.FakeTensor:
         return False
-    return bool(vars(tensor)) or (kind is not Tensor and kind is not torch.nn.Parameter)
+    if kind is not Tensor and kind is not torch.nn.Parameter:
+        return True
+    return bool(vars(tensor) and _torch.own_attributes(tensor))
 
 
 def _traits(tensor: Tensor) -> tuple[Any, ...]:

@@ -459,6 +459,17 @@ def test_attributes_on_an_input_are_doubted_whenever_they_arrive():
     assert "Python attributes" in captured(mlp(1), x).doubt
 
 
+def test_the_marks_of_torch_compile_are_no_attributes():
+    made, marked = captured(mlp(1)), rows(8)
+    torch._dynamo.mark_dynamic(marked, 0)
+    returned = torch.compile(lambda x: x + 1, backend="aot_eager", dynamic=True)(rows(8))
+    for x in marked, returned:
+        assert vars(x)
+        assert accepts(made, x) and captured(mlp(1), x).doubt is None
+        x.keep = 1
+        assert not accepts(made, x)
+
+
 def test_attributes_on_a_weight_are_doubted_whenever_they_arrive():
     module = Scaled(lambda module, _: getattr(module.layer.weight, "gain", 1))
     made = captured(module)
