@@ -146,8 +146,10 @@ def results(module: nn.Module, inputs: Sequence[Tensor], seed: int = 1) -> Resul
     return seen
 
 
-def differences(want: Results, got: Results, tolerance: float = 1e-4) -> list[str]:
-    """The names whose values differ by more than `tolerance` of the largest magnitude.
+def differences(
+    want: Results, got: Results, tolerance: float = 1e-4, noise: float = 1e-7
+) -> list[str]:
+    """The names whose values differ by more than `noise` plus `tolerance` of the largest magnitude.
 
     At tolerance 0 the bits must be equal.
     """
@@ -161,7 +163,7 @@ def differences(want: Results, got: Results, tolerance: float = 1e-4) -> list[st
             return True
         if not tolerance or not a.is_floating_point():
             return False
-        return bool((a - b).abs().max() <= tolerance * a.abs().max() + 1e-7)
+        return bool((a - b).abs().max() <= tolerance * a.abs().max() + noise)
 
     shared = want.keys() & got.keys()
     return [name for name in want | got if name not in shared or not agree(want[name], got[name])]

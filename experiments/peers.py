@@ -56,7 +56,9 @@ def compiled(workload: models.Workload, share: float, backend: str) -> nn.Module
     # Compiled code is cached on the code object, whatever the budget, so each takes its own.
     forward = type(module).forward
     own = types.FunctionType(forward.__code__.replace(), forward.__globals__)
-    module.forward = torch.compile(types.MethodType(own, module), backend=backend, fullgraph=True)
+    # Having seen another model's shapes in this function, it would compile for varying sizes.
+    options: Row = {"backend": backend, "fullgraph": True, "dynamic": False}
+    module.forward = torch.compile(types.MethodType(own, module), **options)
     with config.patch(activation_memory_budget=share):
         measuring.results(module, workload.inputs)
     return module
@@ -81,8 +83,9 @@ def fused_faults(planned: Any, workload: models.Workload, judges_values: bool = 
     want = measuring.results(module, inputs)
     allowed = min(4 * _distance(true, want) + 1e-6, 0.2)
     found += ["its gradients differ by more than rounding"] * (not _distance(want, got) <= allowed)
-    others = [name for name in measuring.differences(want, got, 1e-2) if "gradient" not in name]
-    return found + [f"differs in {name}" for name in others[:5]]
+    # A running mean can be zero but for rounding, which Inductor's float32 sums put at 3e-7.
+    unlike = measuring.differences(want, got, 1e-2, noise=1e-5)
+    return found + [f"differs in {name}" for name in unlike if "gradient" not in name][:5]
 
 
 def _distance(want: measuring.Results, got: measuring.Results) -> float:
