@@ -36,9 +36,7 @@ def _claims(rows: Mapping[str, list[Row]]) -> Iterator[str]:
     if found := column("fusion", "over_compile"):
         yield (
             f"With `fuse=True`, the time over `torch.compile`'s, at its peak, is {_mean(found)}. "
-            f"Over eager's, at half its peak, it is {_mean(column('fusion', 'half'))}, or "
-            f"{statistics.geometric_mean(column('fusion', 'half_with_blas')):.2f} without the "
-            "matrix products by oneDNN, a gain that depends on the processor."
+            f"Over eager's, at half its peak, it is {_mean(column('fusion', 'half'))}."
         )
     if found := column("long", "time_over_peer", at_the_peak_of="chunked loss"):
         yield (

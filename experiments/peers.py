@@ -140,11 +140,11 @@ def _compare(name: str, args: argparse.Namespace, log: Log) -> None:
             inexact, wrong = (measuring.differences(want, got, each) for each in (0, 1e-4))
             kinds = ", ".join(kind for kind in _KINDS if any(kind in each for each in wrong))
             row["differs_in"] = kinds or "last bits" * bool(inexact)
+            if row["method"] == FUSED and (faults := fused_faults(module, workload)):
+                row |= {"status": "failed", "error": ", ".join(faults)}
             row["peak_bytes"] = measuring.step_peak_bytes(module, inputs, warm_up=False)
             if row["method"] == OURS and (wrong or row["peak_bytes"] > row["stated_peak_bytes"]):
                 row |= {"status": "failed", "error": "over its stated peak, or unlike eager"}
-            if row["method"] == FUSED and (faults := fused_faults(module, workload)):
-                row |= {"status": "failed", "error": ", ".join(faults)}
             modules[len(rows)] = module
             rows.append(row)
             print(name, row["method"], row.get("setting", ""), "is ready", file=sys.stderr)
