@@ -2,7 +2,7 @@
 
 Each gets a budget halfway between eager's peak and the lowest one found. Its results and its
 measured peak are then held against eager's. A budget close to eager's peak would prove nothing, so
-the batch grows until activations count beside the gradients.
+it is at least a tenth below, and the batch grows until that can be met.
 """
 
 import argparse
@@ -154,7 +154,7 @@ def _run(name: str, device: str, time_limit: float) -> Row:
             lowest = solve(module, "min", "anneal", exact=True).plan.peak_bytes
         except checkmate_py.UnsupportedError as error:
             return {"eager_peak_bytes": eager, "status": "refused", "error": str(error)}
-        if (budget := (eager + lowest) // 2) <= _HIGHEST_SHARE * eager:
+        if lowest <= (budget := min((eager + lowest) // 2, int(_HIGHEST_SHARE * eager))):
             break
     else:
         raise AssertionError(f"its lowest peak is {lowest / eager:.0%} of eager's")
