@@ -1,5 +1,6 @@
 """What holds a step's lowest peak up, and what the user can do about it."""
 
+import math
 from collections import Counter
 
 from ..budget import format_bytes
@@ -27,7 +28,12 @@ def advice(plan: Solution) -> str:
     sources = (each for index, each in enumerate(step.sources) if step.is_weight(index))
     weights = [plan.sizes.layout(each.layout).shape for each in sources]
     weights = [shape for each in weights if len(each) > 1 for shape in (each, each[::-1])]
-    parts: Counter[str] = Counter(workspace=runs[peak].workspace_bytes)
+    layouts = [ref.layout for ref in call.refs] + [buffer.layout for buffer in call.made]
+    operands = [plan.sizes.layout(each).shape for each in layouts]
+    of_weights = sum(math.prod(shape) for shape in operands if shape in weights)
+    is_weighty = 2 * of_weights > sum(map(math.prod, operands))
+    # Kernels repack their operands, and the batch has no say in a copy of a weight.
+    parts = Counter({"repacking" if is_weighty else "workspace": runs[peak].workspace_bytes})
     makers: dict[str, Counter[str]] = {}
     for life in history.lives:
         if life.counts_at(peak):
@@ -63,6 +69,11 @@ def advice(plan: Solution) -> str:
             f"{_SMALLER}, or have {where} work through its input in parts",
         ),
         "workspace": (f"the workspace of {operator}", _SMALLER),
+        "repacking": (
+            f"the workspace of {operator}",
+            f"Split {where} into smaller layers, since that operator works mostly on weights,"
+            " which a smaller batch does not shrink",
+        ),
         "marked": ("the values marked to be kept", "Mark fewer values with mark_checkpoint"),
         "others": (f"tensors that are needed later (most from {most_from('others')})", _SMALLER),
     }

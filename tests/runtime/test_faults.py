@@ -111,6 +111,18 @@ def test_a_floor_of_cast_weights_is_not_blamed_on_the_batch():
     assert "casts of weights" in message and "Use a smaller batch" not in message
 
 
+@pytest.mark.parametrize(("batch", "width"), [(2, 8192), (8192, 2)])
+def test_a_workspace_is_blamed_on_the_batch_only_if_it_holds_the_batch(batch, width):
+    def gapped(count):  # a product copies such an operand
+        return torch.randn(count, 64)[:, ::2]
+
+    head = nn.Linear(32, width)
+    head.weight = nn.Parameter(gapped(width), requires_grad=False)
+    message = refusal(head, "1%", gapped(batch), exact=True)
+    assert "is the workspace of" in message.split(";")[0]
+    assert ("Use a smaller batch" in message) == (batch > width)
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("tail", [nn.Identity, nn.GELU, lambda: nn.BatchNorm2d(32)])
 def test_a_gradient_with_other_strides_keeps_to_a_tight_budget(tail, autocast):
