@@ -14,6 +14,10 @@ SMALLEST_BLOCK = 512
 LARGEST_SMALL = MIB  # larger requests have a pool of their own
 _DEFAULT_MIB = 20  # of both `large_segment_size_mb` and `max_non_split_rounding_mb`
 
+# Of two equal cached blocks, torch 2.14 takes the one in the older segment (pytorch#183591).
+# Torch 2.11 takes the one at the lower address, which is the driver's choice.
+PREFERS_OLDER = torch.__version__ >= "2.14"
+
 
 @dataclass(frozen=True)
 class Allocator:

@@ -6,11 +6,14 @@ its capacity takes it, and notes the most that it was over in `overflow_bytes`.
 """
 
 import bisect
+import itertools
+import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from . import allocator
 from .allocator import LARGEST_SMALL, MIB, SMALLEST_BLOCK, Allocator
 
 _SMALL_SEGMENT = 2 * MIB  # also what larger segments are rounded to
@@ -53,14 +56,21 @@ def _order(block: _Block) -> tuple[int, int]:
 class Segments:
     """Torch's caching allocator: the best fit among cached blocks, or else a new segment.
 
-    `holes` are free blocks in segments that other tensors keep reserved.
+    `holes` are free blocks in segments that other tensors keep reserved. Of two equal blocks the
+    lower is taken, and `places` says where each new segment lies. By default it is above the last.
     """
 
-    def __init__(self, rules: Allocator, capacity: int, holes: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        rules: Allocator,
+        capacity: int,
+        holes: Sequence[int] = (),
+        places: Iterator[int] | None = None,
+    ) -> None:
         self._rules, self._capacity = rules, capacity
+        self._places = places or itertools.count()
         self.reserved_bytes = self.overflow_bytes = 0
         self._cached: tuple[list[_Block], list[_Block]] = [], []  # large, small
-        self._next_address = 0
         for size in holes:
             hole = self._new_segment(size, False)
             hole.before = _Block(0, 0, False, is_free=False)
@@ -120,8 +130,7 @@ class Segments:
         self.overflow_bytes = max(self.overflow_bytes, self.reserved_bytes - self._capacity)
 
     def _new_segment(self, size: int, is_small: bool) -> _Block:
-        self._next_address += size
-        return _Block(self._next_address - size, size, is_small)
+        return _Block(next(self._places) * _ADDRESS_SPACE, size, is_small)
 
     def _cache(self, block: _Block) -> None:
         bisect.insort(self._cached[block.is_small], block, key=_order)
@@ -129,6 +138,14 @@ class Segments:
     def _take(self, block: _Block) -> _Block:
         cached = self._cached[block.is_small]
         return cached.pop(bisect.bisect_left(cached, _order(block), key=_order))
+
+
+def orders(seed: int) -> list[Iterator[int]]:
+    """The `places` that stand for the ways in which this torch may rank its segments."""
+    if allocator.PREFERS_OLDER:
+        return [itertools.count()]
+    draw = random.Random(seed).getrandbits
+    return [itertools.count(0, -1), (draw(64) for _ in itertools.count())]
 
 
 def _absorb(first: _Block, second: _Block) -> _Block:

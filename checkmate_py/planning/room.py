@@ -1,5 +1,6 @@
 """What a device has free for a step, and whether training would overflow it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -12,8 +13,9 @@ from ..ir.sizes import Sizes
 from .prepared import Prepared
 
 # A rehearsal cannot know every allocation, and a small difference changes where all later blocks
-# lie. So training must get through with each of these shares of the free memory.
-_CARD_SHARES = (0.99, 0.975, 0.96)
+# lie. So training must get through with each of these shares of the free memory. The whole is among
+# them, since more memory can do harm: a cached segment is then kept, and a small block pins it.
+_CARD_SHARES = (1.0, 0.99, 0.975, 0.96)
 _HOST_SHARES = (0.9,)  # the rest is for malloc's fragments and for other programs
 _CONTEXT_BYTES = 2**30  # a guess at the driver's and the libraries' part of a card that is not here
 
@@ -74,7 +76,7 @@ class Room:
     @property
     def first_budget(self) -> int:
         """Rounded down, so that a cached plan is found again when free memory has barely moved."""
-        share = _HOST_SHARES[0] if self.rules is None else _CARD_SHARES[0]
+        share = _HOST_SHARES[0] if self.rules is None else _CARD_SHARES[1]
         budget = max(self.left_bytes - int((1 - share) * self.free.total_bytes), 0)
         coarse = max(budget.bit_length() - 7, 0)
         return budget >> coarse << coarse
@@ -89,16 +91,21 @@ class Room:
         needs = needs if self.fits_the_optimizers_step else replace(needs, temporaries=())
         shares = _HOST_SHARES if self.rules is None else _CARD_SHARES
         trials = product(shares[::-1], micro_batches[::-1], (True, False))
-        found = (rehearsal.play(self._pool(share), needs, n, keeps) for share, n, keeps in trials)
+        found = (
+            rehearsal.play(pool, needs, count, keeps)
+            for trial, (share, count, keeps) in enumerate(trials)
+            for pool in self._pools(share, trial)
+        )
         return next(filter(None, found), 0)
 
-    def _pool(self, share: float) -> pools.Pool:
+    def _pools(self, share: float, trial: int) -> Sequence[pools.Pool]:
         capacity = self.free.whole_bytes - int((1 - share) * self.free.total_bytes)
         if self.rules is None:
-            return pools.Unfragmented(capacity)
+            return [pools.Unfragmented(capacity)]
         if self.rules.expandable:
-            return pools.Expandable(self.rules, capacity)
-        return pools.Segments(self.rules, capacity, self.free.holes)
+            return [pools.Expandable(self.rules, capacity)]
+        holes = self.free.holes
+        return [pools.Segments(self.rules, capacity, holes, each) for each in pools.orders(trial)]
 
     def describe(self, budget: int) -> str:
         """The sum that leads to `budget`."""

@@ -5,6 +5,7 @@ import copy
 import gc
 import pickle
 import random
+import types
 import warnings
 
 import pytest
@@ -15,6 +16,7 @@ import checkmate_py
 from checkmate_py import BudgetError, CheckmateError
 from checkmate_py.cli import main
 from checkmate_py.costs import allocator, available, optimizer, pools
+from checkmate_py.planning.room import Room
 from experiments import models
 from tests.support import Function, assert_like_eager, mlp, peak_bytes, recomputed, rows, solve
 
@@ -196,7 +198,8 @@ def test_a_unet_trains_on_a_card_where_eager_runs_out(micro_batches):
             train(module, inputs, 1)
         planned = solve(module, "auto", time_limit=0.5)
         train(planned, inputs, micro_batches)
-    assert planned.plan.budget_bytes > 0.45 * eager
+    # Not merely the lowest peak. The exact budget depends on searches that end on the clock.
+    assert planned.plan.budget_bytes > (0.4 if allocator.PREFERS_OLDER else 0.25) * eager
     assert "expandable_segments:True" in str(planned.plan)
 
 
@@ -242,6 +245,39 @@ def test_the_model_of_the_allocator_reserves_about_what_torch_does(seed):
             if len(held) > 30:
                 model.free(held.pop(choose.randrange(30))[1])
         assert model.reserved_bytes == pytest.approx(torch.cuda.memory_reserved() - before, rel=0.1)
+
+
+def overflow_in_1000_mib(*moves):
+    """A move is a name and the MiB to allocate under it, or the name of a block to free."""
+
+    def play(pool, *_):
+        held = {}
+        for move in moves:
+            if isinstance(move, str):
+                pool.free(held[move])
+            else:
+                held[move[0]] = pool.allocate(move[1] * MIB)
+        return pool.overflow_bytes
+
+    free = available.Available(1000 * MIB)
+    room = Room("a card", free, optimizer.of_adam([]), 0, allocator.Allocator())
+    return room.overflow(types.SimpleNamespace(play=play)) // MIB
+
+
+def test_a_plan_that_overflows_only_with_all_of_the_free_memory_is_refused():
+    # With 1% less, the first segment is given back before the small block can pin it.
+    moves = ("a", 496), "a", ("b", 500), ("small", 20), "b", ("c", 900)
+    assert overflow_in_1000_mib(*moves) == 396
+
+
+@pytest.mark.parametrize(("prefers_older", "overflows"), [(True, False), (False, True)])
+def test_a_plan_may_not_rely_on_where_the_driver_puts_segments(
+    monkeypatch, prefers_older, overflows
+):
+    monkeypatch.setattr(allocator, "PREFERS_OLDER", prefers_older)
+    # Each segment has 300 MiB free when the small block comes, and it pins one of them.
+    moves = ("a", 300), ("b", 400), "b", ("c", 100), "a", ("small", 20), "c", ("d", 640)
+    assert bool(overflow_in_1000_mib(*moves)) == overflows
 
 
 def test_expandable_segments_reserve_only_the_pages_in_use():
