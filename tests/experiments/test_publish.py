@@ -28,7 +28,7 @@ def test_each_experiment_has_one_section():
     assert sorted(names) == sorted(publish.RUNS)
 
 
-@pytest.mark.parametrize("name", publish.read())
+@pytest.mark.parametrize("name", publish.RUNS)
 def test_a_published_run_is_whole_and_names_its_commit(name):
     record = publish.read()[name]
     assert re.fullmatch("[0-9a-f]{7,}", record["commit"])
