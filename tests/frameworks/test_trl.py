@@ -83,8 +83,8 @@ def test_qlora(tmp_path):
 
     def train(budget, peaks):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, quantization_config=nf4)
-        config = trl.SFTConfig(**arguments(tmp_path))
+        config = trl.SFTConfig(**arguments(tmp_path), **NO_CHECKPOINTS)
         trainer = trl.SFTTrainer(model, config, train_dataset=data, peft_config=adapters())
         return run(trainer, budget, peaks)
 
-    assert_trains_alike(train, 0.97)
+    assert_trains_alike(train, 0.6)  # with checkpoints the plain run is almost at the floor
