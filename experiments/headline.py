@@ -35,7 +35,8 @@ def _claims(rows: Mapping[str, list[Row]]) -> Iterator[str]:
         )
     if found := column("fusion", "over_compile"):
         yield (
-            f"With `fuse=True`, the time over `torch.compile`'s, at its peak, is {_mean(found)}. "
+            "With `fuse=True`, the time over `torch.compile`'s, at its peak with an "
+            f"`activation_memory_budget` of 0.5, is {_mean(found)}. "
             f"Over eager's, at half its peak, it is {_mean(column('fusion', 'half'))}."
         )
     if found := column("long", "time_over_peer", at_the_peak_of="chunked loss"):
