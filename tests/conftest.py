@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,10 @@ from tests.cuda_stub import counters
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch.profiler is otherwise noisy
 pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each capture and each full collection walks all of torch and transformers
 
 
 def pytest_generate_tests(metafunc):
@@ -44,6 +49,15 @@ def brief_annealing(monkeypatch):
 
     improve = Annealer.improve
     monkeypatch.setattr(Annealer, "improve", lambda self, **_: improve(self, 1, to_limit=False))
+
+
+@pytest.fixture
+def thawed():
+    """For tests in which capture must find an `lru_cache`, which it cannot among frozen objects."""
+    gc.unfreeze()
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -22,7 +22,8 @@ EXAMPLE, OUTPUT, FILE = fenced("python"), fenced("text"), fenced("json")
 BLOCK = fenced(r"\w*")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RECIPES = ROOT / "docs" / "frameworks.md"  # the framework tests run these
-SLOW = ("README.md", "fusion.md", "questions.md")  # real models, compiling and many searches
+# Real models, compiling and many searches.
+SLOW = ("README.md", "fusion.md", "questions.md", "tiles.md")
 WITH_EXAMPLES = [
     pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW))
     for page in PAGES

@@ -40,6 +40,7 @@ def test_the_baseline_is_eagers_largest(found):
     assert f"{found.batch_size}, " in str(found).splitlines()[0]
 
 
+@pytest.mark.slow
 def test_a_limit_on_the_overhead_holds(found):
     limited = largest(BUDGET, 0.15)
     assert limited.plan.overhead <= 0.15
@@ -58,6 +59,7 @@ def test_nothing_over_the_budget_runs_and_nothing_changes(monkeypatch):
     assert all(each.grad is None for each in model.parameters())
 
 
+@pytest.mark.slow
 def test_keywords_on_the_meta_device_with_the_default_solver():
     def make(count):
         return {"input": torch.empty(count, 2**16, 32, device="meta")}

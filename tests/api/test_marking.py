@@ -36,6 +36,7 @@ def whole_step_peak(module, x):
     return peak_bytes(step, x.device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize(
     ("build", "shape"),

@@ -19,6 +19,7 @@ from tests.support import assert_like_eager, step_peak, train_step
 pytestmark = pytest.mark.filterwarnings("error:checkmate_py")
 
 
+@pytest.mark.slow
 def test_a_convolutional_network_and_then_its_cache(jobs):
     plan = check(Residual(), (images(),))
     assert all(op.is_compiled for op in groups(plan)) and len(jobs) == len(set(groups(plan)))

@@ -131,6 +131,7 @@ def test_the_original_runs_without_grad(mode):
     assert planned.plan is None
 
 
+@pytest.mark.slow
 def test_replanning_warns_once_and_the_cache_is_bounded():
     module = Configurable()
     planned = solve(module, "1GiB")
@@ -175,6 +176,7 @@ def test_new_sizes_give_eagers_results():
         assert_like_eager(Sequence(), (), use, tolerance=0)
 
 
+@pytest.mark.slow
 def test_new_lengths_need_no_capture_and_keep_the_same_bytes(monkeypatch):
     planned = solve(Sequence(), "60%", tokens(8, 36))
     budget = planned.plan.budget_bytes

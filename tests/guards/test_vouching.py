@@ -371,6 +371,7 @@ def test_ordinary_modules_are_vouched_for(name):
     assert captured(MODULES[name]()).doubt is None
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_with_adapters_is_vouched_for():
     transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}

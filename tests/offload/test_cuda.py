@@ -83,6 +83,7 @@ for deaf in torch.cuda.current_stream(), planned.plan.solution.pool.stream:
 """
 
 
+@pytest.mark.slow
 @MODES
 def test_the_sanitizer_finds_no_race_unless_a_wait_is_left_out(mode):
     command = [sys.executable, "-c", UNDER_THE_SANITIZER, mode]

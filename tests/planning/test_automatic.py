@@ -187,6 +187,7 @@ def card_with(free_bytes):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.parametrize("micro_batches", [1, 2])
 def test_a_unet_trains_on_a_card_where_eager_runs_out(micro_batches):
@@ -212,6 +213,7 @@ def test_the_cache_is_emptied_only_until_the_optimizers_first_step(monkeypatch):
     assert len(emptied) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 def test_the_largest_batch_for_a_card_trains_on_it():
     def make(count):

@@ -51,6 +51,7 @@ def rank_main(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_ranks_get_the_plain_models_gradients_during_backward(tmp_path):
     run_ranks("tests.runtime.test_distributed", tmp_path)
 

@@ -194,6 +194,7 @@ def test_verify_says_why_it_has_no_run_in_float64():
     assert "cannot run in float64" in str(found) and found.gradient_difference < 1e-6
 
 
+@pytest.mark.slow
 def test_a_frontier_has_tiles_when_asked():
     options = {"solver": "anneal", "costs": "estimate", "time_limit": 4}
     exact = checkmate_py.frontier(Language(), tokens(), 3, **options)

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from tests.marks import slow_except
 from tests.support import solve
 
 transformers = pytest.importorskip("transformers")
@@ -38,7 +37,8 @@ def fine_tune(folder, bf16, budget):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry], plans
 
 
-@pytest.mark.parametrize("bf16", slow_except([False, True], False))
+@pytest.mark.slow
+@pytest.mark.parametrize("bf16", [False, True])
 def test_trainer_reaches_the_plain_models_losses(tmp_path, bf16):
     want, _ = fine_tune(tmp_path, bf16, None)
     got, plans = fine_tune(tmp_path, bf16, BUDGET)
