@@ -21,6 +21,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from .. import _torch
 from ..budget import format_bytes
 from ..costs import available
 from ..errors import CheckmateError
@@ -208,5 +209,6 @@ def _unpin(chunks: list[Tensor]) -> None:
 
 def _release(chunks: list[Tensor], stream: torch.cuda.Stream, process: int) -> None:
     if chunks and os.getpid() == process:
-        stream.synchronize()
-        _unpin(chunks)
+        with _torch.function_modes_off():  # a collection may run this in the middle of a capture
+            stream.synchronize()
+            _unpin(chunks)

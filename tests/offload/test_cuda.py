@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 
 from checkmate_py import CheckmateError, UnsupportedError
 from checkmate_py.offload import copies
+from checkmate_py.offload.pool import Pool
 from checkmate_py.runtime import cards
 from tests.cuda_stub import counters
 from tests.offload.helpers import planned_like_eager, pool_of
@@ -125,6 +127,16 @@ def test_pinned_memory_goes_with_the_module():
     del planned
     gc.collect()
     assert counters.read().pinned_bytes == before
+
+
+def test_a_pool_may_go_while_another_module_is_captured(monkeypatch):
+    pools, forward = [Pool(torch.device("cuda", 0))], Mean.forward
+    pools[0].grow_to(2**20)
+    gone = weakref.ref(pools[0])
+    drop = pools.clear
+    monkeypatch.setattr(Mean, "forward", lambda self, x: drop() or forward(self, x))
+    solve(nn.Sequential(mlp(), Mean()).cuda(), "1GiB", rows().cuda())
+    assert gone() is None
 
 
 def test_auto_trains_with_offload_on_a_card_too_small_for_eager():
