@@ -151,7 +151,8 @@ def _turned(pending: Pending, form: int, added: int, is_plain: bool) -> Iterator
     may_prove = is_plain and episode.has_turned and episode.follows and not reading.is_unplanned
     may_prove = may_prove and reading.is_regular
     if may_prove and guide is not None:
-        is_quiet = held <= guide.proofs.get(added, -1)
+        start = added, episode.holdings()
+        is_quiet = held <= guide.proofs.get(start, -1)
     meter.in_backward = True
     try:
         yield is_quiet
@@ -160,7 +161,7 @@ def _turned(pending: Pending, form: int, added: int, is_plain: bool) -> Iterator
             reading.is_unplanned or reading.is_over or tape.saves
         )
         if may_prove and went_well and not is_quiet and guide is not None:
-            guide.proofs[added] = held
+            guide.proofs[start] = held
     finally:
         meter.in_backward = False
         meter.parking.give_up_fetches()

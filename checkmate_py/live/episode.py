@@ -4,10 +4,11 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from .. import _torch
 from . import remaking
 from .guide import Guide
 from .meter import Meter
-from .parking import Departures
+from .parking import Departures, is_parked
 from .record import Record
 from .scopes import Site
 from .values import Value
@@ -70,6 +71,12 @@ class Episode:
     def alive(self) -> list[Value]:
         return [value for each in self.values if (value := each()) is not None]
 
+    def holdings(self) -> int:
+        """A signature of where each value is and who holds it, which decides what backward reruns
+        and frees. The same forward can end in other holdings: it may have begun by another guide,
+        or the user may keep a tensor."""
+        return hash(tuple((each.number - self.base, *_state(each)) for each in self.alive()))
+
     def check_forward(self) -> None:
         """Refuse a step that is known not to fit, before its backward begins."""
         guide = self.match
@@ -119,3 +126,15 @@ class Episode:
             for each in dying:
                 if value := self.values[each]():
                     value.let_go()
+
+
+def _state(value: Value) -> tuple[bool, ...]:
+    storage = value.find()
+    return (
+        storage is not None,
+        storage is not None and _torch.is_viewed(storage),
+        value.storage is not None,
+        value.is_kept,
+        value.run is None,
+        is_parked(value),
+    )
