@@ -57,17 +57,12 @@ def run_backward(
             return run()
         form = hash((*(node.name() for node in nodes), args[1], *_places(args[3], nodes)))
         weights = [node for node in nodes if hasattr(node, "variable")]
-        with _torch.function_modes_off():
-            added = sum(node.variable.grad is not None for node in weights)
-            is_hooked = any(_torch.has_gradient_hooks(node.variable) for node in weights)
-        # What an unwatched backward leaves is not counted, so nothing of the step may follow it.
-        is_plain = running is None and not is_hooked and all(map(_torch.is_builtin_node, nodes))
-        quiet = [stack.enter_context(_turned(each, form, added, is_plain)) for each in involved]
+        for each in involved:
+            stack.enter_context(_turned(each, form))
+        stack.enter_context(eager_backward(nodes))
+        _add_hooks(stack, nodes, starts, owners, weights)
         modes = [each for each in _torch.dispatch_modes() if each is not watch]
-        if not all(quiet):
-            stack.enter_context(eager_backward(nodes))
-            _add_hooks(stack, nodes, starts, owners, weights)
-            modes.append(Watch(_Finder(owners, involved, nodes), is_backward=True))
+        modes.append(Watch(_Finder(owners, involved, nodes), is_backward=True))
         del nodes, starts, weights
         with _torch.modes_set_to(modes):
             found = run()
@@ -134,12 +129,11 @@ def _watched(tape: Tape) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _turned(pending: Pending, form: int, added: int, is_plain: bool) -> Iterator[bool]:
-    """Yields whether this very backward has been watched before, and went as planned."""
+def _turned(pending: Pending, form: int) -> Iterator[None]:
     tape = pending.tape
     contents, meter = tape.contents, tape.meter
     contents.seal()
-    episode, is_quiet, has_failed = contents.episode, False, True
+    episode, has_failed = contents.episode, True
     if episode.opening is not None:
         episode.turn(form)
         if episode.record is not None:
@@ -147,21 +141,10 @@ def _turned(pending: Pending, form: int, added: int, is_plain: bool) -> Iterator
     else:  # this backward belongs to a forward that an earlier one has already ended
         episode.record = tape.ledger.freed = None
     contents.release()
-    guide, held, reading = episode.match, tape.ledger.held_bytes, meter.reading
-    may_prove = is_plain and episode.has_turned and episode.follows and not reading.is_unplanned
-    may_prove = may_prove and reading.is_regular
-    if may_prove and guide is not None:
-        start = added, episode.holdings()
-        is_quiet = held <= guide.proofs.get(start, -1)
     meter.in_backward = True
     try:
-        yield is_quiet
+        yield
         has_failed = False
-        went_well = reading.is_regular and not (
-            reading.is_unplanned or reading.is_over or tape.saves
-        )
-        if may_prove and went_well and not is_quiet and guide is not None:
-            guide.proofs[start] = held
     finally:
         meter.in_backward = False
         meter.parking.give_up_fetches()

@@ -194,7 +194,6 @@ class Contents:
     def before_resize(self, storage: UntypedStorage, nbytes: int, is_fsdps: bool) -> None:
         block = self.ledger.blocks.get(_torch.key_of(storage))
         block = block or self.ledger.enter(storage, counts=False)
-        self.meter.reading.is_regular = False
         if is_fsdps and block.cell is None and not self.meter.in_backward:
             block.cell = Cell(Value(-1, block, nbytes))
         if (cell := block.cell) is not None:

@@ -4,11 +4,10 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from .. import _torch
 from . import remaking
 from .guide import Guide
 from .meter import Meter
-from .parking import Departures, is_parked
+from .parking import Departures
 from .record import Record
 from .scopes import Site
 from .values import Value
@@ -71,12 +70,6 @@ class Episode:
     def alive(self) -> list[Value]:
         return [value for each in self.values if (value := each()) is not None]
 
-    def holdings(self) -> int:
-        """A signature of where each value is and who holds it, which decides what backward reruns
-        and frees. The same forward can end in other holdings: it may have begun by another guide,
-        or the user may keep a tensor."""
-        return hash(tuple((each.number - self.base, *_state(each)) for each in self.alive()))
-
     def check_forward(self) -> None:
         """Refuse a step that is known not to fit, before its backward begins."""
         guide = self.match
@@ -110,7 +103,7 @@ class Episode:
         stages, index = self.match.stages, self._stages
         self._stages += 1
         if index >= len(stages) or stages[index].first != first.number - self.base:
-            self.follows, meter.reading.is_unplanned = False, True
+            self.follows = False
             return
         for wanted, dying, coming in stages[index].moves:
             for parked in filter(None, (self.values[each]() for each in coming)):
@@ -121,20 +114,7 @@ class Episode:
                 if isinstance(runs, list):  # FSDP may not have gathered the weights yet
                     spent = {self.base + each for each in dying}
                     remaking.remake(value, runs, meter.ledger, meter.make_room, spent)
-                meter.reading.is_unplanned |= not isinstance(runs, list) or len(runs) > 1
                 del runs
             for each in dying:
                 if value := self.values[each]():
                     value.let_go()
-
-
-def _state(value: Value) -> tuple[bool, ...]:
-    storage = value.find()
-    return (
-        storage is not None,
-        storage is not None and _torch.is_viewed(storage),
-        value.storage is not None,
-        value.is_kept,
-        value.run is None,
-        is_parked(value),
-    )

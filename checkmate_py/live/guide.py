@@ -1,6 +1,6 @@
 """A solution, turned into what a live step does: keep these values, and rerun those there."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import BudgetError
@@ -38,9 +38,6 @@ class Guide:
         fits: Whether the solution is within the budget. If not, it is only advice.
         refusal: What to raise for this step, if it has been seen not to fit in any way.
         keeps_by_site: For a step that is like this one, but not the same.
-        proofs: By how many gradients were already there and by the step's holdings, the bytes at
-            the start of a backward that was watched and went just as planned. One like it need not
-            be watched.
     """
 
     solution: Solution
@@ -52,7 +49,6 @@ class Guide:
     stored: frozenset[int] = frozenset()
     fits: bool = True
     refusal: BudgetError | None = None
-    proofs: dict[tuple[int, int], int] = field(default_factory=dict)
 
     @classmethod
     def of(

@@ -45,9 +45,7 @@ class Reading:
     Attributes:
         floor_bytes: The most that it held with nothing left to drop.
         saved_bytes: All that autograd has saved, dropped or not.
-        is_unplanned: It dropped or remade something that no plan told it to.
         is_strained: It dropped something that the nearest plan keeps.
-        is_regular: The same operators would surely take the same memory again.
         error: Makes the error that it raised, if it did.
     """
 
@@ -56,9 +54,7 @@ class Reading:
     saved_bytes: int = 0
     largest_bytes: int = 0
     is_over: bool = False
-    is_unplanned: bool = False
     is_strained: bool = False
-    is_regular: bool = True
     error: Callable[[], BudgetError] | None = None
 
 
@@ -128,7 +124,6 @@ class Meter:
         may_copy = held + first.least_bytes + 2 * first.trial_bytes <= self.ceiling.most_bytes
         result, demand = first.run(partial(call, *args, **kwargs), may_copy)
         demands.remember(key, demand)
-        self.reading.is_regular &= demand.is_sure
         needed = self.counted(demand.total_bytes + first.trial_bytes * may_copy, device)
         if held + hoped > self._aim:
             self._reach_floor(held + needed)
@@ -147,11 +142,10 @@ class Meter:
                 if (dropped := self._evictor.drop_one(self.now)) is None:
                     is_needed = ledger.held_bytes + wanted > self.ceiling.most_bytes
                     if is_needed and self.parking.free_some(self._values()):
-                        reading.is_unplanned = reading.is_strained = True
+                        reading.is_strained = True
                         continue
                     self._reach_floor(ledger.held_bytes + needed_bytes)
                     break
-                reading.is_unplanned = True
                 reading.is_strained |= not dropped.is_spare
         if ledger.held_bytes + needed_bytes > reading.peak_bytes:
             reading.peak_bytes = ledger.held_bytes + needed_bytes

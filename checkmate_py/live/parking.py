@@ -161,10 +161,6 @@ def _fetching(value: Value, fetch: _Fetch) -> Run:
     return run
 
 
-def is_parked(value: Value) -> bool:
-    return _fetch_of(value) is not None
-
-
 def _fetch_of(value: Value) -> _Fetch | None:
     call = value.run and value.run.traits.call
     return call if isinstance(call, _Fetch) else None

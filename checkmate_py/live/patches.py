@@ -139,13 +139,6 @@ def _assign_data(tensor: Tensor, data: Tensor) -> None:
     _torch.DATA.__set__(tensor, data)
 
 
-def _with_hook(register: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A hook may take any memory, so the backward that runs it must be watched."""
-    if (tape := forward_tape()) is not None:
-        tape.meter.reading.is_regular = False
-    return register(*args, **kwargs)
-
-
 def _cond(cond: Any, /, *args: Any, **kwargs: Any) -> Any:
     if forward_tape() is not None:
         raise refusal("torch.cond must be compiled, and a live step is not", "Write a plain `if`.")
@@ -155,8 +148,6 @@ def _cond(cond: Any, /, *args: Any, **kwargs: Any) -> Any:
 IN_FORWARD = Patches(
     _torch.eager_stance(),
     (Tensor, "data", property(_torch.DATA.__get__, _assign_data)),
-    (Tensor, "register_hook", _with_hook),
-    (Tensor, "retain_grad", _with_hook),
     (torch, "cond", _cond),
     (torch.UntypedStorage, "clone", _clone_storage),
     (nn.Module, "__call__", _call_module),

@@ -154,7 +154,6 @@ def _fetch(tape: Tape, cell: Cell, scope: str) -> torch.UntypedStorage:
             stacklevel=2,
         )
     if (storage := value.find()) is None or (value.fixed and not remaking.is_at_hand(value)):
-        meter.reading.is_unplanned = True
         if isinstance(runs := remaking.missing_runs(value), Value):
             raise remaking.lost_error(runs)
         remaking.remake(value, runs, meter.ledger, meter.make_room)

@@ -204,7 +204,7 @@ def test_several_backwards_may_be_inside(run):
     assert_holds(job, 0.7, steps=5)
 
 
-def test_a_backward_that_changes_after_some_steps_is_watched_again():
+def test_a_backward_that_changes_after_some_steps_still_fits():
     net, x, limit, kept = network(), rows(), within("800KiB"), []
 
     def step(weight, is_hooked):

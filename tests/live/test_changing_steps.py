@@ -1,13 +1,13 @@
-"""A backward runs unwatched only from the very state in which it has been seen to fit."""
+"""A live step that has fitted before is still held to the budget when it changes."""
 
 import contextlib
 import random
 import warnings
 
 import pytest
+import torch
 from torch import nn
 
-from checkmate_py import _torch
 from tests.support import differences, mlp, peak_bytes, rows, snapshot, within
 
 KINDS = "plain", "longer", "forks", "holds"
@@ -35,7 +35,7 @@ def step(net, x, limit, kind):
     loss.backward()
 
 
-def train(limit, kinds):
+def train(limit, kinds, step):
     """What each step gave, and the peaks of those that gave no warning."""
     net, x, seen, peaks = network(), rows(), {}, {}
     for index, kind in enumerate(kinds):
@@ -49,9 +49,9 @@ def train(limit, kinds):
     return seen, peaks
 
 
-def assert_never_silently_over(kinds, budget):
-    want, _ = train(contextlib.nullcontext(), kinds)
-    got, peaks = train(within(budget, time_limit=0.2), kinds)
+def assert_never_silently_over(kinds, budget, step=step):
+    want, _ = train(contextlib.nullcontext(), kinds, step)
+    got, peaks = train(within(budget, time_limit=0.2), kinds, step)
     assert differences(want, got, tolerance=0) == []
     assert {name: peak for name, peak in peaks.items() if peak > budget} == {}
     return peaks
@@ -71,12 +71,45 @@ def test_steps_of_several_kinds_in_any_order(seed):
     assert_never_silently_over(chance.choices(KINDS, k=20), chance.randrange(850, 1200) * 1024)
 
 
-def test_a_steady_step_comes_to_run_unwatched():
-    net, limit, modes = network(), within("900KiB"), []
-    for _ in range(4):
-        net.zero_grad()
-        with limit:
-            loss = net(rows()).square().mean()
-        loss.register_hook(lambda _: modes.append(len(_torch.dispatch_modes())))
-        loss.backward()
-    assert modes[0] == 1 and modes[-1] == 0
+WIDE = torch.ones(32, 512, dtype=torch.float64).t()
+NARROW = torch.ones(512, 32)
+
+
+def other_gradient(net, x, limit, is_changed):
+    with limit:
+        y = net(x)
+    y.backward(WIDE if is_changed else NARROW)
+
+
+def larger_loss_outside(net, x, limit, is_changed):
+    with limit:
+        y = net(x)
+    y.expand(6 if is_changed else 1, -1, -1).mean().backward()
+
+
+def gradients_retained_outside(net, x, limit, is_changed):
+    hidden = [x]
+    with limit:
+        for part in net[:5], *net[5:]:
+            hidden.append(part(hidden[-1]))
+        loss = hidden[-1].sum()
+    for each in hidden[1:] if is_changed else ():
+        each.retain_grad()
+    loss.backward()
+
+
+def hook_on_a_node(net, x, limit, is_changed):
+    with limit:
+        y = net(x)
+        loss = y.sum()
+    if is_changed:
+        y.grad_fn.register_hook(lambda given, _: (given[0].repeat(4, 1)[:512], *given[1:]))
+    loss.backward()
+
+
+@pytest.mark.parametrize(
+    "job", [other_gradient, larger_loss_outside, gradients_retained_outside, hook_on_a_node]
+)
+def test_a_backward_with_the_same_nodes_may_take_more_memory(job):
+    peaks = assert_never_silently_over([False] * 4 + [True, False], 1000 * 1024, job)
+    assert (3, False) in peaks and (5, False) in peaks
