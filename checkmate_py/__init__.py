@@ -5,7 +5,18 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from . import _moved
-from .errors import BudgetError, CheckmateError, InputError, UnsupportedError
+from .errors import (
+    BehaviorWarning,
+    BudgetError,
+    BudgetWarning,
+    CheckmateError,
+    CheckmateWarning,
+    InputError,
+    SolverWarning,
+    SpeedWarning,
+    StoredPlanWarning,
+    UnsupportedError,
+)
 
 if TYPE_CHECKING:
     from .api import solve
@@ -42,13 +53,19 @@ _HOMES = {
 }
 
 __all__ = [
+    "BehaviorWarning",
     "BudgetError",
+    "BudgetWarning",
     "CheckmateError",
+    "CheckmateWarning",
     "Frontier",
     "InputError",
     "MaxBatch",
     "Plan",
     "Profile",
+    "SolverWarning",
+    "SpeedWarning",
+    "StoredPlanWarning",
     "UnsupportedError",
     "Verification",
     "allow_rerun",

@@ -1,4 +1,4 @@
-"""The errors that checkmate_py raises."""
+"""The errors that checkmate_py raises, and its warnings."""
 
 from typing import Any
 
@@ -44,3 +44,27 @@ class BudgetError(CheckmateError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.smallest_found, self.proved_impossible)
+
+
+class CheckmateWarning(Warning):
+    """The base of checkmate_py's own warnings. Each points at your line, and comes once."""
+
+
+class BudgetWarning(CheckmateWarning, UserWarning):
+    """The results are right, but a step may take more memory than it was given."""
+
+
+class SpeedWarning(CheckmateWarning, UserWarning):
+    """A step runs unfused, or keeps being planned again. That costs only time."""
+
+
+class StoredPlanWarning(CheckmateWarning, UserWarning):
+    """A given or cached plan did not suit and is replaced, or a plan could not be cached."""
+
+
+class BehaviorWarning(CheckmateWarning, UserWarning):
+    """The program may act differently: a generator is rewound, or a `forward` is left behind."""
+
+
+class SolverWarning(CheckmateWarning, RuntimeWarning):
+    """A solver failed and another stands in, or the annealer cannot be cached. The plan fits."""

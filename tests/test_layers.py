@@ -14,10 +14,10 @@ from checkmate_py import _moved
 ROOT = Path(checkmate_py.__file__).parent
 # From the top down. Folders in one string may not import each other.
 LAYERS = [
-    "cli", "api", "runtime", "live", "report", "regions", "planning", "fusion",
+    "cli", "api", "runtime", "live", "report", "regions", "planning", "stored", "fusion",
     "capture lowering",
     "guards", "tracing", "passes", "offload", "costs", "ir", "solvers", "_inductor",
-    "_torch _moved budget files text",
+    "_torch _moved budget files notices text",
     "errors",
 ]  # fmt: skip
 HEIGHTS = {name: -place for place, layer in enumerate(LAYERS) for name in layer.split()}

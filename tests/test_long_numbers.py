@@ -4,7 +4,7 @@ import pytest
 
 from checkmate_py.budget import parse_budget
 from checkmate_py.errors import InputError
-from checkmate_py.planning import planfile
+from checkmate_py.stored import planfile
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ from ..costs import timing
 from ..costs.table import Costs
 from ..errors import InputError
 from ..offload.setting import Offload, read_offload
-from ..planning import planfile
 from ..planning.planner import Options, Planner
 from ..runtime import fusing
 from ..runtime.cards import warm_up_for
@@ -22,6 +21,7 @@ from ..runtime.module import runner_of, wrap
 from ..runtime.plan import Plan
 from ..runtime.runner import NothingToDifferentiateError
 from ..solvers.api import OFFLOADING_SOLVERS
+from ..stored import planfile
 from ..tracing.refusal import RejectedCallError
 from ..tracing.results import read_outputs
 from .arguments import given_or_recorded, plain_module, read_exact

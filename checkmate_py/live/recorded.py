@@ -14,9 +14,9 @@ from ..costs.kernel import indexed
 from ..costs.table import Costs, Prices, Table
 from ..ir import Buffer, Call, Step
 from ..ir.sizes import Sizes
-from ..planning.planfile import LIVE
 from ..planning.prepared import Prepared
 from ..solvers import HostPool, Operator, Problem
+from ..stored.planfile import LIVE
 from .demands import Demand
 
 

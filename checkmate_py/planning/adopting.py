@@ -7,8 +7,8 @@ from ..budget import Budget, format_bytes
 from ..errors import BudgetError, InputError
 from ..ir.sizes import Sizes
 from ..passes.tiles import UnsuitedError
+from ..stored.planfile import StoredPlan
 from .fused import fused
-from .planfile import StoredPlan
 from .prepared import Prepared
 from .searching import Priced
 from .solution import Solution

@@ -6,7 +6,7 @@ from ..costs.table import Prices, Table
 from ..ir.sizes import Sizes
 from ..passes import pipeline, rewrite
 from ..solvers import Problem
-from .planfile import FORECAST
+from ..stored.planfile import FORECAST
 from .prepared import Prepared
 
 

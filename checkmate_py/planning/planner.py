@@ -19,10 +19,11 @@ from ..ir.sizes import Sizes
 from ..offload.setting import Offload
 from ..passes.tiles import Tiling
 from ..solvers.bounds import least_peak
-from . import automatic, hopeless, planfile, resizing, tile_planner
+from ..stored import planfile
+from ..stored.planfile import StoredPlan
+from . import automatic, hopeless, resizing, tile_planner
 from .adopting import OtherStepError, adopt
 from .fused import fused
-from .planfile import StoredPlan
 from .prepared import Prepared
 from .room import Room
 from .schedules import Schedules

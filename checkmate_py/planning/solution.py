@@ -14,8 +14,8 @@ from ..lowering.codegen import Executable
 from ..offload.calls import calls_of
 from ..offload.pool import Pool
 from ..solvers import Result, simulate
+from ..stored.planfile import StoredPlan
 from .pace import Pace
-from .planfile import StoredPlan
 from .prepared import Prepared
 from .room import Room
 

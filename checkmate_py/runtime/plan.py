@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..budget import format_bytes
-from ..planning import planfile
 from ..planning.solution import Solution
 from ..report import figures, summary
 from ..report.explanation import Explanation, explain
+from ..stored import planfile
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

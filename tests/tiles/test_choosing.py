@@ -12,9 +12,9 @@ import checkmate_py
 from checkmate_py import BudgetError, InputError
 from checkmate_py.cli import main
 from checkmate_py.costs import measure
-from checkmate_py.planning import planfile
 from checkmate_py.report import page
 from checkmate_py.runtime.module import runner_of
+from checkmate_py.stored import planfile
 from tests import support
 from tests.support import differences, step_peak
 from tests.tiles.helpers import (

@@ -10,7 +10,7 @@ from torch import nn
 
 from checkmate_py import BudgetError, CheckmateError, solvers
 from checkmate_py.costs import measure
-from checkmate_py.planning import planfile
+from checkmate_py.stored import planfile
 from tests.support import assert_like_eager, mlp, rows, solve, step_peak
 
 
