@@ -295,6 +295,17 @@ def global_module_hooks() -> list[Any]:
     return [hook for name in MODULE_HOOKS for hook in getattr(module, f"_global{name}").values()]
 
 
+def is_fsdps(module_name: object) -> bool:
+    """Whether this names one of the Python modules that FSDP is made of."""
+    return ".fsdp." in str(module_name)
+
+
+def has_fsdp_hooks(module: torch.nn.Module) -> bool:
+    """Whether FSDP gathers this module's weights before each forward."""
+    hooks = vars(module)[FORWARD_PRE_HOOKS].values()
+    return bool(hooks) and any(is_fsdps(getattr(hook, "__module__", "")) for hook in hooks)
+
+
 Switch = tuple[Callable[[], Any], Callable[[Any], None]]
 
 

@@ -14,7 +14,7 @@ from torch.fx import Graph, GraphModule
 from ..budget import format_bytes, parse_budget
 from ..errors import BudgetError, InputError
 from ..regions.applying import require_graph_module, with_spans
-from ..regions.peak import Meter, random_state_bytes
+from ..regions.peak import PeakCounter, random_state_bytes
 from ..regions.survey import Survey
 from ..solvers import chen
 from ..solvers.chen import Segmentation
@@ -65,7 +65,7 @@ def mark_regions(
         graph = copy.deepcopy(gm.graph)
         _write_labels(graph, ends)
         applied = with_spans(gm, graph)
-        return Meter().run(applied, example, applied.forward) + random_state_bytes(len(ends))
+        return PeakCounter().run(applied, example, applied.forward) + random_state_bytes(len(ends))
 
     rough = {ends: survey.rough_peak_bytes(ends) for ends in _choices(survey, solver)}
     limit = wanted.resolve(survey.eager_peak_bytes)

@@ -26,7 +26,7 @@ _MOST_FILLED = 2**24  # elements; a larger tensor stays unwritten, and so takes 
 
 
 class Witness(TorchFunctionMode):
-    """Hears each torch function that forward calls. Between two of them Ctrl-C is safe."""
+    """Sees each torch function that forward calls. Between two of them Ctrl-C is safe."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ from types import FrameType
 import torch
 
 from .. import _torch
-from ..guards.listening import Hearer, Listener
+from ..guards.listening import Listener, OnStart
 
 _SETTERS = frozenset(("manual_seed", "set_state", "graphsafe_set_state", "set_rng_state"))
 
@@ -71,15 +71,15 @@ class SeedListener(Listener):
         self._randomness = randomness
 
     @contextlib.contextmanager
-    def listening(self, hear: Hearer) -> Iterator[None]:
-        def hear_seeding(frame: FrameType) -> bool:
+    def listening(self, on_start: OnStart) -> Iterator[None]:
+        def notice_seeding(frame: FrameType) -> bool:
             if _SETTERS.isdisjoint(frame.f_code.co_names) or not _may_be_forwards(frame):
-                return hear(frame)
+                return on_start(frame)
             self._randomness.expect_seeding()
-            hear(frame)
+            on_start(frame)
             return False
 
-        with super().listening(hear_seeding):
+        with super().listening(notice_seeding):
             if self.has_missed:
                 self._randomness.expect_seeding()
             yield

@@ -75,7 +75,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.switches = switches.read()  # as forward found them
         self.latest: dict[Buffer, Buffer] = {}  # the present version of each written storage
         self.refused: UnsupportedError | None = None
-        self.doubt: str | None = None  # why a graph of these calls may not be as good as eager
+        self.finding: str | None = None  # why a graph of these calls may not be as good as eager
         self.on_unmeasurable: Callable[[str], None] | None = None
         self.reads_offsets = False
         self.constant_bytes = 0  # of the copies that we keep of what `torch.tensor` made
@@ -101,7 +101,7 @@ class Recorder(_torch.TorchDispatchMode):
         known = self._stand_ins.get(id(value))
         if known is not None and known[0]() is value:
             return known[1]
-        return self.listener.unheard(self._add_source, value, geometry)
+        return self.listener.unobserved(self._add_source, value, geometry)
 
     def _add_source(self, value: Tensor, geometry: tuple[Sequence[Dim], ...] | None) -> Tensor:
         with _torch.function_modes_off(), _torch.undisturbed(), torch.enable_grad():
@@ -185,7 +185,7 @@ class Recorder(_torch.TorchDispatchMode):
         return buffer
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.listener.unheard(self._dispatch, op, args, kwargs or {})
+        return self.listener.unobserved(self._dispatch, op, args, kwargs or {})
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(op, _torch.OpOverload):
@@ -237,14 +237,14 @@ class Recorder(_torch.TorchDispatchMode):
 
     def is_known(self, tensor: Tensor) -> bool:
         """Whether the function that asks may read this tensor's values, as it would in eager."""
-        return self.listener.unheard(self._let_look, tensor)
+        return self.listener.unobserved(self._let_look, tensor)
 
     def _let_look(self, tensor: Tensor) -> bool:
         with _torch.function_modes_off():
             if self.known.let_look(self.ref(self.stand_in(tensor))):
                 return True
         cause = "it chooses its kernels by values that the step computes"
-        self.doubt = self.doubt or cause + users_line()
+        self.finding = self.finding or cause + users_line()
         return False
 
     def _record_argument(self, value: Any) -> Any:

@@ -165,7 +165,7 @@ class _Functions:
             tracked = any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
             with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
                 return function(*inputs)
-        self.recorder.listener.unheard(self.watcher.on_class, kind)
+        self.recorder.listener.unobserved(self.watcher.on_class, kind)
         return apply(*map(self.recorder.stand_in, args), **kwargs)
 
 
@@ -178,7 +178,7 @@ def _module_patches(recorder: Recorder, watcher: Watcher, fake_parameters: bool)
 
     def read(module: nn.Module, name: str) -> Any:
         if capturing():
-            recorder.listener.unheard(watcher.on_read, module, name)
+            recorder.listener.unobserved(watcher.on_read, module, name)
         return object.__getattribute__(module, name)
 
     def write(module: nn.Module, name: str, value: Any) -> None:

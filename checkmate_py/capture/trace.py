@@ -24,8 +24,8 @@ from ..tracing.refusal import MOVE_IT_OUT, refusal
 from ..tracing.results import Wanted
 from ..tracing.tree import flatten, generators_in, unflatten
 from . import interrupts
+from .auditor import Auditor, Stopped
 from .blame import Witness
-from .doubts import Hearing, Stopped
 from .existing import Existing, reachable
 from .formulas import eager_backward, nodes_behind
 from .known import Branch
@@ -107,8 +107,7 @@ def check_module(module: nn.Module) -> None:
     check_hooks(_torch.global_module_hooks(), "every module")
     for each in module.modules():
         kinds = [kind.__name__ for kind in type(each).__mro__ if "torch." in kind.__module__]
-        hooks = (hook for name in _torch.MODULE_HOOKS for hook in getattr(each, name).values())
-        if any(".fsdp." in str(getattr(hook, "__module__", "")) for hook in hooks):
+        if _torch.has_fsdp_hooks(each):
             kinds.append("FSDPModule")
         for kind in filter(_WRAPPERS.__contains__, kinds):
             wrap = "; for several devices, wrap the planned one in DistributedDataParallel"
@@ -130,8 +129,8 @@ class Capture:
         held_bytes: The most host memory that the capture itself keeps in tensors.
         answers: What forward was told of its inputs' values. Each set of them has its own capture.
         backward_state: The Python state that a custom backward read.
-        doubt: Why the step may not stand in for the module's Python at some call that the guard
-            accepts, as a clause with its source line. It is None where we can vouch that it does.
+        finding: Why the step may not stand in for the module's Python at some call that the guard
+            accepts, as a clause with its source line. It is None where the audit finds nothing.
     """
 
     def __init__(
@@ -155,13 +154,13 @@ class Capture:
         self._steps: dict[tuple[int, ...], Step] = {}
         watcher = Watcher(module, recorder.randomness.watch)
         late = Watcher(module, recorder.randomness.watch)
-        hearing = Hearing(recorder.listener, (watcher, late), careful)
+        auditor = Auditor(recorder.listener, (watcher, late), careful)
         try:
-            self.outcome = self._forward(module, invocation, watcher, hearing, copied_inputs)
+            self.outcome = self._forward(module, invocation, watcher, auditor, copied_inputs)
             self._forward_calls, self._latest = tuple(recorder.calls), dict(recorder.latest)
             self.receivers, self.heads = self._find_receivers(), self._find_heads()
             if self.receivers:
-                self._backward(self.outcome.expected, late, hearing.backward)
+                self._backward(self.outcome.expected, late, auditor.backward)
                 _check_no_effects(watcher)
         finally:
             recorder.on_unmeasurable = None
@@ -184,7 +183,7 @@ class Capture:
         self.abstract, self.backward_state = recorder.abstract, late.guard
         outcome = self.outcome
         nodes = self._nodes(range(outcome.differentiable)), self._nodes(outcome.expected)
-        self.doubt = recorder.doubt or hearing.doubt(
+        self.finding = recorder.finding or auditor.finding(
             recorder, invocation.tensors, outcome.tensors, outcome.spec, nodes
         )
         self.answers = tuple(answer for _, answer in recorder.known.answers)
@@ -229,7 +228,7 @@ class Capture:
         module: nn.Module,
         invocation: Invocation,
         watcher: Watcher,
-        hearing: Hearing,
+        auditor: Auditor,
         copied: frozenset[int],
     ) -> Outcome:
         recorder = self._recorder
@@ -249,7 +248,7 @@ class Capture:
                 args, kwargs = unflatten(invocation.spec, fakes, arguments)
                 before = flatten((args, kwargs))[1]
                 forward = partial(call_forward, recorder, module, args, kwargs)
-                with hearing.forward((args, kwargs), arguments):
+                with auditor.forward((args, kwargs), arguments):
                     result = interrupts.stoppable(forward)
         finally:
             marks.listener.reset(token)
@@ -348,7 +347,7 @@ class Capture:
         self,
         pattern: tuple[int, ...],
         watcher: Watcher,
-        heard: Callable[[], Any] = contextlib.nullcontext,
+        audited: Callable[[], Any] = contextlib.nullcontext,
     ) -> None:
         recorder, outcome = self._recorder, self.outcome
         recorder.calls[len(self._forward_calls) :] = []
@@ -365,7 +364,7 @@ class Capture:
             allow_unused=True,
         )
         nodes = nodes_behind(edge.node for edge in edges)
-        with self._tracing(watcher), _torch.autocast_off(), eager_backward(nodes), heard():
+        with self._tracing(watcher), _torch.autocast_off(), eager_backward(nodes), audited():
             gradients = interrupts.stoppable(differentiate)
         _check_no_effects(watcher)
         received = zip(self.receivers, gradients, strict=True)

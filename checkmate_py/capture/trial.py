@@ -24,7 +24,7 @@ from ..ir.descriptions import describe
 from ..tracing.restoring import fresh_call, untouched
 from ..tracing.tensors import has_storage, whole_storage
 from ..tracing.tree import flatten, generators_in, loss_of, unflatten
-from .doubts import Hearing, Stopped
+from .auditor import Auditor, Stopped
 from .formulas import nodes_behind
 from .sandbox import BEYOND_OPERATORS, ONE_AT_A_TIME
 from .trace import check_module
@@ -55,13 +55,13 @@ def try_step(
             stack.callback(watcher.undo)
             stack.enter_context(torch.enable_grad())
             stack.enter_context(_Undoing(stack))
-            hearing = Hearing(listener := Listener(), (watcher, watcher), careful=True)
-            heard = hearing.forward(call, copies)
-            with around(), _reporting(watcher, listener), _Stopping(stack), heard:
+            auditor = Auditor(listener := Listener(), (watcher, watcher), careful=True)
+            audited = auditor.forward(call, copies)
+            with around(), _reporting(watcher, listener), _Stopping(stack), audited:
                 result = module.forward(*call[0], **call[1])
             outputs = tracked_outputs(result)
             del result
-            return _differentiate(outputs, hearing)
+            return _differentiate(outputs, auditor)
     except (Stopped, UnsupportedError):
         return False
 
@@ -75,7 +75,7 @@ def _tracked(value: Any) -> list[Tensor]:
     return [each for each in flatten(value)[0] if each.grad_fn is not None]
 
 
-def _differentiate(outputs: list[Tensor], hearing: Hearing) -> bool:
+def _differentiate(outputs: list[Tensor], auditor: Auditor) -> bool:
     nodes = nodes_behind(each.grad_fn for each in outputs)
     weights = [each.variable for each in nodes if hasattr(each, "variable")]
     if not weights or any(map(_torch.has_gradient_hooks, weights)):
@@ -83,7 +83,7 @@ def _differentiate(outputs: list[Tensor], hearing: Hearing) -> bool:
     del nodes
     given = list(map(torch.ones_like, outputs))
     on_this_thread = torch.autograd.set_multithreading_enabled(False)
-    with on_this_thread, _torch.autocast_off(), hearing.backward():
+    with on_this_thread, _torch.autocast_off(), auditor.backward():
         torch.autograd.grad(outputs, weights, given, allow_unused=True)
     return True
 
@@ -93,7 +93,7 @@ def _reporting(watcher: Watcher, listener: Listener) -> Any:
 
     def read(module: nn.Module, name: str) -> Any:
         if threading.get_ident() == thread:
-            listener.unheard(watcher.on_read, module, name)
+            listener.unobserved(watcher.on_read, module, name)
         return object.__getattribute__(module, name)
 
     return mock.patch.object(nn.Module, "__getattribute__", read)

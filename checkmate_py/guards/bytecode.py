@@ -14,7 +14,7 @@ from types import CodeType
 from typing import NamedTuple
 
 # The starts of the names of instructions that touch only the frame's own values. Each release of
-# Python brings new ones, and those are doubted until they are listed.
+# Python brings new ones, and the audit reports those until they are listed.
 _LOCAL = (
     "BINARY_", "BUILD_", "CALL", "CLEANUP_THROW", "COMPARE_OP", "CONTAINS_OP", "CONVERT_VALUE",
     "COPY", "DELETE_FAST", "DELETE_SUBSCR", "DICT_", "END_", "FOR_ITER", "FORMAT_", "GET_ITER",
@@ -87,7 +87,7 @@ class Reading:
 
     Attributes:
         codes: The function's code, and all code defined inside it.
-        unknown: What it does that cannot be vouched for, in words.
+        unknown: What it does that no guard can cover, in words.
         lookups: Each `getattr` or `hasattr`, with its name if that is written out.
         identities: Where it uses `is` on something other than a constant.
     """
@@ -214,7 +214,7 @@ def _line_of(step: dis.Instruction) -> int:
 
 
 def _without_errors(code: CodeType) -> list[dis.Instruction]:
-    """A message may name anything, since code that catches the error is itself doubted."""
+    """A message may name anything, since code that catches the error fails the audit."""
     steps: list[dis.Instruction] = []
     for step in dis.get_instructions(code):
         if step.opname == "RAISE_VARARGS":

@@ -49,11 +49,11 @@ class Generators:
                 self._bound.add(generator)
 
     @contextlib.contextmanager
-    def diverted(self, unheard: Callable[..., Any]) -> Iterator[None]:
-        """Give this thread copies of the global generators. `unheard` makes each call of one."""
+    def diverted(self, unobserved: Callable[..., Any]) -> Iterator[None]:
+        """Give this thread copies of the global generators. `unobserved` makes each call of one."""
         outer = getattr(_THREAD, "draw", None)
         try:
-            _THREAD.draw = functools.partial(unheard, self._draw)
+            _THREAD.draw = functools.partial(unobserved, self._draw)
             for module in random, np.random:
                 self.divert(vars(module), module.__all__)
             yield

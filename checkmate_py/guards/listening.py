@@ -1,4 +1,4 @@
-"""Hear each Python function that starts on this thread, beside any profiler or debugger."""
+"""Report each Python function that starts on this thread, beside any profiler or debugger."""
 
 import contextlib
 import gc
@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-Hearer = Callable[[FrameType], bool]
-"""It is given each frame as it starts. True means that this code never needs to be heard again,
+OnStart = Callable[[FrameType], bool]
+"""It is given each frame as it starts. True means that this code never needs to be reported again,
 in any later capture either."""
 
 _SPARE_TOOLS = (3, 4)  # the ids of `sys.monitoring` that are not set aside for another use
@@ -22,30 +22,30 @@ class Listener:
 
     def __init__(self) -> None:
         self.has_missed = False
-        self._hear: Hearer | None = None
+        self._on_start: OnStart | None = None
         self._hook: tuple[Any, Any] | None = None
 
     @contextlib.contextmanager
-    def listening(self, hear: Hearer) -> Iterator[None]:
+    def listening(self, on_start: OnStart) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if gc.isenabled():  # a collection would run the finalizers of unrelated objects
                 stack.callback(gc.enable)
                 gc.disable()
-            stack.callback(setattr, self, "_hear", None)
-            self._hear = hear
+            stack.callback(setattr, self, "_on_start", None)
+            self._on_start = on_start
             stack.enter_context(self._monitored() if hasattr(sys, "monitoring") else self._hooked())
             yield
 
-    def unheard(self, function: Callable[..., Any], *args: Any) -> Any:
+    def unobserved(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` at full speed. Nearly all of a capture's calls are in fake kernels."""
-        hear, self._hear = self._hear, None
-        hook = self._hook if hear and self._hook and self._hook[0]() == self._on_event else None
+        on_start, self._on_start = self._on_start, None
+        hook = self._hook if on_start and self._hook and self._hook[0]() == self._on_event else None
         try:
             if hook:
                 hook[1](None)
             return function(*args)
         finally:
-            self._hear = hear
+            self._on_start = on_start
             if hook and hook[0]() is None:
                 hook[1](self._on_event)
 
@@ -54,10 +54,10 @@ class Listener:
         monitoring, thread = vars(sys)["monitoring"], threading.get_ident()
         tool = next((each for each in _SPARE_TOOLS if monitoring.get_tool(each) is None), None)
 
-        def on_start(code: CodeType, offset: int) -> Any:
-            if self._hear is None or threading.get_ident() != thread:
+        def on_event(code: CodeType, offset: int) -> Any:
+            if self._on_start is None or threading.get_ident() != thread:
                 return None
-            return monitoring.DISABLE if self._hear(sys._getframe(1)) else None
+            return monitoring.DISABLE if self._on_start(sys._getframe(1)) else None
 
         if tool is None:
             self.has_missed = True
@@ -65,7 +65,7 @@ class Listener:
             return
         monitoring.use_tool_id(tool, "checkmate_py")
         try:
-            monitoring.register_callback(tool, monitoring.events.PY_START, on_start)
+            monitoring.register_callback(tool, monitoring.events.PY_START, on_event)
             monitoring.set_events(tool, monitoring.events.PY_START)
             yield
         finally:
@@ -94,5 +94,5 @@ class Listener:
                 self.has_missed = True
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
-        if event == "call" and self._hear:
-            self._hear(frame)
+        if event == "call" and self._on_start:
+            self._on_start(frame)

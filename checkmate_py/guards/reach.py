@@ -1,6 +1,6 @@
 """Find the state that running code can name: globals, closures, classes and what those hold.
 
-No read of these can be heard, so we take them from the bytecode of each function as it starts.
+No read of these can be observed, so we take them from the bytecode of each function as it starts.
 Every branch counts, taken or not. The walk runs none of the code of what it finds.
 """
 
@@ -213,7 +213,7 @@ class Reach:
             self.variables.append((value, route))
         elif not issubclass(kind, types.ModuleType):
             self.add_class(kind)
-            if not issubclass(kind, (Tensor, nn.Module)):  # a module's reads are heard
+            if not issubclass(kind, (Tensor, nn.Module)):  # a module's reads are observed
                 self._container(value, route)
                 self._object(value, route)
 

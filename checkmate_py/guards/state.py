@@ -1,6 +1,6 @@
 """The Python state that forward reads and writes: module attributes and all that they reach.
 
-While forward runs, a `Watcher` hears of each attribute read on a module. It notes what a later
+While forward runs, a `Watcher` is told of each attribute read on a module. It notes what a later
 call must find unchanged, and keeps copies from which to undo whatever forward changed.
 """
 
@@ -41,7 +41,7 @@ class Probe(NamedTuple):
 
 class Watcher:
     """Attributes:
-    reach: What the code that has run can name. Whoever hears that code start adds it.
+    reach: What the code that has run can name. Whoever sees that code start adds it.
     is_transient: Tells the tensors that must not be left in a cache.
     emptied: The places from which `undo` has taken such tensors.
     """
@@ -64,8 +64,8 @@ class Watcher:
         self._copies: dict[int, tuple[Any, Any, str]] = {}
         self._variables: list[tuple[Probe, Callable[[Any], None]]] = []
         self._assigned: list[tuple[dict[str, Any], str]] = []
-        # Reads of the user's classes and Python modules cannot be heard, so we watch whichever of
-        # their attributes the user's code names.
+        # Reads of the user's classes and Python modules cannot be observed, so we watch whichever
+        # of their attributes the user's code names.
         self._namespaces: list[Any] = []
         self._attribute_names: set[str] = set()
 
@@ -289,7 +289,7 @@ class Watcher:
         assigned = ((each, name, each.get(name, MISSING)) for each, name in self._assigned)
         # Setting what is already there changes nothing now, but may at a later call.
         effects = [Effect(*each) for each in assigned if each[2] is not MISSING]
-        heard = {(id(each), name) for each, name in self._assigned}
+        reported = {(id(each), name) for each, name in self._assigned}
         self._assigned = []
         faults = list(self._undo_variables(writer))
         for label in self.generators.undo(is_alone, self.reach.attributes):
@@ -299,7 +299,8 @@ class Watcher:
                 changes = [
                     each
                     for each in changes_in(container, before)
-                    if (id(container), each.key) in heard or self._is_forwards(each, label, writer)
+                    if (id(container), each.key) in reported
+                    or self._is_forwards(each, label, writer)
                 ]
                 faults += [
                     f"forward changes {label}.{key}"

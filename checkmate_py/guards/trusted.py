@@ -1,4 +1,4 @@
-"""The lists of what a captured graph can stand in for. All that is not listed is doubted."""
+"""The lists of what a captured graph can stand in for. The audit reports all else."""
 
 import abc
 import argparse

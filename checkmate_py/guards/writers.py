@@ -1,6 +1,6 @@
 """Tell what forward has written during a capture from what another thread has.
 
-No write to a list or a dict can be heard. But we know all the code that ran on this thread, so a
+No write to a list or a dict can be observed. But we know all the code that ran on this thread, so a
 change is another thread's if there is one, and none of that code has a way to make it.
 """
 

@@ -75,7 +75,7 @@ def resize(original: Any, storage: torch.UntypedStorage, nbytes: int, /) -> Any:
     frame: Any = sys._getframe(2)
     while frame.f_globals.get("__name__") == "torch.storage":
         frame = frame.f_back
-    is_fsdps = ".fsdp." in str(frame.f_globals.get("__name__"))
+    is_fsdps = _torch.is_fsdps(frame.f_globals.get("__name__"))
     with tape.lock, _torch.modes_off(), _torch.function_modes_off():
         tape.contents.before_resize(storage, nbytes, is_fsdps)
         result = original(storage, nbytes)

@@ -76,7 +76,7 @@ class EditWatcher(_torch.TorchDispatchMode):
 
 
 class UnseenEdits:
-    """Hears of writes through `.data` or NumPy to the tensors that one region reads."""
+    """Notices writes through `.data` or NumPy to the tensors that one region reads."""
 
     def __init__(self) -> None:
         self._tensors: dict[int, weakref.ref[UntypedStorage]] = {}

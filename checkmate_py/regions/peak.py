@@ -22,7 +22,7 @@ from ..tracing.tree import loss_of
 _NUMBER_BYTES = 16
 
 
-class Meter:
+class PeakCounter:
     """Counts what a step allocates. Each storage is known by its index in `sizes`."""
 
     def __init__(self) -> None:

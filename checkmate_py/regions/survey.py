@@ -21,7 +21,7 @@ from ..ir.sizes import layout_of
 from ..tracing.dry_run import Example
 from ..tracing.labels import computes
 from ..tracing.tensors import dense_tensors, has_storage
-from .peak import Meter
+from .peak import PeakCounter
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Visit:
     saves: set[int] = field(default_factory=set)
 
 
-class Survey(Meter):
+class Survey(PeakCounter):
     def __init__(self, gm: GraphModule, example: Example) -> None:
         super().__init__()
         self.steps: list[Visit] = []

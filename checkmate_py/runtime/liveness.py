@@ -62,7 +62,7 @@ class Liveness:
             return self.reason
         if _torch.under_transform():
             return "torch.func or forward-mode differentiation is at work"
-        if _has_fsdp_hooks(self._module):
+        if _torch.has_fsdp_hooks(self._module):
             self.turn_on("the module uses FSDP")
         return self.reason
 
@@ -162,7 +162,11 @@ class Liveness:
     def try_out(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Plan from a real step on an example, if that can be undone. Else the first step says."""
         adviser = self.limit.adviser
-        if self._planner.budget.auto or self._planner.given_mode or _has_fsdp_hooks(self._module):
+        if (
+            self._planner.budget.auto
+            or self._planner.given_mode
+            or _torch.has_fsdp_hooks(self._module)
+        ):
             return
         with warnings.catch_warnings(), self._naming(self.reason):
             warnings.filterwarnings("ignore", "checkmate_py: this (first )?step has taken")
@@ -199,10 +203,3 @@ class Liveness:
             if needed > solution.budget_bytes and trial.tighter(solution, spare(sizes)) is None:
                 raise BudgetError("a live step may not fit.", needed)
         planner.budget, self._forecast = trial.budget, Plan(solution, self._stated(reason))
-
-
-def _has_fsdp_hooks(module: nn.Module) -> bool:
-    hooks = vars(module)[_torch.FORWARD_PRE_HOOKS]
-    return bool(hooks) and any(
-        ".fsdp." in str(getattr(h, "__module__", "")) for h in hooks.values()
-    )

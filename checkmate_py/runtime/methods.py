@@ -44,7 +44,7 @@ def watched_methods(base: type, original: Callable[[Any], nn.Module]) -> dict[st
     for name in dir(base):
         function = inspect.getattr_static(base, name, None)
         if inspect.isfunction(function) and name != "forward" and not name.startswith("_"):
-            if ".fsdp." in function.__module__:
+            if _torch.is_fsdps(function.__module__):
                 found[name] = _of_original(function, original)
             elif not function.__module__.startswith("torch.") and not hasattr(nn.Module, name):
                 found[name] = _watched(function)

@@ -344,7 +344,7 @@ class Runner:
     ) -> None:
         """Raise `_GoneLive` if this capture is not to be used."""
         step = partial(self._first_step, entry, invocation, sources)
-        if doubt := entry.capture.doubt:
+        if doubt := entry.capture.finding:
             self.live.replace_graph(doubt, *step())
             raise _GoneLive
         cause = f"it kept being captured again, last since {change} changed"

@@ -12,7 +12,7 @@ from ..ir import leaves
 T = TypeVar("T")
 
 listener: ContextVar[Callable[[torch.Tensor], None] | None] = ContextVar("marks", default=None)
-"""Set during capture, to hear of each marked tensor."""
+"""Set during capture, to be told of each marked tensor."""
 
 
 def mark_checkpoint(x: T) -> T:
@@ -32,8 +32,8 @@ def mark_checkpoint(x: T) -> T:
             raise InputError(
                 f"mark_checkpoint takes a tensor or a tuple of them, not {type(item).__name__}"
             )
-        if not torch.compiler.is_dynamo_compiling() and (hear := listener.get()):
-            hear(item)
+        if not torch.compiler.is_dynamo_compiling() and (notify := listener.get()):
+            notify(item)
     return x
 
 

@@ -1,7 +1,7 @@
 """Notice writes, between forward and backward, that autograd's version counters miss.
 
 A rerun needs a tensor as forward read it. `.data` gives an alias with a counter of its own, NumPy
-has none, and a fused optimizer moves none. So while a backward is awaited we hear of each new alias
+has none, and a fused optimizer moves none. So while a backward is awaited we note each new alias
 and each optimizer's step, and we look for the aliases that were there before.
 """
 
@@ -261,7 +261,7 @@ _PATCHES = Patches(
 def listen(listener: Listener, reads_statistics: bool) -> None:
     """Until `stop_listening`, or for as long as `listener` lives.
 
-    One that `reads_statistics`, as a norm in eval mode does, also hears of norms in training.
+    One that `reads_statistics`, as a norm in eval mode does, also is told of norms in training.
     """
     if reads_statistics:
         _OF_NORMS.hold(listener)

@@ -21,7 +21,7 @@ from torch.nn.utils import parametrizations, parametrize
 
 from checkmate_py import UnsupportedError
 from checkmate_py.runtime.module import runner_of
-from tests.guards.test_vouching import accepts, captured
+from tests.guards.test_audit import accepts, captured
 from tests.support import (
     Function,
     assert_like_eager,
@@ -139,7 +139,7 @@ def test_each_change_to_transformers_misses_the_guard():
         mock.patch.dict(masking_utils.ALL_MASK_ATTENTION_FUNCTIONS._global_mapping, sdpa=other),
         mock.patch.dict(loss_utils.LOSS_MAPPING, ForCausalLM=other),
     ]
-    assert made.doubt is None
+    assert made.finding is None
     for index, change in enumerate(changes):
         with change:
             assert not accepts(made, x), index
@@ -195,7 +195,7 @@ def test_a_class_wide_setting_is_guarded():
     module = Function(lambda body, x: torch.distributions.Normal(body(x), 1.0).rsample(), mlp(1))
     with swapped(distribution, "_validate_args", False):
         made = captured(module)
-        assert made.doubt is None and accepts(made)
+        assert made.finding is None and accepts(made)
         distribution.set_default_validate_args(True)
         assert not accepts(made)
 
@@ -263,7 +263,7 @@ def test_a_librarys_state_is_guarded_but_not_its_notes(change, monkeypatch):
     made = captured(module := lib.Layer(32, 32))
     module(rows(4))
     lib.TABLE = dict(lib.TABLE)
-    assert made.doubt is None and accepts(made)
+    assert made.finding is None and accepts(made)
     STATE_CHANGES[change](lib, monkeypatch)
     assert not accepts(made)
 
@@ -307,14 +307,14 @@ def test_an_example_leaves_no_cached_parametrization():
         assert not parametrize._cache
 
 
-def test_a_cache_that_lasts_for_one_forward_is_no_doubt():
+def test_a_cache_that_lasts_for_one_forward_is_no_finding():
     def forward(cell, x):
         with parametrize.cached():
             return recurrent(cell, x)
 
     made = captured(module := normalized(forward))
     module(rows(8))
-    assert made.doubt is None and accepts(made)
+    assert made.finding is None and accepts(made)
 
 
 CACHES = """
@@ -365,7 +365,7 @@ def test_no_fake_stays_in_a_frozen_cache(name, fails):
     lib.Layer.fails = fails
     gc.freeze()
     with pytest.raises(UnsupportedError) if fails else contextlib.nullcontext():
-        assert captured(lib.Layer(32, 32)).doubt
+        assert captured(lib.Layer(32, 32)).finding
     assert {type(each) for each in lib.cached()} == {torch.Tensor, type(None)}
 
 
@@ -440,7 +440,7 @@ def test_what_a_graph_module_calls_is_audited(how):
         yield
         TEMPERATURE.reset(token)
 
-    assert "ContextVar" in captured(traced(how)).doubt
+    assert "ContextVar" in captured(traced(how)).finding
     like_eager(traced(how), (rows(8),), before_under_and_after(cooler))
 
 

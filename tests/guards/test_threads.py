@@ -16,8 +16,8 @@ from torch import nn
 
 from checkmate_py import UnsupportedError
 from checkmate_py.capture.recorder import Recorder
+from tests.guards.test_audit import Scaled
 from tests.guards.test_libraries import library, like_eager
-from tests.guards.test_vouching import Scaled
 from tests.support import rows, solve, solve_auto, train_step
 
 pytestmark = pytest.mark.usefixtures("brief_annealing")

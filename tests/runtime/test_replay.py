@@ -27,7 +27,7 @@ solve = functools.partial(support.solve, mode="auto")
 
 @pytest.fixture(autouse=True)
 def stay_a_graph(monkeypatch):
-    """Whatever is doubted in these modules, each step begins as a graph."""
+    """Whatever the audit finds in these modules, each step begins as a graph."""
     plain = runner.capture_call
     monkeypatch.setattr(runner, "capture_call", lambda *a: plain(*a[:4], False, *a[5:]))
     monkeypatch.setattr(runner.Runner, "_check_staying", lambda *_: None)

@@ -1,4 +1,4 @@
-"""A capture has no doubt only where its graph and guard can stand in for the Python that ran."""
+"""A capture has no finding only where its graph and guard can stand in for the Python that ran."""
 
 import argparse
 import array
@@ -199,7 +199,7 @@ def stores_a_generator(module, hidden):
     return 1
 
 
-DOUBTED = {
+UNCOVERED = {
     "ContextVar": lambda *_: TASK.get(),
     "ReferenceType": lambda *_: LINK().value,
     "ProxyType": lambda *_: PROXY.value,
@@ -269,17 +269,17 @@ DOUBTED = {
 }
 
 
-@pytest.mark.parametrize("words", DOUBTED)
-def test_what_cannot_be_watched_is_doubted(words):
-    assert words in captured(Scaled(DOUBTED[words])).doubt
+@pytest.mark.parametrize("words", UNCOVERED)
+def test_what_cannot_be_watched_is_reported(words):
+    assert words in captured(Scaled(UNCOVERED[words])).finding
 
 
-def test_a_doubt_names_its_cause_and_its_line():
+def test_a_finding_names_its_cause_and_its_line():
     def read(module, hidden):
         return TASK.get()
 
     line = f"{__file__}, line {read.__code__.co_firstlineno + 1}: return TASK.get()"
-    assert captured(Scaled(read)).doubt == f"forward reads a ContextVar ({line})"
+    assert captured(Scaled(read)).finding == f"forward reads a ContextVar ({line})"
 
 
 def raises_with_any_message(module, hidden):
@@ -304,7 +304,7 @@ def keeps_a_result(module, hidden):
     return 1
 
 
-VOUCHED = {
+COVERED = {
     "numbers": lambda module, h: math.sqrt(h.shape[1]) * np.sqrt(2) * np.pi * GAIN,
     "table": lambda module, h: TABLE["relu"](h) * TABLE["gain"],
     "objects": lambda module, h: BOX.get() * Box.shared * SLOTTED.gain * settings.gain,
@@ -330,10 +330,10 @@ VOUCHED = {
 }
 
 
-@pytest.mark.parametrize("name", VOUCHED)
-def test_ordinary_code_is_vouched_for(name):
-    made = captured(Scaled(VOUCHED[name]))
-    assert made.doubt is None and accepts(made)
+@pytest.mark.parametrize("name", COVERED)
+def test_ordinary_code_is_covered(name):
+    made = captured(Scaled(COVERED[name]))
+    assert made.finding is None and accepts(made)
 
 
 class Named(nn.Linear):
@@ -352,7 +352,7 @@ MODULES = {
     "stack": lambda: mlp(2, extra=lambda: (nn.Dropout(), nn.BatchNorm1d(32))),
     "function": lambda: Function(lambda body, x: body(x).sin() + x, mlp(1)),
     "computed name": lambda: Named(32, 32),
-    "fx": lambda: torch.fx.symbolic_trace(Scaled(VOUCHED["mark"], layer=mlp(1)).layer),
+    "fx": lambda: torch.fx.symbolic_trace(Scaled(COVERED["mark"], layer=mlp(1)).layer),
     "export": lambda: torch.export.export(mlp(1), (rows(8),)).module(),
     "weight norm": quiet_weight_norm,
     "encoder": lambda: nn.TransformerEncoderLayer(32, 2, 32, batch_first=True).eval(),
@@ -367,12 +367,12 @@ MODULES = {
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_ordinary_modules_are_vouched_for(name):
-    assert captured(MODULES[name]()).doubt is None
+def test_ordinary_modules_are_covered(name):
+    assert captured(MODULES[name]()).finding is None
 
 
 @pytest.mark.slow
-def test_a_hugging_face_model_with_adapters_is_vouched_for():
+def test_a_hugging_face_model_with_adapters_is_covered():
     transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=32, **sizes)
@@ -380,7 +380,7 @@ def test_a_hugging_face_model_with_adapters_is_vouched_for():
     module = Function(lambda net, x: net(input_ids=x, labels=x, use_cache=False).loss, net)
     first = captured(module, torch.randint(32, (2, 8)))
     second = captured(module, torch.randint(32, (3, 8)), earlier=first.shapes)
-    assert first.doubt is second.doubt is None
+    assert first.finding is second.finding is None
 
 
 class Callable:
@@ -407,9 +407,9 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_name_that_the_watcher_passes_over_is_guarded(change, monkeypatch):
     made = captured(Scaled(lambda module, hidden, ask: ask()), rows(8), ask := Callable().__call__)
-    assert "Callable" in made.doubt
+    assert "Callable" in made.finding
     made = captured(Scaled(lambda module, hidden: module.ask(), ask=ask.__self__))
-    assert made.doubt is None and accepts(made)
+    assert made.finding is None and accepts(made)
     CHANGES[change](monkeypatch)
     assert not accepts(made)
 
@@ -418,31 +418,31 @@ def test_an_installed_package_is_looked_into():
     scope = {"__name__": "layers", "GAIN": 2.0, "TABLE": {"a": 1}}
     source = "plain = lambda *_: GAIN\nlisted = lambda *_: TABLE['a']"
     exec(compile(source, "/elsewhere/site-packages/layers.py", "exec"), scope)
-    assert "dict" in captured(Scaled(scope["listed"])).doubt
+    assert "dict" in captured(Scaled(scope["listed"])).finding
     made = captured(Scaled(scope["plain"]))
-    assert made.doubt is None and accepts(made)
+    assert made.finding is None and accepts(made)
     scope["GAIN"] = 3.0
     assert not accepts(made)
 
 
-def test_code_that_a_library_finds_by_itself_is_doubted(monkeypatch):
+def test_code_that_a_library_finds_by_itself_is_reported(monkeypatch):
     monkeypatch.setattr(F, "gelu", lambda x, approximate: x * GAIN)
-    assert "not watched" in captured(mlp(1)).doubt
+    assert "not watched" in captured(mlp(1)).finding
 
 
 def test_a_function_in_an_fx_graph_is_looked_into():
     traced = torch.fx.symbolic_trace(mlp(1))
     with traced.graph.inserting_before(list(traced.graph.nodes)[-1]):
-        traced.graph.call_function(DOUBTED["ContextVar"])
+        traced.graph.call_function(UNCOVERED["ContextVar"])
     traced.recompile()
-    assert "ContextVar" in captured(traced).doubt
+    assert "ContextVar" in captured(traced).finding
 
 
 def test_an_equal_list_that_is_then_edited_misses_the_guard():
     module = Scaled(lambda module, _: module.gains[0], gains=[1])
     made = captured(module)
     module.gains = [1]
-    assert made.doubt is None and accepts(made)
+    assert made.finding is None and accepts(made)
     module.gains[0] = 2
     assert not accepts(made)
 
@@ -450,7 +450,7 @@ def test_an_equal_list_that_is_then_edited_misses_the_guard():
 def test_an_empty_dict_that_is_updated_misses_the_guard():
     module = Scaled(lambda module, _: module.gains.get("first", 1), gains={})
     made = captured(module)
-    assert made.doubt is None and accepts(made)
+    assert made.finding is None and accepts(made)
     module.gains.update({"first": 2})
     assert not accepts(made)
 
@@ -461,11 +461,11 @@ def test_another_default_device_misses_the_guard():
         assert not accepts(made, x)
 
 
-def test_attributes_on_an_input_are_doubted_whenever_they_arrive():
+def test_attributes_on_an_input_are_reported_whenever_they_arrive():
     made, x = captured(mlp(1)), rows(8)
     x.keep = 1
-    assert made.doubt is None and not accepts(made, x)
-    assert "Python attributes" in captured(mlp(1), x).doubt
+    assert made.finding is None and not accepts(made, x)
+    assert "Python attributes" in captured(mlp(1), x).finding
 
 
 def test_the_marks_of_torch_compile_are_no_attributes():
@@ -474,30 +474,30 @@ def test_the_marks_of_torch_compile_are_no_attributes():
     returned = torch.compile(lambda x: x + 1, backend="aot_eager", dynamic=True)(rows(8))
     for x in marked, returned:
         assert vars(x)
-        assert accepts(made, x) and captured(mlp(1), x).doubt is None
+        assert accepts(made, x) and captured(mlp(1), x).finding is None
         x.keep = 1
         assert not accepts(made, x)
 
 
-def test_attributes_on_a_weight_are_doubted_whenever_they_arrive():
+def test_attributes_on_a_weight_are_reported_whenever_they_arrive():
     module = Scaled(lambda module, _: getattr(module.layer.weight, "gain", 1))
     made = captured(module)
-    assert made.doubt is None and accepts(made)
+    assert made.finding is None and accepts(made)
     module.layer.weight.gain = 2
-    assert not accepts(made) and "gain" in captured(module).doubt
+    assert not accepts(made) and "gain" in captured(module).finding
 
 
 def test_arguments():
-    def doubt(read, argument, **attributes):
-        return captured(Scaled(read, **attributes), rows(8), argument).doubt
+    def finding(read, argument, **attributes):
+        return captured(Scaled(read, **attributes), rows(8), argument).finding
 
     keep, options = rows(8), Options()
-    assert doubt(lambda module, h, given: given.gain, options) is None
-    assert doubt(lambda module, h, given: given(h), torch.tanh) is None
-    assert "keep" in doubt(lambda module, h, given: given(h), lambda h: h * keep)
-    assert "Box" in doubt(lambda module, h, given: given(), Box().get)
-    assert "identity" in doubt(lambda module, h, given: given is options, options)
-    assert "identity" in doubt(lambda module, h, given: given is module.last, keep, last=keep)
+    assert finding(lambda module, h, given: given.gain, options) is None
+    assert finding(lambda module, h, given: given(h), torch.tanh) is None
+    assert "keep" in finding(lambda module, h, given: given(h), lambda h: h * keep)
+    assert "Box" in finding(lambda module, h, given: given(), Box().get)
+    assert "identity" in finding(lambda module, h, given: given is options, options)
+    assert "identity" in finding(lambda module, h, given: given is module.last, keep, last=keep)
 
 
 @pytest.mark.parametrize(
@@ -511,8 +511,8 @@ def test_arguments():
 )
 def test_a_size_that_varies_may_not_be_examined(read):
     first = captured(module := Scaled(read))
-    assert first.doubt is None
-    assert "size that varies" in captured(module, rows(12), earlier=first.shapes).doubt
+    assert first.finding is None
+    assert "size that varies" in captured(module, rows(12), earlier=first.shapes).finding
 
 
 def test_a_size_as_a_key_is_fixed():
@@ -521,11 +521,11 @@ def test_a_size_as_a_key_is_fixed():
     assert not second.shapes.match(Invocation.of((rows(9),), {}).geometry)
 
 
-def test_attention_that_eager_runs_for_inference_is_doubted():
+def test_attention_that_eager_runs_for_inference_is_reported():
     attention = nn.MultiheadAttention(32, 2, batch_first=True).requires_grad_(False)
     module = Function(lambda frozen, head, x: head(frozen(x, x, x)[0]), attention, mlp(1))
-    assert captured(module, rows(8)[None]).doubt is None
-    assert "inference" in captured(module.eval(), rows(8)[None]).doubt
+    assert captured(module, rows(8)[None]).finding is None
+    assert "inference" in captured(module.eval(), rows(8)[None]).finding
 
 
 def through(backward, note=lambda module: 2.0):
@@ -540,7 +540,7 @@ def through(backward, note=lambda module: 2.0):
 
 
 def test_a_custom_backward_may_read_only_what_it_was_handed():
-    assert captured(through(lambda ctx, g: (torch.sin(g) * ctx.noted, None))).doubt is None
+    assert captured(through(lambda ctx, g: (torch.sin(g) * ctx.noted, None))).finding is None
     for module in (
         through(lambda ctx, g: (g * TASK.get(), None)),
         through(lambda ctx, g: (g * GAIN, None)),
@@ -548,22 +548,22 @@ def test_a_custom_backward_may_read_only_what_it_was_handed():
         through(lambda ctx, g: (g * ctx.noted.value, None), lambda module: BOX),
         through(lambda ctx, g: (g * ctx.noted.training, None), lambda module: module),
     ):
-        assert captured(module).doubt
+        assert captured(module).finding
 
 
-def test_a_custom_backward_that_was_not_captured_is_doubted():
+def test_a_custom_backward_that_was_not_captured_is_reported():
     side = through(lambda ctx, g: (g * TASK.get(), None))
     module = Function(lambda a, b, x: {"loss": a(x).sum(), "other": b(x)}, mlp(1), side)
-    assert "not captured" in captured(module).doubt
+    assert "not captured" in captured(module).finding
 
 
-def test_garbage_of_other_code_is_no_doubt():
+def test_garbage_of_other_code_is_no_finding():
     def on_collection(phase, details):
         time.time()
 
     gc.callbacks.append(on_collection)
     try:
-        assert captured(mlp()).doubt is None and gc.isenabled()
+        assert captured(mlp()).finding is None and gc.isenabled()
     finally:
         gc.callbacks.remove(on_collection)
 
@@ -571,9 +571,9 @@ def test_garbage_of_other_code_is_no_doubt():
 @pytest.mark.skipif(sys.gettrace() is not None, reason="it needs one of Python's hooks to be free")
 def test_a_profiler_goes_on_working():
     with cProfile.Profile() as profiler:
-        doubts = captured(Scaled(VOUCHED["numbers"])).doubt, captured(Scaled(imports)).doubt
+        findings = captured(Scaled(COVERED["numbers"])).finding, captured(Scaled(imports)).finding
         helper()
-    assert doubts[0] is None and "imports" in doubts[1]
+    assert findings[0] is None and "imports" in findings[1]
     assert {"imports", "helper"} <= {name for _, _, name in pstats.Stats(profiler).stats}
 
 
@@ -581,7 +581,7 @@ def test_a_debugger_goes_on_working():
     names, before = set(), sys.gettrace()
     sys.settrace(tracer := lambda frame, event, argument: names.add(frame.f_code.co_name))
     try:
-        assert "imports" in captured(Scaled(imports)).doubt
+        assert "imports" in captured(Scaled(imports)).finding
         assert sys.gettrace() is tracer and sys.getprofile() is None
     finally:
         sys.settrace(before)

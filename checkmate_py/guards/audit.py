@@ -37,7 +37,7 @@ _SETTERS = ("set", "reset")
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, *_torch.OPERATORS)
 
 
-class Doubt(Exception):
+class Finding(Exception):
     """The first reason why a graph may not stand in for the Python that was captured."""
 
     def __init__(self, cause: str, line: Where = None, who: str = "forward") -> None:
@@ -45,10 +45,10 @@ class Doubt(Exception):
 
 
 class Audit:
-    """Its methods raise `Doubt`. It runs once forward's writes have been undone.
+    """Its methods raise `Finding`. It runs once forward's writes have been undone.
 
     Attributes:
-        probes: What the guard must check besides, if no doubt comes up.
+        probes: What the guard must check besides, if no finding comes up.
         names: Each attribute that the user's code names, with the first line that does.
         readings: What each of the user's functions that ran can do, by the id of its code.
     """
@@ -70,12 +70,12 @@ class Audit:
         self._seen: dict[Any, Any] = {}
         self._namespaces: list[tuple[Any, Where]] = []
 
-    def look_only(self, doubt: Doubt) -> None:
-        """A doubt about something that forward can only read."""
-        raise doubt
+    def look_only(self, finding: Finding) -> None:
+        """A finding about something that forward can only read."""
+        raise finding
 
     def module_reads(self, reads: list[tuple[nn.Module, str]]) -> None:
-        for module, _ in reads:  # methods come first, so that an attribute's doubt has a line
+        for module, _ in reads:  # methods come first, so that an attribute's finding has a line
             self._class(type(module), None)
         for module, name in reads:
             holders = (module, *type(module).__mro__)
@@ -105,9 +105,9 @@ class Audit:
                     if is_named or (is_users and self._has_run(value)):
                         self._attribute(holder, name, self.names.get(name, line))
         if self._has_variable and not self.names.keys().isdisjoint(_SETTERS):
-            raise Doubt("may set a ContextVar", self.names.get("set") or self.names["reset"])
+            raise Finding("may set a ContextVar", self.names.get("set") or self.names["reset"])
         for name in sorted(self._unwatched & self._written.keys()):
-            raise Doubt(f"sets {name} where a plan would not", self._written[name])
+            raise Finding(f"sets {name} where a plan would not", self._written[name])
         for holder, _ in self._namespaces:
             if not isinstance(holder, type) or trusted.is_users(holder.__module__):
                 present = partial(_present, None if any_name else frozenset(self.names), holder)
@@ -130,7 +130,7 @@ class Audit:
                 return self._unlisted(value, line)
             self._class(value, line)
         elif is_stand_in(value):
-            self.look_only(Doubt(f"draws from {_name_of(value)}", line))
+            self.look_only(Finding(f"draws from {_name_of(value)}", line))
         elif kind is types.FunctionType:
             self._function(value, line)
         elif kind is torch.fx.Graph:
@@ -138,10 +138,10 @@ class Audit:
             self._reach_all((each for each in targets if each is not getattr), line)
         elif (behind := _behind(value)) is not None:
             self._has_variable |= kind is contextvars.ContextVar
-            self.look_only(Doubt(f"reads {_a(kind)}", line))
+            self.look_only(Finding(f"reads {_a(kind)}", line))
             self._reach_all(behind, line)
         elif is_global_draw(value):
-            raise Doubt(f"draws from {_name_of(value)}", line)
+            raise Finding(f"draws from {_name_of(value)}", line)
         elif parts := _parts(value):
             self._reach_all(parts, line)
         elif issubclass(kind, enum.Enum):
@@ -153,10 +153,10 @@ class Audit:
             self._object(value, line)
 
     def _unlisted(self, value: Any, line: Where, how: str = "") -> None:
-        doubt = Doubt(f"uses {_name_of(value)}{how}", line)
+        finding = Finding(f"uses {_name_of(value)}{how}", line)
         if not trusted.has_no_effect(value):
-            raise doubt
-        self.look_only(doubt)
+            raise finding
+        self.look_only(finding)
 
     def _reach_all(self, values: Iterable[Any], line: Where) -> None:
         for value in values:
@@ -171,18 +171,18 @@ class Audit:
         kind = type(value)
         if not all(map(_is_open, kind.__mro__)):
             if trusted.has_no_effect(value) or self._watcher.copied(value):
-                return self.look_only(Doubt(f"reads {_a(kind)}", line))
-            raise Doubt(f"reads {_a(kind)}", line)
+                return self.look_only(Finding(f"reads {_a(kind)}", line))
+            raise Finding(f"reads {_a(kind)}", line)
         self._class(kind, line)
         is_copy, attributes = id(value) in self._copies, getattr(value, "__dict__", None)
         if is_copy and any(map(_copies_itself, kind.__mro__)):
-            raise Doubt(f"is passed {_a(kind)} that decides how it is copied", line)
+            raise Finding(f"is passed {_a(kind)} that decides how it is copied", line)
         changing = [value] if isinstance(value, trusted.CONTAINERS) else []
         if attributes or (attributes is not None and not changing):
             changing.append(attributes)
         for each in changing:
             if not (is_copy or isinstance(each, (tuple, frozenset)) or self._watcher.copied(each)):
-                raise Doubt(f"reads {_a(kind)} whose contents are not watched", line)
+                raise Finding(f"reads {_a(kind)} whose contents are not watched", line)
             base: Any = next(base for base in type(each).__mro__ if base in trusted.CONTAINERS)
             self._reach_all(list(base.__iter__(each)), line)
             if isinstance(each, dict):
@@ -201,12 +201,12 @@ class Audit:
             if base in trusted.BASES or not self._is_new(base, ""):
                 continue
             if not (_is_open(base) or base in _torch.FUNCTION_BASES):
-                raise Doubt(f"uses {_name_of(base)}", line)
+                raise Finding(f"uses {_name_of(base)}", line)
             self._namespaces.append((base, line))
             if type(base) not in trusted.METACLASSES and not trusted.is_library(
                 type(base).__module__
             ):
-                self.look_only(Doubt(f"uses {_name_of(base)}, which has a metaclass", line))
+                self.look_only(Finding(f"uses {_name_of(base)}, which has a metaclass", line))
             if dataclasses.is_dataclass(base) and trusted.is_users(base.__module__):
                 for each in dataclasses.fields(base):  # its generated code is not looked into
                     made = (each.default, each.default_factory)
@@ -231,7 +231,7 @@ class Audit:
         if not self._watcher.watches(holder, name):
             if issubclass(type(read()), Tensor):
                 cause = f"reads a tensor, {name}, from a place that is not watched"
-                self.look_only(Doubt(cause, line))
+                self.look_only(Finding(cause, line))
             if not isinstance(holder, (dict, types.CellType)):
                 self._unwatched.add(name)
             self.probes.entries.add(read, name)
@@ -267,8 +267,8 @@ class Audit:
         first = Line(code.co_filename, code.co_firstlineno)
         for cause, place in reading.unknown:
             if cause not in bytecode.WITHOUT_EFFECT:
-                raise Doubt(cause, place)
-            self.look_only(Doubt(cause, place))
+                raise Finding(cause, place)
+            self.look_only(Finding(cause, place))
         for name, _, is_written, place in reading.attributes:
             self.names.setdefault(name, place)
             if is_written:
@@ -278,11 +278,11 @@ class Audit:
         for name, is_of_self, _, place in reading.attributes:
             if not trusted.is_guarded_attribute(name, is_of_self):
                 if name in trusted.WAYS_OUT:
-                    raise Doubt(f"uses the attribute {name}", place)
-                self.look_only(Doubt(f"uses the attribute {name}", place))
+                    raise Finding(f"uses the attribute {name}", place)
+                self.look_only(Finding(f"uses the attribute {name}", place))
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             if type(default) not in trusted.ATOMS and id(code) in self._late:
-                raise Doubt(f"has {_a(type(default))} as a default", first, "backward")
+                raise Finding(f"has {_a(type(default))} as a default", first, "backward")
             self.reach(default, first)
         self.probes.summaries.add(partial(_DEFINITION, function), function.__qualname__)
 
@@ -311,14 +311,14 @@ class Audit:
         self._binding(holder, name, read, path.line)
         if id(function.__code__) in self._late and not _is_code(value, rest):
             # The guard looks before forward, and the value may change before backward.
-            self.look_only(Doubt(f"reads {'.'.join(path.names)}", path.line, "backward"))
+            self.look_only(Finding(f"reads {'.'.join(path.names)}", path.line, "backward"))
 
 
 class Precaution(Audit):
     """It runs before each of the user's functions does, and minds only what could have an effect
     that the watcher would not undo."""
 
-    def look_only(self, doubt: Doubt) -> None:
+    def look_only(self, finding: Finding) -> None:
         """The audit after forward will report it."""
 
 
@@ -349,7 +349,7 @@ def _behind(value: Any) -> list[Any] | None:
 
 
 def _is_open(kind: type) -> bool:
-    """Whether this class adds no state but attributes, and no code that we cannot hear."""
+    """Whether this class adds no state but attributes, and no code that we cannot observe."""
     if kind in trusted.BASES:
         return True
     is_known = trusted.is_users(kind.__module__) or trusted.is_library(kind.__module__)

@@ -19,19 +19,19 @@ from torch.autograd.function import BackwardCFunction
 
 from .. import _torch
 from ..guards import trusted
+from ..guards.audit import Audit, Finding, Precaution
 from ..guards.bytecode import Line
 from ..guards.guard import has_extras
 from ..guards.libraries import LibraryGuard
 from ..guards.listening import Listener
 from ..guards.reach import Started
 from ..guards.state import Watcher
-from ..guards.vouching import Audit, Doubt, Precaution
 from ..ir import leaves
 from ..ir.sizes import SYMBOLIC
 from ..tracing.tree import unopened_in
 from .recorder import Recorder
 
-_UNHEARD = "cannot be followed while profilers or debuggers hold Python's hooks"
+_UNOBSERVED = "cannot be followed while profilers or debuggers hold Python's hooks"
 _CALLERS = f"{__package__}.trace", f"{__package__}.trial"
 _AS_TEXT = {id(kind.__repr__.__code__) for kind in SYMBOLIC}
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
@@ -47,8 +47,8 @@ class Stopped(BaseException):
     """Code was about to run whose effects might not be undone. No `except Exception` hides it."""
 
 
-class Hearing:
-    """Notes what runs during a capture, and judges it afterwards.
+class Auditor:
+    """Notes what runs during a capture, and then audits whether the guard covers all of it.
 
     If it is `careful`, the real forward may follow, and so nothing may happen twice.
     """
@@ -64,7 +64,7 @@ class Hearing:
         self._environment: set[str] = set()
         self._ran: dict[int, CodeType] = {}  # all the code that is not trusted
         self._late: dict[int, CodeType] = {}  # and what of it ran in backward
-        self._doubts: list[Doubt] = []
+        self._findings: list[Finding] = []
         self._call: Any = None
         self._copies: list[Any] = []
         self._is_collecting = False
@@ -80,10 +80,10 @@ class Hearing:
     @contextlib.contextmanager
     def _listening(self, ran: dict[int, CodeType]) -> Iterator[None]:
         listener, watcher = self._listener, self._watchers[0]
-        diverted = watcher.generators.diverted(listener.unheard)
-        with diverted, listener.listening(partial(self._hear, ran)):
+        diverted = watcher.generators.diverted(listener.unobserved)
+        with diverted, listener.listening(partial(self._on_start, ran)):
             if self._careful and listener.has_missed:
-                raise Stopped(Doubt(_UNHEARD))
+                raise Stopped(Finding(_UNOBSERVED))
             muted = _print_muted() if self._careful else contextlib.nullcontext()
             with muted, mock.patch.object(watcher, "after_read", self._take_care):
                 yield
@@ -103,8 +103,8 @@ class Hearing:
             reads = watcher.reads[self._checked_reads :]
             self._checked_reads += len(reads)
             self._follow(audit, reads, self._ran.values() if code else ())
-        except Exception as doubt:
-            raise Stopped(_as_doubt(doubt)) from None
+        except Exception as error:
+            raise Stopped(_as_finding(error)) from None
         finally:
             self._is_checking = False
 
@@ -114,46 +114,48 @@ class Hearing:
         for each in (*self._call[0], *self._call[1].values(), *self._watchers[0].functions):
             audit.reach(each, "through an argument")
         audit.close()
-        heard = {id(code) for reading in audit.readings.values() for code in reading.codes}
+        covered = {id(code) for reading in audit.readings.values() for code in reading.codes}
         for code in codes:
-            if id(code) not in heard:
+            if id(code) not in covered:
                 cause = f"runs {code.co_qualname}, which it reaches in a way that is not watched"
-                raise Doubt(cause, _first_line(code))
+                raise Finding(cause, _first_line(code))
 
-    def _hear(self, ran: dict[int, CodeType], frame: FrameType) -> bool:
+    def _on_start(self, ran: dict[int, CodeType], frame: FrameType) -> bool:
         code = frame.f_code
         if id(code) in self._dull:
             return True
         if id(code) in _AS_TEXT:
             if frame.f_back and not _is_trusted(frame.f_back):
-                self._doubts.append(Doubt("turns a size that varies into text", _users_line(frame)))
+                self._findings.append(
+                    Finding("turns a size that varies into text", _users_line(frame))
+                )
         elif code is _READS_ENVIRONMENT:
             if _is_asked_by_a_library(frame):
                 self._environment.add(frame.f_locals["key"])
         elif not _is_trusted(frame):
             if id(code) not in ran and not any(map(_is_aside, _callers(frame))):
                 ran[id(code)] = code
-                self._listener.unheard(self._note, frame)
-                self._listener.unheard(self._take_care, code)
+                self._listener.unobserved(self._note, frame)
+                self._listener.unobserved(self._take_care, code)
         elif id(code) in self._noted or _is_guarded(frame):
-            self._hear_library(frame)
+            self._on_library_start(frame)
         else:
             self._dull[id(code)] = code
             return True
         return False
 
-    def _hear_library(self, frame: FrameType) -> None:
+    def _on_library_start(self, frame: FrameType) -> None:
         code = frame.f_code
         if id(code) not in self._noted and not any(map(_is_aside, _callers(frame))):
-            self._listener.unheard(self._note, frame)
+            self._listener.unobserved(self._note, frame)
         if id(code) in _FAST_PATHS:
-            if self._listener.unheard(_may_take_fast_path, frame):
+            if self._listener.unobserved(_may_take_fast_path, frame):
                 cause = "runs attention in eval mode, where torch may take a path for inference"
-                self._doubts.append(Doubt(cause, _users_line(frame)))
+                self._findings.append(Finding(cause, _users_line(frame)))
         elif code.co_qualname in (_COLLECTOR_GET, _COLLECTOR_SET):
             self._is_collecting |= code.co_qualname == _COLLECTOR_SET
             if not self._is_collecting:
-                self._doubts.append(Doubt("reports its outputs to an enclosing model"))
+                self._findings.append(Finding("reports its outputs to an enclosing model"))
 
     def _note(self, frame: FrameType) -> None:
         """Find what a function can name, before it has run."""
@@ -166,9 +168,9 @@ class Hearing:
         for generator, route in watcher.reach.generators:
             watcher.generators.watch(generator, route.label)
             if self._careful and route.in_library:
-                raise Stopped(Doubt(f"may draw from {route.label}", _users_line(frame)))
+                raise Stopped(Finding(f"may draw from {route.label}", _users_line(frame)))
 
-    def doubt(
+    def finding(
         self,
         recorder: Recorder,
         inputs: list[Tensor],
@@ -176,8 +178,8 @@ class Hearing:
         result: Any,
         nodes: tuple[set[Any], set[Any]],
     ) -> str | None:
-        """The first doubt. The guard of forward's watcher gains a check of what the libraries
-        read and, if there is no doubt, some probes.
+        """The first finding. The guard of forward's watcher gains a check of what the libraries
+        read and, if there is no finding, some probes.
 
         `result` is the spec of what forward left behind. `nodes` are all of autograd's nodes, and
         those of them that the captured backward ran.
@@ -190,20 +192,20 @@ class Hearing:
         audit = Audit(watcher, self._ran | self._late, self._late, self._copies)
         try:
             if self._listener.has_missed:
-                raise Doubt(_UNHEARD)
+                raise Finding(_UNOBSERVED)
             self._check_backward(audit, late, *nodes)
             self._follow(audit, watcher.reads, (self._ran | self._late).values())
-            if self._doubts:
-                return str(self._doubts[0])
+            if self._findings:
+                return str(self._findings[0])
             for place in watcher.emptied:
                 if id(place.held) in reach.places:  # or else forward has thrown that cache away
-                    raise Doubt(f"keeps a tensor in {place.route.label}")
+                    raise Finding(f"keeps a tensor in {place.route.label}")
             self._check_code(audit, result, bool(recorder.shapes.symbols))
             self._check_tensors(
                 audit, watcher, inputs, [*recorder.reals, *recorder.fakes, *outputs]
             )
-        except Exception as doubt:
-            return str(_as_doubt(doubt))
+        except Exception as error:
+            return str(_as_finding(error))
         audit.probes.summaries.add(_torch.function_modes, "the default device or a function mode")
         watcher.guard.elsewhere.extend(audit.probes)
         return None
@@ -218,42 +220,42 @@ class Hearing:
             if not trusted.is_library(kind.__module__):
                 audit.reach(kind, line)
             if node not in ran:
-                raise Doubt(f"uses {kind.__name__}, whose backward was not captured")
+                raise Finding(f"uses {kind.__name__}, whose backward was not captured")
             for each in leaves(vars(node)):
                 if type(each) not in trusted.ATOMS and not isinstance(each, (Tensor, *SYMBOLIC)):
-                    raise Doubt(
+                    raise Finding(
                         f"is handed an object of class {type(each).__name__}", line, "backward"
                     )
         for module, name in late.reads:
-            raise Doubt(f"reads {type(module).__name__}.{name}", line, "backward")
+            raise Finding(f"reads {type(module).__name__}.{name}", line, "backward")
 
     def _check_code(self, audit: Audit, result: Any, sizes_vary: bool) -> None:
         readings = audit.readings.values()
         inner = {id(code) for reading in readings for code in reading.codes[1:]}
         for each in unopened_in(result):
             if not _outlives_the_call(each, inner):
-                raise Doubt(f"returns or stores an object of class {type(each).__name__}")
+                raise Finding(f"returns or stores an object of class {type(each).__name__}")
         for reading in readings if sizes_vary else ():
             lines = {path.names[0]: path.line for path in reading.paths}
             if "isinstance" in lines and ("int" in lines or "float" in lines):
-                raise Doubt("may ask for the class of a size that varies", lines["isinstance"])
+                raise Finding("may ask for the class of a size that varies", lines["isinstance"])
 
     def _check_tensors(
         self, audit: Audit, watcher: Watcher, inputs: list[Tensor], others: list[Tensor]
     ) -> None:
         """Fakes have neither the class, the Python attributes nor the identity of real tensors."""
         if any(map(has_extras, inputs)):
-            raise Doubt("is passed a tensor that has Python attributes or a class of its own")
+            raise Finding("is passed a tensor that has Python attributes or a class of its own")
         held = [*audit.tensors, *(slot.expected for slot in watcher.slots)]
         for tensor in (*held, *others):
             if type(tensor) not in (Tensor, nn.Parameter, _torch.FakeTensor):
-                raise Doubt(f"reads a tensor of class {type(tensor).__name__}")
+                raise Finding(f"reads a tensor of class {type(tensor).__name__}")
             for name in _torch.own_attributes(tensor) & audit.names.keys():
-                raise Doubt(f"uses a tensor's Python attribute, {name}", audit.names[name])
+                raise Finding(f"uses a tensor's Python attribute, {name}", audit.names[name])
         is_stored = not set(map(id, inputs)).isdisjoint(map(id, held))
         if is_stored or any(type(each) not in (tuple, list, dict) for each in self._copies):
             for line in (line for each in audit.readings.values() for line in each.identities):
-                raise Doubt("may test the identity of an argument", line)
+                raise Finding("may test the identity of an argument", line)
         if names := {name for each in audit.readings.values() for name in each.lookups if name}:
             reads = [slot.read for slot in watcher.slots]
             audit.probes.summaries.add(partial(_any_has, names, reads), "a tensor's attributes")
@@ -270,12 +272,12 @@ def _print_muted() -> Any:
     return mock.patch.object(builtins, "print", muted)
 
 
-def _as_doubt(error: Exception) -> Doubt:
+def _as_finding(error: Exception) -> Finding:
     """An odd object can fail at a mere look, and that is no fault."""
-    if isinstance(error, Doubt):
+    if isinstance(error, Finding):
         return error
     logging.getLogger("checkmate_py").debug("cannot audit the capture", exc_info=error)
-    return Doubt(f"reads something that cannot be examined ({type(error).__name__})")
+    return Finding(f"reads something that cannot be examined ({type(error).__name__})")
 
 
 def _is_trusted(frame: FrameType) -> bool:
