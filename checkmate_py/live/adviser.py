@@ -12,9 +12,9 @@ from ..offload.setting import Offload
 from ..planning import progress
 from ..planning.planner import Planner
 from ..planning.solution import Solution
-from .episode import Episode
+from .enforcer import Ceiling, Enforcer, StepUsage
 from .guide import Guide
-from .meter import Ceiling, Meter, Reading
+from .step import LiveStep
 
 _MOST_GUIDES = 16
 _RECENT_STEPS = 64
@@ -56,32 +56,32 @@ class Adviser:
         """What has run so far was only a trial."""
         self.wants_record = self._is_first = True
 
-    def learn(self, episode: Episode, meter: Meter) -> None:
+    def learn(self, step: LiveStep, enforcer: Enforcer) -> None:
         """A step has ended."""
-        reading = meter.reading
+        usage = enforcer.usage
         with self._lock:
-            guide, signature = episode.match, (episode.signature, episode.backward)
+            guide, signature = step.match, (step.signature, step.backward)
             self._steps_to_wait -= 1
             if guide is None:
-                is_wanted = self._is_first or signature in self._recent or reading.is_strained
+                is_wanted = self._is_first or signature in self._recent or usage.is_strained
                 self._recent.append(signature)
                 self.wants_record = is_wanted and self._steps_to_wait <= 0
-                if self.wants_record and episode.record is not None:
+                if self.wants_record and step.record is not None:
                     with progress.shown():
-                        guide = self._plan(episode, reading, meter.parking.offload)
+                        guide = self._plan(step, usage, enforcer.offloading.offload)
             if guide is not None:
                 others = (each for each in self.guides if each is not guide)
                 self.guides, self.solution = [guide, *others][:_MOST_GUIDES], guide.solution
                 self.wants_record = self._is_first = False
             last = self.solution
-            if last and self.planner.budget == Budget() and reading.peak_bytes > last.budget_bytes:
+            if last and self.planner.budget == Budget() and usage.peak_bytes > last.budget_bytes:
                 # "min" is the least that the step could do with.
-                self.solution = replace(last, budget_bytes=reading.peak_bytes)
+                self.solution = replace(last, budget_bytes=usage.peak_bytes)
 
-    def _plan(self, episode: Episode, reading: Reading, offload: Offload | None) -> Guide:
-        planner, record, sizes = self.planner, episode.record, Sizes()
+    def _plan(self, step: LiveStep, usage: StepUsage, offload: Offload | None) -> Guide:
+        planner, record, sizes = self.planner, step.record, Sizes()
         assert record is not None
-        recorded = record.finish([each for each in episode.alive() if each.saves])
+        recorded = record.finish([each for each in step.alive() if each.saves])
         recorded.offload = offload
         self._plans += 1
         self._steps_to_wait = 2 ** max(self._plans - _PLANS_WITHOUT_WAITING, 0) - 1
@@ -95,15 +95,15 @@ class Adviser:
         except BudgetError as error:
             refusal, lowest = error.with_traceback(None), planner.lowest(recorded, sizes)
             solution = replace(lowest, budget_bytes=planner.budget.size or lowest.budget_bytes)
-        is_over = reading.peak_bytes > solution.budget_bytes
+        is_over = usage.peak_bytes > solution.budget_bytes
         if was_open and is_over and not planner.budget.auto:
             warnings.warn(
-                f"checkmate_py: this first step has taken {format_bytes(reading.peak_bytes)}, and"
+                f"checkmate_py: this first step has taken {format_bytes(usage.peak_bytes)}, and"
                 f" shows that the budget comes to {format_bytes(solution.budget_bytes)}, so it was"
                 f" over it. {'No plan meets it' if refusal else 'Later steps will not be'}.",
                 stacklevel=2,
             )
-        guide = Guide.of(solution, record, episode.base, episode.trail, episode.backward)
+        guide = Guide.of(solution, record, step.base, step.trail, step.backward)
         # A plan reruns only in backward, so a forward that takes gradients may fit without one.
         guide.fits, guide.refusal = refusal is None, refusal if is_over else None
         self.refusal = guide.refusal

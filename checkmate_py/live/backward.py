@@ -12,7 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 from .. import _torch
 from ..capture.formulas import eager_backward, nodes_behind
 from ..tracing.cleanup import Cleanup, with_cleanup
-from .edits import Edits
+from .edits import EditListener
 from .keys import is_ordinary
 from .tape import Tape
 from .watching import Watch, watch_in_force
@@ -22,7 +22,7 @@ class Pending(Protocol):
     """A tape whose backward may yet come, as its limit offers it."""
 
     tape: Tape
-    edits: Edits
+    edits: EditListener
     counts_outside: bool
 
     def is_forward_running(self) -> bool: ...
@@ -58,7 +58,7 @@ def run_backward(
             host = running or involved[0]
             cleanup.enter(host.resumed())
             cleanup.enter(eager_backward(nodes))
-            host.tape.contents.episode.has_inner_backward = True
+            host.tape.contents.step.has_inner_backward = True
             return run()
         form = hash((*(node.name() for node in nodes), args[1], *_places(args[3], nodes)))
         weights, ended = [node for node in nodes if hasattr(node, "variable")], threading.Event()
@@ -68,7 +68,7 @@ def run_backward(
         cleanup.enter(eager_backward(nodes))
         _add_hooks(cleanup, nodes, starts, owners, weights)
         cleanup.add(_torch.set_modes, modes := _torch.dispatch_modes())
-        ours = Watch(_Finder(owners, involved, nodes), is_backward=True)
+        ours = Watch(_TapeFinder(owners, involved, nodes), is_backward=True)
         for each_list in nodes, starts, weights:
             each_list.clear()
         _torch.set_modes([*(each for each in modes if each is not watch), ours])
@@ -102,7 +102,7 @@ def _owners(pending: Sequence[Pending], nodes: list[Any]) -> dict[int, Pending]:
     return owners
 
 
-class _Finder:
+class _TapeFinder:
     """The tape that the running node counts towards. A gradient is stored, FSDP's last work is
     done, and a backward inside a node runs, for the tape that came before."""
 
@@ -142,23 +142,23 @@ def _turn(pending: Pending, form: int) -> None:
     tape, contents = pending.tape, pending.tape.contents
     pending.edits.before_backward()
     contents.seal()
-    if (episode := contents.episode).opening is not None:
-        episode.turn(form)
-        if episode.record is not None:
-            episode.record.turn()
+    if (step := contents.step).opening is not None:
+        step.turn(form)
+        if step.record is not None:
+            step.record.turn()
     else:  # this backward belongs to a forward that an earlier one has already ended
-        episode.record = tape.ledger.freed = None
+        step.record = tape.ledger.freed = None
     contents.release()
-    tape.meter.in_backward = True
+    tape.enforcer.in_backward = True
 
 
 def _end(pending: Pending, ended: threading.Event) -> None:
     """Unless the backward has `ended`, nothing is learnt from it."""
     tape = pending.tape
-    tape.meter.in_backward = False
-    tape.meter.parking.give_up_fetches()
+    tape.enforcer.in_backward = False
+    tape.enforcer.offloading.give_up_fetches()
     for value in tape.contents.values():  # a part of the graph may never be used
-        if not value.saves and value.run is not None:
+        if not value.saves and value.producer is not None:
             value.storage = None
     pending.finish(has_failed=not ended.is_set())
 
@@ -179,19 +179,19 @@ def _add_hooks(
         if pending := owner(node):
             cleanup.add(node.register_prehook(partial(_count_arrivals, pending.tape)).remove)
     for pending in dict.fromkeys(owners.values()):
-        for node in weights if pending.tape.contents.episode.record is not None else ():
+        for node in weights if pending.tape.contents.step.record is not None else ():
             hook = partial(_note_gradient, pending.tape, node.variable)
             cleanup.add(node.register_prehook(hook).remove)
 
 
 def _count_arrivals(tape: Tape, gradients: Sequence[Tensor | None]) -> None:
-    ledger, record = tape.ledger, tape.contents.episode.record
+    ledger, record = tape.ledger, tape.contents.step.record
     with tape.lock, _torch.function_modes_off():
         for each in gradients:
             if each is not None and is_ordinary(each):
                 storage = each.untyped_storage()
                 if _torch.key_of(storage) not in ledger.blocks:
-                    tape.meter.make_room(ledger.size(storage.nbytes(), storage.device))
+                    tape.enforcer.make_room(ledger.size(storage.nbytes(), storage.device))
                     block = ledger.enter(storage)
                     if record is not None:
                         record.arrive(block, each)
@@ -200,7 +200,7 @@ def _count_arrivals(tape: Tape, gradients: Sequence[Tensor | None]) -> None:
 def _note_gradient(
     tape: Tape, weight: Tensor, gradients: Sequence[Tensor | None], is_stored: bool = True
 ) -> None:
-    record, gradient = tape.contents.episode.record, gradients[0]
+    record, gradient = tape.contents.step.record, gradients[0]
     with tape.lock, _torch.function_modes_off():
         if (
             record is not None

@@ -15,11 +15,11 @@ from torch import Tensor, UntypedStorage
 from .. import _torch
 from ..ir import Call
 from ..tracing.writes import EarlierAliases
-from .episode import Episode
+from .enforcer import Enforcer
 from .ledger import Block
-from .meter import Meter
 from .record import unseen
-from .scopes import Site
+from .scopes import ModulePosition
+from .step import LiveStep
 from .values import Cell, Value, whole
 
 _SMALL_SOURCE_BYTES = 4096
@@ -27,25 +27,25 @@ _SMALL_SOURCE_BYTES = 4096
 
 class Contents:
     def __init__(self, cards: set[torch.device]) -> None:
-        self.episode = Episode(0, (), None)
-        self._older: list[weakref.ref[Value]] = []  # those of earlier episodes
+        self.step = LiveStep(0, (), None)
+        self._older: list[weakref.ref[Value]] = []  # those of earlier steps
         self._armed: list[Block] = []
         self._in_reach: dict[Block, UntypedStorage | None] = {}  # saved, and still the user's too
         values = weakref.WeakMethod(self.values)  # a cycle would wait for the garbage collector
-        self.meter = Meter(cards, lambda: (values() or tuple)())
-        self.ledger = self.meter.ledger
+        self.enforcer = Enforcer(cards, lambda: (values() or tuple)())
+        self.ledger = self.enforcer.ledger
         self._sources: dict[int, list[weakref.ref[Value]]] = {}  # by the key of the storage
         self._earlier, self.has_read_weights = EarlierAliases(), False
 
     @property
     def count(self) -> int:
-        return self.episode.base + len(self.episode.values)
+        return self.step.base + len(self.step.values)
 
     def values(self) -> Iterator[Value]:
-        return filter(None, (each() for each in (*self._older, *self.episode.values)))
+        return filter(None, (each() for each in (*self._older, *self.step.values)))
 
-    def begin(self, episode: Episode) -> None:
-        self._older, self.episode = list(map(weakref.ref, self.values())), episode
+    def begin(self, step: LiveStep) -> None:
+        self._older, self.step = list(map(weakref.ref, self.values())), step
         alive = (
             (key, [*filter(weakref.ref.__call__, refs)]) for key, refs in self._sources.items()
         )
@@ -84,7 +84,12 @@ class Contents:
                     cell.value.original = self._earlier.original(tensor, False, whole)
             return cell
         value = cell.value
-        if value.run is None and value.number >= 0 and not value.saves and _torch.is_weight(tensor):
+        if (
+            value.producer is None
+            and value.number >= 0
+            and not value.saves
+            and _torch.is_weight(tensor)
+        ):
             self._disown(cell, block)  # FSDP has gathered it
         elif value.is_armed:
             if not _torch.is_copy_on_write(tensor):
@@ -102,7 +107,7 @@ class Contents:
         if original is None or block is None or not original.is_edited():
             return True
         value.original = None
-        if value.run is not None:
+        if value.producer is not None:
             value.leave()
         elif original.copy is not None:
             value.move_to(self.ledger.enter(original.copy.untyped_storage(), counts=False))
@@ -112,10 +117,10 @@ class Contents:
             self.found_written(block.cell, block, exposes=False)
         return is_whole
 
-    def new_value(self, block: Block, size: int, site: Site) -> Value:
+    def new_value(self, block: Block, size: int, position: ModulePosition) -> Value:
         value = Value(self.count, block, size)
-        self.episode.add(value, site)
-        self.meter.now = value.number
+        self.step.add(value, position)
+        self.enforcer.now = value.number
         return value
 
     def arm(self, cell: Cell, tensor: Tensor) -> None:
@@ -153,7 +158,7 @@ class Contents:
         for cell in backed:
             value, storage = cell.value, cell.value.find()
             assert storage is not None
-            self.meter.make_room(self.ledger.size(value.size, storage.device))
+            self.enforcer.make_room(self.ledger.size(value.size, storage.device))
             value.backup = whole(storage).clone()
             self.ledger.enter(value.backup.untyped_storage())
         return backed
@@ -172,9 +177,9 @@ class Contents:
         """Its storage is about to be written. Copy the value if a rerun could not do without."""
         storage = value.find()
         value.disarm()
-        self.meter.parking.before_write(value, self.episode.departures)
-        is_planned = self.episode.follows and value.is_kept
-        if value.run is not None:
+        self.enforcer.offloading.before_write(value, self.step.to_store)
+        is_planned = self.step.follows and value.is_kept
+        if value.producer is not None:
             is_needed = is_planned
         else:
             is_needed = bool(value.readers) and not value.free_dependents(value.size - 1)
@@ -185,17 +190,17 @@ class Contents:
             value.leave()
 
     def copy(self, value: Value, storage: UntypedStorage) -> None:
-        self.meter.make_room(self.ledger.size(storage.nbytes(), storage.device))
+        self.enforcer.make_room(self.ledger.size(storage.nbytes(), storage.device))
         copy = whole(storage).clone().untyped_storage()
         value.move_to(block := self.ledger.enter(copy))
-        if value.number < self.episode.base:
+        if value.number < self.step.base:
             self.appear(block)
 
     def appear(self, block: Block, tensor: Tensor | None = None) -> None:
-        if self.episode.record is not None:
-            self.episode.record.appear(block, tensor)
+        if self.step.record is not None:
+            self.step.record.appear(block, tensor)
 
-    def succeed(self, cell: Cell, block: Block, site: Site) -> Value:
+    def succeed(self, cell: Cell, block: Block, position: ModulePosition) -> Value:
         """The value that a write has left in the storage of `cell`."""
         old, storage = cell.value, block()
         assert storage is not None
@@ -209,7 +214,7 @@ class Contents:
             if size != old.size:
                 self.appear(block)
             return cell.value
-        cell.value = new = self.new_value(block, size, site)
+        cell.value = new = self.new_value(block, size, position)
         new.saves, old.saves = old.saves - old.fixed, old.fixed
         return new
 
@@ -219,39 +224,39 @@ class Contents:
             copy = old.backup.untyped_storage()
             old.move_to(self.ledger.blocks.get(_torch.key_of(copy)) or self.ledger.enter(copy))
             copy.data_ptr()
-            self.meter.notice(self.ledger.held_bytes, "a tensor was copied for a raw pointer")
-        elif old.run is not None or old.is_armed:
+            self.enforcer.notice(self.ledger.held_bytes, "a tensor was copied for a raw pointer")
+        elif old.producer is not None or old.is_armed:
             old.leave()
-        self.episode.note(exposes)
+        self.step.note(exposes)
         cell.is_exposed |= exposes
         new = self.succeed(cell, block, None)
         if new.saves:
             new.storage = block()
-        if self.episode.record is not None and new.number >= 0:
+        if self.step.record is not None and new.number >= 0:
             call = Call(unseen, ())
-            self.episode.record.call(call, False, None, None, [(old, new, None)])
+            self.step.record.call(call, False, None, None, [(old, new, None)])
 
     def _disown(self, cell: Cell, block: Block) -> None:
         old = cell.value
         old.disarm()
-        if self.episode.record is not None:
-            self.episode.record.disown(old)
+        if self.step.record is not None:
+            self.step.record.disown(old)
         old.storage, old.number = None, -1
 
     def keep(self, value: Value, is_marked: bool = False) -> None:
         """It is not to be made again."""
-        if value.run is not None:
+        if value.producer is not None:
             value.become_leaf()
-        if self.episode.record is not None:
-            self.episode.record.keep(value, is_marked)
+        if self.step.record is not None:
+            self.step.record.keep(value, is_marked)
 
     def before_resize(self, storage: UntypedStorage, nbytes: int, is_fsdps: bool) -> None:
         block = self.ledger.blocks.get(_torch.key_of(storage))
         block = block or self.ledger.enter(storage, counts=False)
-        if is_fsdps and block.cell is None and not self.meter.in_backward:
+        if is_fsdps and block.cell is None and not self.enforcer.in_backward:
             block.cell = Cell(Value(-1, block, nbytes))
         if (cell := block.cell) is not None:
-            if is_fsdps and cell.value.run is None and not cell.value.saves:
+            if is_fsdps and cell.value.producer is None and not cell.value.saves:
                 self._disown(cell, block)
                 self._sources.pop(block.key, None)  # backward refills it with the same weights
                 cell.is_lent, cell.value.size = True, max(cell.value.size, nbytes)
@@ -260,7 +265,7 @@ class Contents:
             elif not cell.is_exposed:
                 self.vacate(cell.value)
                 self.found_written(cell, block)
-        self.meter.make_room(self.ledger.size(nbytes, storage.device))
+        self.enforcer.make_room(self.ledger.size(nbytes, storage.device))
 
     def after_resize(self, storage: UntypedStorage) -> None:
         block = self.ledger.blocks.get(_torch.key_of(storage))
@@ -300,8 +305,8 @@ class Contents:
                 else:
                     value.witness = None
         self._in_reach.clear()
-        self.meter.parking.depart(self.episode.departures)
-        self.meter.parking.finish_stores()
+        self.enforcer.offloading.store_released(self.step.to_store)
+        self.enforcer.offloading.finish_stores()
 
     def release(self) -> None:
         """From now on a value lives only as long as autograd needs it."""

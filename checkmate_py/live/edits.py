@@ -16,7 +16,7 @@ from .traits import Traits
 from .values import Value, whole
 
 
-class Edits:
+class EditListener:
     """Hears of writes through `.data` and NumPy, and of optimizers' steps, for one tape."""
 
     def __init__(self, tape: Tape) -> None:
@@ -39,7 +39,7 @@ class Edits:
             self._exposed.append(weakref.ref(made))
         for value in values:
             if value.original is None:
-                value.original = Original(whole(tensor.untyped_storage()), value.run is None)
+                value.original = Original(whole(tensor.untyped_storage()), value.producer is None)
             yield value.original
 
     def before_assignment(self, tensor: Tensor, data: Any) -> None:
@@ -54,8 +54,13 @@ class Edits:
 
     def reads_statistics(self) -> bool:
         """Whether a rerun may read a norm's running statistics from the module itself."""
-        runs = (run for value in self._contents.sources() for run in value.live_readers())
-        return any(run.traits.known.without_statistics and not run.args[5] for run in runs)
+        operations = (
+            operation for value in self._contents.sources() for operation in value.live_readers()
+        )
+        return any(
+            operation.traits.known.without_statistics and not operation.args[5]
+            for operation in operations
+        )
 
     def before_forward(self) -> None:
         """Let go of what the user no longer holds, so that it can be dropped."""
@@ -70,7 +75,7 @@ class Edits:
 
         A later backward of the same forward may never come to it.
         """
-        is_first = self._contents.episode.opening is not None
+        is_first = self._contents.step.opening is not None
         with _torch.modes_off(), _torch.function_modes_off():
             lost = [each for each in self._watched() if not self._settle(each)]
             lost += [each for each in self._contents.sources() if not self._contents.settle(each)]

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable
 
 from .. import _torch
-from .values import Run, Value
+from .values import Operation, Value
 
 _CHOICES_BEFORE_RANKING_AGAIN = 32
 
@@ -58,7 +58,7 @@ class Evictor:
 def _may_drop(value: Value) -> bool:
     return (
         value.storage is not None
-        and value.run is not None
+        and value.producer is not None
         and not value.locks
         and value.block is not None
         and value.block.nbytes > 0
@@ -73,16 +73,16 @@ def _score(value: Value, now: int) -> _Score:
 
 
 def _cost_ns(value: Value) -> float:
-    assert value.run is not None
-    runs: set[Run] = {value.run}
-    pending = [value.run]
+    assert value.producer is not None
+    operations: set[Operation] = {value.producer}
+    pending = [value.producer]
     while pending:
         for each in pending.pop().inputs:
-            if each.run is None:
+            if each.producer is None:
                 if each.is_edited():
                     return math.inf
-            elif each.run not in runs and each.find() is None:
-                runs.add(each.run)
-                pending.append(each.run)
-    needed = [each.run for each in value.dependents()[0] if each.saves and each.run]
-    return sum(run.demand.estimate_ns for run in runs.union(needed))
+            elif each.producer not in operations and each.find() is None:
+                operations.add(each.producer)
+                pending.append(each.producer)
+    needed = [each.producer for each in value.dependents()[0] if each.saves and each.producer]
+    return sum(operation.demand.estimate_ns for operation in operations.union(needed))

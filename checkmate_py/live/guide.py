@@ -8,7 +8,7 @@ from ..planning.solution import Solution
 from ..solvers import simulate
 from ..solvers.problem import FETCH
 from .record import Record
-from .scopes import Site
+from .scopes import ModulePosition
 
 
 class Move(NamedTuple):
@@ -37,14 +37,14 @@ class Guide:
         stored: The values that wait in host memory.
         fits: Whether the solution is within the budget. If not, it is only advice.
         refusal: What to raise for this step, if it has been seen not to fit in any way.
-        keeps_by_site: For a step that is like this one, but not the same.
+        keeps_by_position: For a step that is like this one, but not the same.
     """
 
     solution: Solution
     trail: list[int]
     backward: int
     kept: frozenset[int]
-    keeps_by_site: dict[Site, bool]
+    keeps_by_position: dict[ModulePosition, bool]
     stages: list[Stage]
     stored: frozenset[int] = frozenset()
     fits: bool = True
@@ -80,6 +80,9 @@ class Guide:
             wanted = () if index > turn else numbered(operator.outputs)
             moves.append(Move(wanted, frozenset(numbered(dying))))
         kept = frozenset(number for buffer, number in numbers.items() if buffer not in dropped)
-        by_site = {site: table.index[each] not in dropped for each, site in record.sites.items()}
+        by_position = {
+            position: table.index[each] not in dropped
+            for each, position in record.positions.items()
+        }
         stored = numbered(tuple(each.buffer for i in schedule if (each := problem.transfer(i))))
-        return cls(solution, trail, backward, kept, by_site, stages, frozenset(stored))
+        return cls(solution, trail, backward, kept, by_position, stages, frozenset(stored))

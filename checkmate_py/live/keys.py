@@ -31,7 +31,7 @@ def is_ordinary(tensor: Tensor) -> bool:
     return answer
 
 
-class Operand(NamedTuple):
+class Geometry(NamedTuple):
     """A tensor's geometry, and its place among the tensors of a call."""
 
     place: int
@@ -45,7 +45,7 @@ class Operand(NamedTuple):
         return empty.set_(storage, self.offset, self.shape, self.stride)
 
 
-operand = partial(tuple.__new__, Operand)  # from a tuple, with no Python in between
+make_geometry = partial(tuple.__new__, Geometry)  # from a tuple, with no Python in between
 
 
 class Arguments:
@@ -53,7 +53,7 @@ class Arguments:
     key: Equal for calls of the same kernel. Numbers that only enter arithmetic are left out,
         since a temperature or a count of tokens is new at every step.
     tensors: The ordinary tensors, in order.
-    args: The arguments with an `Operand` for each of those, as `kwargs` are too.
+    args: The arguments with an `Geometry` for each of those, as `kwargs` are too.
     has_others: Whether there is a sparse or nested tensor among them, or another odd object.
     numbers: How many of Python's numbers there are that autograd may save as tensors.
     """
@@ -85,7 +85,7 @@ class Arguments:
                     shape, stride, dtype = each.shape, each.stride(), each.dtype
                     parts += (shape, stride, dtype, card := each.get_device())
                     found.append(
-                        operand((len(tensors), shape, stride, dtype, each.storage_offset()))
+                        make_geometry((len(tensors), shape, stride, dtype, each.storage_offset()))
                     )
                     tensors.append(each)
                     self.on_card |= card >= 0

@@ -18,11 +18,11 @@ from ..tracing.cleanup import Cleanup
 from ..tracing.patching import Patches
 from . import backward, devices, patches, saving
 from .adviser import Adviser
-from .edits import Edits
-from .episode import Episode
+from .edits import EditListener
 from .keys import is_ordinary
 from .record import Record
 from .scopes import Names, Scopes
+from .step import LiveStep
 from .tape import Tape, Token
 from .watching import Watch, is_live
 
@@ -79,9 +79,9 @@ class Limit:
                 tape = session.tape
                 if tape.saves and tape.saves_only_meta and not tape.contents.has_read_weights:
                     raise devices.unsupported("meta")  # that is the step, and not work on the side
-                tape.contents.episode.check_forward()
+                tape.contents.step.check_forward()
         except RuntimeError as error:  # TorchScript puts an error of its own in place of ours
-            if "TorchScript" in str(error) and (make := session.tape.meter.reading.error):
+            if "TorchScript" in str(error) and (make := session.tape.enforcer.usage.error):
                 raise make() from error
             raise
         finally:
@@ -96,8 +96,8 @@ class _Session:
         self.tape = Tape(limit.names, limit.cards, self._close_if_idle)
         self._first_node: int | None = None  # while forward runs
         self._is_step_open = False
-        self.tape.meter.offload_to(limit.adviser.planner.offload)
-        self.edits = Edits(self.tape)
+        self.tape.enforcer.offload_to(limit.adviser.planner.offload)
+        self.edits = EditListener(self.tape)
 
     def is_forward_running(self) -> bool:
         return self._first_node is not None
@@ -130,8 +130,8 @@ class _Session:
         if not joins and not self._is_step_alive():
             self._begin(is_fresh=True)
         tape.set_modes(tuple(_torch.dispatch_modes()))
-        for card in tape.meter.cards.enter():
-            tape.meter.turn_to(card)
+        for card in tape.enforcer.cards.enter():
+            tape.enforcer.turn_to(card)
         cleanup.add(patches.IN_FORWARD.release, self)
         patches.IN_FORWARD.hold(self)
         cleanup.add(marks.listener.set, marks.listener.get())
@@ -147,7 +147,7 @@ class _Session:
 
     def _is_step_alive(self) -> bool:
         """Whether a forward of this step still awaits its backward, so that the next joins it."""
-        opening = self.tape.contents.episode.opening
+        opening = self.tape.contents.step.opening
         return self._is_step_open and opening is not None and opening() is not None
 
     def _begin(self, is_fresh: bool) -> None:
@@ -162,19 +162,19 @@ class _Session:
             }
             ledger.write_off({v.block.key for v in contents.values() if v.block is not None})
         record = Record(ledger) if adviser.wants_record and (is_fresh or self._is_inside) else None
-        contents.begin(Episode(contents.count, adviser.guides, record))
-        contents.episode.drops_spare, tape.forward_token = adviser.planner.always_recompute, Token()
+        contents.begin(LiveStep(contents.count, adviser.guides, record))
+        contents.step.drops_spare, tape.forward_token = adviser.planner.always_recompute, Token()
         tape.scopes, self._is_step_open = Scopes(self._limit.names), is_fresh or self._is_inside
-        tape.meter.restart(adviser.ceiling())
+        tape.enforcer.restart(adviser.ceiling())
         if record is not None or not ledger.on_card:
-            tape.meter.time_calls()
+            tape.enforcer.time_calls()
 
     def begin_beside(self, nbytes: int) -> None:
-        contents, meter = self.tape.contents, self.tape.meter
+        contents, enforcer = self.tape.contents, self.tape.enforcer
         self.tape.ledger.freed = None
-        contents.begin(Episode(contents.count, (), None))
-        meter.restart(replace(meter.ceiling, on_overflow="warn"))
-        meter.ledger.take(nbytes)
+        contents.begin(LiveStep(contents.count, (), None))
+        enforcer.restart(replace(enforcer.ceiling, on_overflow="warn"))
+        enforcer.ledger.take(nbytes)
 
     @property
     def _is_inside(self) -> bool:
@@ -182,15 +182,15 @@ class _Session:
 
     def finish(self, has_failed: bool) -> None:
         tape = self.tape
-        episode = tape.contents.episode
+        step = tape.contents.step
         try:
-            if episode.has_turned and not has_failed:
-                self._limit.adviser.learn(episode, tape.meter)
+            if step.has_turned and not has_failed:
+                self._limit.adviser.learn(step, tape.enforcer)
         finally:
             self._begin(is_fresh=False)
 
     def _leave(self, has_failed: bool) -> None:
-        tape, episode = self.tape, self.tape.contents.episode
+        tape, step = self.tape, self.tape.contents.step
         try:
             if self._first_node is not None:
                 tape.spans[-1:] = [range(self._first_node, _torch.next_node_number())]
@@ -199,11 +199,11 @@ class _Session:
                 writes.listen(self.edits, reads_statistics=True)
             if has_failed:
                 self._is_step_open = False
-            elif episode.has_inner_backward and not tape.saves:  # it was all done inside
-                episode.turn(0)
-                if episode.record is not None:
-                    episode.record.turn()
-                self._limit.adviser.learn(episode, tape.meter)
+            elif step.has_inner_backward and not tape.saves:  # it was all done inside
+                step.turn(0)
+                if step.record is not None:
+                    step.record.turn()
+                self._limit.adviser.learn(step, tape.enforcer)
         finally:
             self._first_node, tape.forward_token = None, Token()
             self._close_if_idle(tape)
@@ -221,5 +221,5 @@ class _Session:
             del self._home[self._limit]
             tape.ledger.close()
             tape.new_data.clear()
-            tape.contents.begin(Episode(0, (), None))
+            tape.contents.begin(LiveStep(0, (), None))
             tape.on_empty = lambda tape: None

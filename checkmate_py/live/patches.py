@@ -87,7 +87,7 @@ def _clone_storage(clone: Any, storage: torch.UntypedStorage, /) -> torch.Untype
     """`copy.deepcopy` takes a tensor's memory in this way, with no operator."""
     if (tape := forward_tape()) is None:
         return clone(storage)
-    tape.meter.make_room(tape.ledger.size(storage.nbytes(), storage.device))
+    tape.enforcer.make_room(tape.ledger.size(storage.nbytes(), storage.device))
     tape.contents.after_resize(copy := clone(storage))
     return copy
 

@@ -19,7 +19,7 @@ from ..ir.sizes import layout_of
 from .demands import Demand
 from .ledger import Block, Ledger
 from .recorded import Recorded, RecordedStep, RecordedTable
-from .scopes import Site
+from .scopes import ModulePosition
 from .values import Value
 
 _PLAIN = (int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -49,13 +49,13 @@ class Record:
 
     Attributes:
         buffers: Those of the tape's values, by number.
-        sites: Where each of those was made.
+        positions: Where each of those was made.
     """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, ledger.freed = ledger, []
         self.buffers: dict[int, Buffer] = {}
-        self.sites: dict[Buffer, Site] = {}
+        self.positions: dict[Buffer, ModulePosition] = {}
         self._calls: list[Call] = []
         self._demands: list[Demand | None] = []
         self._sizes: dict[Buffer, int] = {}
@@ -109,7 +109,7 @@ class Record:
         call: Call,
         repeats: bool,
         demand: Demand | None,
-        site: Site,
+        position: ModulePosition,
         made: Sequence[tuple[tuple[int, ...] | Value, Value, Tensor | None]],
         loose: Sequence[Block] = (),
     ) -> None:
@@ -129,7 +129,7 @@ class Record:
                 if all(ref.buffer is not before for ref in call.refs):
                     call = replace(call, args=(*call.args, Ref(before)))
             self.buffers[value.number], self._open[buffer] = buffer, value.block
-            self.sites[buffer] = site, place
+            self.positions[buffer] = position, place
         outputs += [Output(self._loosen(block)) for block in loose if block.nbytes]
         rerunnable = repeats and bool(made) and not loose
         self._leaves.update(() if rerunnable else (self.buffers[v.number] for _, v, _ in made))

@@ -12,33 +12,33 @@ from torch import UntypedStorage
 from .. import _torch
 from ..ir import switches
 from ..tracing.cleanup import Cleanup, with_cleanup
-from .keys import Operand
+from .keys import Geometry
 from .ledger import Ledger
-from .values import OnlyRead, Run, Value, whole
+from .values import OnlyRead, Operation, Value, whole
 
 MakeRoom = Callable[[int], None]
 
 
 def is_at_hand(value: Value) -> bool:
     """Whether a rerun can read it now. One that was edited since is made afresh."""
-    if value.run is not None and value.is_edited():
+    if value.producer is not None and value.is_edited():
         value.leave()
     storage = value.find()
     return storage is not None and storage.nbytes() >= value.size and not value.is_edited()
 
 
-def missing_runs(target: Value) -> list[Run] | Value:
-    """The runs that lead to `target`, or else a value on the way that is lost."""
-    runs: set[Run] = set()
+def missing_operations(target: Value) -> list[Operation] | Value:
+    """The operations that lead to `target`, or else a value on the way that is lost."""
+    operations: set[Operation] = set()
     pending = [target]
     while pending:
         value = pending.pop()
-        if not is_at_hand(value) and value.run not in runs:
-            if value.run is None:
+        if not is_at_hand(value) and value.producer not in operations:
+            if value.producer is None:
                 return value
-            runs.add(value.run)
-            pending += value.run.inputs
-    return sorted(runs, key=lambda run: run.number)
+            operations.add(value.producer)
+            pending += value.producer.inputs
+    return sorted(operations, key=lambda operation: operation.number)
 
 
 def lost_error(value: Value) -> RuntimeError:
@@ -56,14 +56,14 @@ def lost_error(value: Value) -> RuntimeError:
 
 def remake(
     target: Value,
-    runs: list[Run],
+    operations: list[Operation],
     ledger: Ledger,
     make_room: MakeRoom,
     dying: Container[int] | None = None,
 ) -> None:
     """A plan gives the numbers of the values that are `dying`, and drops all else by itself.
     With no plan, what is made on the way stays only if autograd has saved it."""
-    uses = Counter(each for run in runs for each in run.inputs)
+    uses = Counter(each for operation in operations for each in operation.inputs)
     uses[target] += 1
     held = {each: each.find() for each in uses}  # the user may let go of one at any time
     passing: set[Value] = set()
@@ -71,16 +71,16 @@ def remake(
         each.locks += 1
     try:
         with _torch.function_modes_off(), _torch.autocast_off(), _torch.below_autograd():
-            for run in runs:
-                last = [each for each in run.inputs if uses[each] == 1]
+            for operation in operations:
+                last = [each for each in operation.inputs if uses[each] == 1]
                 spent = last if dying is None else [v for v in last if v.number in dying]
-                made = _rerun(run, ledger, make_room, spent)
+                made = _rerun(operation, ledger, make_room, spent)
                 for value in made if dying is None else ():
                     if not (value.saves or value.is_kept):
                         passing.add(value)
                         if not uses[value]:
                             value.storage = None
-                uses.subtract(run.inputs)
+                uses.subtract(operation.inputs)
                 for value in last:
                     value.locks -= 1
                     del held[value]
@@ -91,22 +91,24 @@ def remake(
             each.locks -= 1
 
 
-def _rerun(run: Run, ledger: Ledger, make_room: MakeRoom, spent: list[Value]) -> list[Value]:
-    storages: dict[Value, Any] = {each: each.find() for each in run.inputs}
-    edited = [origin for origin, _ in run.made if isinstance(origin, Value)]
+def _rerun(
+    operation: Operation, ledger: Ledger, make_room: MakeRoom, spent: list[Value]
+) -> list[Value]:
+    storages: dict[Value, Any] = {each: each.find() for each in operation.inputs}
+    edited = [origin for origin, _ in operation.made if isinstance(origin, Value)]
     copied = [
         each
         for each in edited
-        if each not in spent or each.run is None or _torch.is_viewed(storages[each])
+        if each not in spent or each.producer is None or _torch.is_viewed(storages[each])
     ]
-    demand = run.demand
+    demand = operation.demand
     needed = demand.total_bytes if (demand.device.type == "cuda") == ledger.on_card else 0
     make_room(needed + sum(ledger.size(each.size, demand.device) for each in copied))
 
     def tensor(leaf: Any) -> Any:
-        if type(leaf) is not Operand:
+        if type(leaf) is not Geometry:
             return leaf
-        if (value := run.operands[leaf.place]) is None:
+        if (value := operation.operands[leaf.place]) is None:
             options = {"dtype": leaf.dtype, "device": demand.device}
             return torch.empty_strided(leaf.shape, leaf.stride, **options).fill_(1)  # type: ignore[arg-type]
         return leaf.on(storages[value])
@@ -117,22 +119,22 @@ def _rerun(run: Run, ledger: Ledger, make_room: MakeRoom, spent: list[Value]) ->
                 storages[each] = whole(storages[each]).clone().untyped_storage()
             else:
                 each.leave()
-        args, kwargs = _filled(tensor, run.args), _filled(tensor, run.kwargs)
+        args, kwargs = _filled(tensor, operation.args), _filled(tensor, operation.kwargs)
         # Values are still armed if forward takes a gradient of its own.
-        armed = ((each, whole(storages[each])) for each in run.inputs if each.is_armed)
+        armed = ((each, whole(storages[each])) for each in operation.inputs if each.is_armed)
         read = OnlyRead(pair for pair in armed if _torch.is_copy_on_write(pair[1]))
     try:
-        result = with_cleanup(partial(_as_then, run, args, kwargs))
+        result = with_cleanup(partial(_as_then, operation, args, kwargs))
     finally:
         read.end()
     made = []
-    for origin, known in run.made:
-        if (value := known()) is not None and value.run is run and value.find() is None:
+    for origin, known in operation.made:
+        if (value := known()) is not None and value.producer is operation and value.find() is None:
             storage = storages[origin] if isinstance(origin, Value) else _at(result, origin)
             if storage.nbytes() != value.size:
                 raise RuntimeError(
-                    f"checkmate_py ran {run.traits.op} a second time, and got a result of another"
-                    " size. Its results must depend on its arguments alone"
+                    f"checkmate_py ran {operation.traits.op} a second time, and got a result of"
+                    " another size. Its results must depend on its arguments alone"
                 )
             value.move_to(ledger.blocks.get(_torch.key_of(storage)) or ledger.enter(storage))
             made.append(value)
@@ -153,9 +155,9 @@ def _at(result: Any, path: tuple[int, ...]) -> UntypedStorage:
     return result.untyped_storage()
 
 
-def _as_then(run: Run, args: Any, kwargs: Any, cleanup: Cleanup) -> Any:
+def _as_then(operation: Operation, args: Any, kwargs: Any, cleanup: Cleanup) -> Any:
     """Call the operator under the settings of its first run."""
-    setting = run.setting
+    setting = operation.setting
     cleanup.add(_torch.set_modes, _torch.dispatch_modes())
     _torch.set_modes(setting.modes)
     if (now := switches.read()) != setting.switches:
@@ -164,13 +166,13 @@ def _as_then(run: Run, args: Any, kwargs: Any, cleanup: Cleanup) -> Any:
     if (dtype := torch.get_default_dtype()) != setting.default_dtype:
         cleanup.add(torch.set_default_dtype, dtype)
         torch.set_default_dtype(setting.default_dtype)
-    if torch.is_grad_enabled() != run.has_grad:
-        cleanup.add(torch.set_grad_enabled, not run.has_grad)
-        torch.set_grad_enabled(run.has_grad)
+    if torch.is_grad_enabled() != operation.has_grad:
+        cleanup.add(torch.set_grad_enabled, not operation.has_grad)
+        torch.set_grad_enabled(operation.has_grad)
     start = time.perf_counter_ns()
-    if run.draw is None:
-        result = run.traits.call(*args, **kwargs)
+    if operation.draw is None:
+        result = operation.traits.call(*args, **kwargs)
     else:
-        result = run.draw.run(run.traits.op, args, kwargs)
-    run.demand.time_ns = min(run.demand.time_ns, time.perf_counter_ns() - start)
+        result = operation.draw.run(operation.traits.op, args, kwargs)
+    operation.demand.time_ns = min(operation.demand.time_ns, time.perf_counter_ns() - start)
     return result

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _torch
 from ..tracing.tensors import witness_of
 from . import devices, remaking
-from .keys import Operand, is_ordinary, operand
+from .keys import Geometry, is_ordinary, make_geometry
 from .tape import Tape, Token
 from .values import Cell, Value, whole
 
@@ -23,7 +23,7 @@ class Saved:
     )  # fmt: skip
     cell: Cell | None
     forward: Token
-    geometry: Operand
+    geometry: Geometry
     is_fixed: bool
     origin: tuple[int, int]  # the tensor's identity, and the number of the next node
     scope: str
@@ -43,7 +43,7 @@ class Saved:
         value.saves, value.fixed = value.saves - 1, value.fixed - self.is_fixed
         # Once backward has begun it may serve a rerun, and goes with the last that needs it.
         is_listed = value.block is not None and value.block.cell is not None
-        if not value.saves and is_listed and not (value.is_kept and value.run is not None):
+        if not value.saves and is_listed and not (value.is_kept and value.producer is not None):
             value.storage = None
 
     def take_result(self, copy_number: int, result: Tensor) -> None:
@@ -71,7 +71,7 @@ def pack(tape: Tape, tensor: Tensor) -> Saved:
             held = tensor if tensor.grad_fn is None else tensor.detach()
         else:
             with _torch.modes_off():
-                cell = None if tape.meter.in_backward else tape.contents.cell_of(tensor)
+                cell = None if tape.enforcer.in_backward else tape.contents.cell_of(tensor)
                 if cell is None or cell.value.number < 0:
                     cell = None
                     held = tensor if _is_older(tape, tensor) else tensor.detach()
@@ -84,13 +84,13 @@ def pack(tape: Tape, tensor: Tensor) -> Saved:
     saved.tape, saved.cell, saved.tensor, saved.version = tape, cell, held, version
     tape.saves += 1
     saved.forward = tape.forward_token
-    if tape.contents.episode.opening is None:
-        tape.contents.episode.opening = weakref.ref(saved.forward)
+    if tape.contents.step.opening is None:
+        tape.contents.step.opening = weakref.ref(saved.forward)
     if cell is not None:
         cell.value.saves += 1
         saved.is_fixed, tape.last_saved = False, weakref.ref(saved)
         saved.origin = _torch.identity(tensor), _torch.next_node_number()
-        saved.geometry, saved.scope = operand(place), tape.scopes.name
+        saved.geometry, saved.scope = make_geometry(place), tape.scopes.name
     return saved
 
 
@@ -102,15 +102,15 @@ def _is_older(tape: Tape, tensor: Tensor) -> bool:
 
 
 def _hold(tape: Tape, value: Value) -> None:
-    episode, reading = tape.contents.episode, tape.meter.reading
-    episode.note(max(value.number - episode.base, -1))
+    step, usage = tape.contents.step, tape.enforcer.usage
+    step.note(max(value.number - step.base, -1))
     if tape.is_on_side_stream():  # a rerun there would have to wait for the main stream
         tape.contents.keep(value)
-    if episode.holds(value):
+    if step.holds(value):
         value.storage = value.find()
     if not value.saves and value.block is not None:
-        reading.saved_bytes += value.block.nbytes
-        reading.largest_bytes = max(reading.largest_bytes, value.block.nbytes)
+        usage.saved_bytes += value.block.nbytes
+        usage.largest_bytes = max(usage.largest_bytes, value.block.nbytes)
 
 
 def note_new_data(tape: Tape, tensor: Tensor, data: Tensor) -> None:
@@ -150,14 +150,19 @@ def unpack(saved: Saved) -> Tensor:
 
 
 def _fetch(tape: Tape, cell: Cell, scope: str) -> torch.UntypedStorage:
-    contents, meter, value, node = tape.contents, tape.meter, cell.value, _torch.running_node()
-    episode, meter.now = contents.episode, value.number
-    meter.parking.finish_stores()
-    is_staged = meter.in_backward and episode.has_turned and value.number >= episode.base
-    if is_staged and node is not None and episode.enters(_torch.node_number(node)):
-        if episode.record is not None:
-            episode.record.stage(node.name(), scope)
-        episode.begin_stage(value, meter)
+    contents, enforcer, value, node = (
+        tape.contents,
+        tape.enforcer,
+        cell.value,
+        _torch.running_node(),
+    )
+    step, enforcer.now = contents.step, value.number
+    enforcer.offloading.finish_stores()
+    is_staged = enforcer.in_backward and step.has_turned and value.number >= step.base
+    if is_staged and node is not None and step.enters(_torch.node_number(node)):
+        if step.record is not None:
+            step.record.stage(node.name(), scope)
+        step.begin_stage(value, enforcer)
     elif node is not None and not tape.watchers:
         warnings.warn(
             "checkmate_py: this backward was not started by torch.autograd on the thread that ran"
@@ -165,19 +170,19 @@ def _fetch(tape: Tape, cell: Cell, scope: str) -> torch.UntypedStorage:
             stacklevel=2,
         )
     if (storage := value.find()) is None or (value.fixed and not remaking.is_at_hand(value)):
-        if isinstance(runs := remaking.missing_runs(value), Value):
-            raise remaking.lost_error(runs)
-        remaking.remake(value, runs, meter.ledger, meter.make_room)
-        del runs
+        if isinstance(operations := remaking.missing_operations(value), Value):
+            raise remaking.lost_error(operations)
+        remaking.remake(value, operations, enforcer.ledger, enforcer.make_room)
+        del operations
         storage = value.find()
     assert storage is not None and value.block is not None
     if storage.nbytes() < value.size:
         raise remaking.lost_error(value)
-    if episode.record is not None and (is_staged or not episode.has_turned):
-        episode.record.read(value)
+    if step.record is not None and (is_staged or not step.has_turned):
+        step.record.read(value)
     if node is not None and not _torch.is_builtin_node(node) and any(value.followers()):
         return _copy_for_custom_backward(tape, value, storage)
-    if not meter.in_backward and tape.watchers:  # the tape is noting this backward's operators
+    if not enforcer.in_backward and tape.watchers:  # the tape is noting this backward's operators
         value.block.cell = cell
     return storage
 
@@ -186,7 +191,7 @@ def _copy_for_custom_backward(
     tape: Tape, value: Value, storage: torch.UntypedStorage
 ) -> torch.UntypedStorage:
     """Fused kernels write their gradients over what they saved, which a rerun may yet read."""
-    tape.meter.make_room(tape.ledger.size(value.size, storage.device))
+    tape.enforcer.make_room(tape.ledger.size(value.size, storage.device))
     with _torch.modes_off():
         copy = whole(storage).clone().untyped_storage()
     tape.contents.appear(tape.ledger.enter(copy))

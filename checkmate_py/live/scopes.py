@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-Site = Hashable
+ModulePosition = Hashable
 
 
 class Names:
@@ -49,6 +49,6 @@ class Scopes:
     def leave(self, outer: tuple[Any, ...]) -> None:
         self.name, self.depth, self._visit, self._calls = outer
 
-    def site(self, op: str) -> Site:
+    def position(self, op: str) -> ModulePosition:
         count = self._calls[op] = self._calls.get(op, 0) + 1
         return self.name, self._visit, op, count

@@ -18,7 +18,7 @@ from .keys import Arguments, is_ordinary
 from .ledger import Block
 from .scopes import Names, Scopes
 from .traits import Traits
-from .values import Cell, OnlyRead, Run, Setting, Value, whole
+from .values import Cell, OnlyRead, Operation, Setting, Value, whole
 
 _LIFT = torch.ops.aten.lift_fresh.default
 _CLAMP = torch.ops.aten.hardtanh_.default
@@ -48,7 +48,7 @@ class Tape:
         self, names: Names, cards: set[torch.device], on_empty: Callable[["Tape"], None]
     ) -> None:
         self.contents = Contents(cards)
-        self.meter, self.ledger = self.contents.meter, self.contents.ledger
+        self.enforcer, self.ledger = self.contents.enforcer, self.contents.ledger
         self.scopes, self.on_empty = Scopes(names), on_empty
         self.saves = self.watchers = 0
         self.forward_token = Token()
@@ -67,25 +67,25 @@ class Tape:
 
     def is_on_side_stream(self, on_card: bool = False) -> bool:
         """`on_card` is for a call that may be the step's first there."""
-        if is_aside := (on_card or self.ledger.on_card) and self.meter.cards.is_on_side_stream():
-            self.meter.offload_to(None)  # a copy would not know which stream to wait for
+        if is_aside := (on_card or self.ledger.on_card) and self.enforcer.cards.is_on_side_stream():
+            self.enforcer.offload_to(None)  # a copy would not know which stream to wait for
         return is_aside
 
     def forward(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         contents, setting, is_pure = self.contents, self._setting, traits.known.is_pure
-        episode, record = contents.episode, contents.episode.record
+        step, record = contents.step, contents.step.record
         is_switched = traits.minds_switches and switches.read() != setting.switches
         if is_switched or torch.get_default_dtype() is not setting.default_dtype:
             self.set_modes(setting.modes)
         given = Arguments(traits, args, kwargs, self._setting_key)
-        tensors, site = given.tensors, self.scopes.site(traits.name)
+        tensors, position = given.tensors, self.scopes.position(traits.name)
         with _torch.modes_off():
             contents.check_those_let_go()
             if traits.op is _LIFT:
                 return self._lift(args[0])
-            cells, base = list(map(contents.cell_of, tensors)), episode.base
+            cells, base = list(map(contents.cell_of, tensors)), step.base
             origins = [n - base if (n := each.value.number) >= base else -1 for each in cells]
-            episode.note((given.key, *origins))
+            step.note((given.key, *origins))
             inputs: list[Cell | None] = cells  # type: ignore[assignment]
             written = edited = self._written(traits, args, kwargs) if traits.may_write else _NONE
             if written and traits.known.without_statistics:
@@ -100,16 +100,16 @@ class Tape:
                 has_history = has_history and not (each and each.is_exposed)
             is_planned = has_history = is_planned and has_history
             for each in edited:
-                has_history = has_history and each.value.run is not None
+                has_history = has_history and each.value.producer is not None
                 is_planned = is_planned and each.value.number >= 0
             if record is not None:
                 call = Call(traits.op, *record.refs(args, kwargs), scope=self.scopes.name)
                 if not has_history:
                     is_planned = is_planned and all(record.may_rerun(c.value) for c in edited)
-            run = self._prepare(traits, given, inputs) if is_planned and has_history else None
+            operation = self._prepare(traits, given, inputs) if is_planned and has_history else None
             work = traits.call
-            if run is not None and traits.known.is_random:
-                work = self._drawing(run, args, kwargs)
+            if operation is not None and traits.known.is_random:
+                work = self._drawing(operation, args, kwargs)
             places = [(c, c.value.block, t.untyped_storage()) for c, t in written.items()]
             for cell in written:
                 contents.vacate(cell.value)
@@ -118,9 +118,9 @@ class Tape:
         values = (each.value for each in cells)
         read = OnlyRead(zip(values, tensors, strict=True) if is_pure else ())
         try:
-            if episode.departures and not self.is_on_side_stream():
-                self.meter.parking.depart(episode.departures)
-            result, demand = self.meter.call(traits, given.key, work, args, kwargs)
+            if step.to_store and not self.is_on_side_stream():
+                self.enforcer.offloading.store_released(step.to_store)
+            result, demand = self.enforcer.call(traits, given.key, work, args, kwargs)
         except BaseException:
             self._spoil(places)
             raise
@@ -128,32 +128,32 @@ class Tape:
             read.end()
         with _torch.modes_off():
             if before is not None and _has_drawn(traits, args, kwargs, before):
-                run, is_planned = None, False
+                operation, is_planned = None, False
             if given.numbers and not self.ledger.on_card:
                 self.ledger.take(_NUMBER_BYTES * given.numbers)
             made: _Made = []
             for cell, block, storage in places:
                 assert block is not None
-                old, new = cell.value, contents.succeed(cell, block, (site, len(made)))
+                old, new = cell.value, contents.succeed(cell, block, (position, len(made)))
                 cell.is_exposed |= traits.is_asynchronous
                 if new.size != old.size:
-                    run, is_planned = None, False
+                    operation, is_planned = None, False
                 if new.number >= 0:
                     contents.arm(cell, whole(storage) if traits.reshapes else written[cell])
                     made.append((old, new, None))
             unrepeated = 0 if edited else len(made)
-            loose = self._collect(result, site, made)
-            if run is not None and not loose:
-                run.demand, run.number = demand, contents.count
+            loose = self._collect(result, position, made)
+            if operation is not None and not loose:
+                operation.demand, operation.number = demand, contents.count
                 for origin, value, _ in made[unrepeated:]:
-                    value.run = run
-                    run.made.append((origin, weakref.ref(value)))
+                    value.producer = operation
+                    operation.made.append((origin, weakref.ref(value)))
             for _, value, _ in made:
-                is_held = value.is_kept and value.run is not None
-                if is_held or (value.saves and episode.holds(value)):
+                is_held = value.is_kept and value.producer is not None
+                if is_held or (value.saves and step.holds(value)):
                     value.storage = value.find()
             if record is not None:
-                record.call(call, is_planned, demand, site, made, loose)
+                record.call(call, is_planned, demand, position, made, loose)
                 for _, value, _ in made[:unrepeated]:
                     record.keep(value)
             if backed:
@@ -171,7 +171,7 @@ class Tape:
             self.contents.appear(self.ledger.enter(storage, counts=storage.resizable()))
             cell = self.contents.cell_of(tensor)
             cell.is_exposed = not (storage.resizable() or cell.is_small)
-            self.meter.notice(self.ledger.held_bytes, "torch.tensor takes memory unannounced")
+            self.enforcer.notice(self.ledger.held_bytes, "torch.tensor takes memory unannounced")
         return tensor
 
     def _written(self, traits: Traits, args: Any, kwargs: Any) -> dict[Cell, Tensor]:
@@ -185,19 +185,25 @@ class Tape:
             if not cell.is_lent and not (only_reshapes and cell.value.is_armed)
         }
 
-    def _prepare(self, traits: Traits, given: Arguments, inputs: list[Cell | None]) -> Run | None:
+    def _prepare(
+        self, traits: Traits, given: Arguments, inputs: list[Cell | None]
+    ) -> Operation | None:
         """How to repeat the call, unless the plan lets go of a leaf that it reads."""
-        contents, episode = self.contents, self.contents.episode
-        for cell in inputs if episode.follows else ():
-            is_leaf = cell and (value := cell.value).run is None
-            if is_leaf and value.number >= episode.base and not value.is_kept:
+        contents, step = self.contents, self.contents.step
+        for cell in inputs if step.follows else ():
+            is_leaf = cell and (value := cell.value).producer is None
+            if is_leaf and value.number >= step.base and not value.is_kept:
                 return None
-        run = Run()
-        run.traits, run.setting, run.has_grad = traits, self._setting, torch.is_grad_enabled()
-        run.args, run.kwargs, run.draw = given.args, given.kwargs, None
-        run.inputs, run.operands, run.pins, run.made = [], [], [], []
+        operation = Operation()
+        operation.traits, operation.setting, operation.has_grad = (
+            traits,
+            self._setting,
+            torch.is_grad_enabled(),
+        )
+        operation.args, operation.kwargs, operation.draw = given.args, given.kwargs, None
+        operation.inputs, operation.operands, operation.pins, operation.made = [], [], [], []
         values: dict[Cell | None, Value | None] = {None: None}
-        reader = weakref.ref(run)
+        reader = weakref.ref(operation)
         for cell, tensor in zip(inputs, given.tensors, strict=True):
             if cell and cell not in values:
                 value = cell.value
@@ -209,21 +215,21 @@ class Tape:
                         value.witness, value.version = witness_of(tensor), _torch.version(tensor)
                     if value.number >= 0 and not value.is_armed:
                         contents.arm(cell, tensor)
-                    if value.run is None:
-                        run.pins.append(tensor.untyped_storage())
+                    if value.producer is None:
+                        operation.pins.append(tensor.untyped_storage())
                         value.back_up()
                     value.readers.append(reader)
                 values[cell] = value
-                run.inputs.append(value)
-            run.operands.append(values[cell])
-        return run
+                operation.inputs.append(value)
+            operation.operands.append(values[cell])
+        return operation
 
-    def _drawing(self, run: Run, args: Any, kwargs: Any) -> Callable[..., Any]:
-        op = run.traits.op
+    def _drawing(self, operation: Operation, args: Any, kwargs: Any) -> Callable[..., Any]:
+        op = operation.traits.op
         if not operators.is_random(op, args, kwargs):
-            return run.traits.call
+            return operation.traits.call
         generator = operators.argument(op, args, kwargs, "generator")
-        run.draw = draw = Draw(generator or streams.default_for(args, kwargs))
+        operation.draw = draw = Draw(generator or streams.default_for(args, kwargs))
         return lambda *args, **kwargs: draw.run(op, args, kwargs)
 
     def _spoil(self, places: list[tuple[Cell, Block | None, Any]]) -> None:
@@ -233,7 +239,7 @@ class Tape:
             with _torch.modes_off():
                 self.contents.found_written(cell, block)
 
-    def _collect(self, result: Any, site: Any, made: _Made) -> list[Block]:
+    def _collect(self, result: Any, position: Any, made: _Made) -> list[Block]:
         """Add the new values to `made`, and return the new storages that hold none."""
         contents, ledger = self.contents, self.ledger
         loose: list[Block] = []
@@ -248,7 +254,7 @@ class Tape:
                 loose += map(ledger.enter, new)
             elif _torch.storage_id(tensor) not in ledger.blocks:
                 block = ledger.enter(storage := tensor.untyped_storage())
-                value = contents.new_value(block, storage.nbytes(), (site, len(made)))
+                value = contents.new_value(block, storage.nbytes(), (position, len(made)))
                 block.cell = cell = Cell(value)
                 contents.arm(cell, tensor)
                 made.append((path, value, tensor))
@@ -257,16 +263,16 @@ class Tape:
     def backward(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An operator of backward is only counted."""
         with self.lock:
-            ledger, record = self.ledger, self.contents.episode.record
+            ledger, record = self.ledger, self.contents.step.record
             given = Arguments(traits, args, kwargs, self._setting_key)
             if record is not None:
                 record.before_call()
             sizes = {_torch.storage_id(t): t.untyped_storage().nbytes() for t in given.tensors}
             if traits.op is _LIFT:
                 sizes.clear()
-            result, demand = self.meter.call(traits, given.key, traits.call, args, kwargs)
+            result, demand = self.enforcer.call(traits, given.key, traits.call, args, kwargs)
             if record is not None:
-                record.reach(self.meter.counted(demand.total_bytes, demand.device), demand)
+                record.reach(self.enforcer.counted(demand.total_bytes, demand.device), demand)
             for _, tensor in [((), result)] if type(result) is Tensor else tensors_in(result):
                 if is_plain := is_ordinary(tensor):
                     storages = [tensor.untyped_storage()]

@@ -1,4 +1,4 @@
-"""What the tape holds: values, the runs that made them, and the references that autograd is given.
+"""What the tape holds: values, the operations that made them, and the storages they are in.
 
 All strong references lead from a value to those that it was made from. So Python frees a value,
 and whatever it holds, as soon as autograd has let go of the last one that depends on it.
@@ -31,8 +31,8 @@ class Value:
         number: Its place among the values that the tape has made, and -1 for a source.
         block: Where it can be found for as long as anyone holds that storage.
         storage: Our own hold on it.
-        run: How to make it again, and None for a leaf.
-        readers: The runs that would read it.
+        producer: How to make it again, and None for a leaf.
+        readers: The operations that would read it.
         saves: How many references to it autograd holds.
         fixed: How many of those mean this very value, and do not follow edits of its storage.
         locks: How many reruns that are under way will read it.
@@ -45,15 +45,16 @@ class Value:
 
     __slots__ = (
         "__weakref__", "backup", "block", "fixed", "is_armed", "is_kept", "is_spare", "locks",
-        "number", "original", "readers", "run", "saves", "size", "storage", "version", "witness",
+        "number", "original", "producer", "readers", "saves", "size", "storage", "version",
+        "witness",
     )  # fmt: skip
 
     def __init__(self, number: int, block: Block | None, size: int) -> None:
         self.number, self.size = number, size
         self.block: Block | None = block
         self.storage: UntypedStorage | None = None
-        self.run: Run | None = None
-        self.readers: list[weakref.ref[Run]] = []
+        self.producer: Operation | None = None
+        self.readers: list[weakref.ref[Operation]] = []
         self.witness: Tensor | None = None
         self.backup: Tensor | None = None
         self.original: Original | None = None
@@ -69,14 +70,14 @@ class Value:
             return False
         return _torch.version(self.witness) != self.version
 
-    def live_readers(self) -> Iterator[Run]:
+    def live_readers(self) -> Iterator[Operation]:
         return filter(None, (each() for each in self.readers))
 
     def followers(self) -> Iterator[Value]:
         """The values that would be made from it."""
-        for run in self.live_readers():
-            for _, each in run.made:
-                if (value := each()) is not None and value.run is run:
+        for operation in self.live_readers():
+            for _, each in operation.made:
+                if (value := each()) is not None and value.producer is operation:
                     yield value
 
     def leave(self) -> None:
@@ -89,14 +90,14 @@ class Value:
         old = self.find()
         self.leave()
         self.block, self.storage = block, block()
-        for run in self.live_readers() if old is not None else ():
-            run.pins = [each for each in run.pins if each is not old]
+        for operation in self.live_readers() if old is not None else ():
+            operation.pins = [each for each in operation.pins if each is not old]
 
     def become_leaf(self) -> None:
-        self.run, storage = None, self.find()
+        self.producer, storage = None, self.find()
         self.storage = storage if self.saves else None
-        for run in self.live_readers():
-            run.pins.append(storage)
+        for operation in self.live_readers():
+            operation.pins.append(storage)
             self.back_up()
 
     def back_up(self) -> None:
@@ -111,7 +112,7 @@ class Value:
         self.is_armed = False
 
     def let_go(self) -> None:
-        if self.run is not None or (not self.saves and self.free_dependents()):
+        if self.producer is not None or (not self.saves and self.free_dependents()):
             self.storage = None
 
     def free_dependents(self, most_bytes: float = math.inf) -> bool:
@@ -120,7 +121,7 @@ class Value:
         if any(each.saves for each in missing) or sum(v.size for v in present) > most_bytes:
             return False
         for each in missing:
-            each.run = None
+            each.producer = None
         for each in present:
             each.become_leaf()
         return True
@@ -167,7 +168,7 @@ class Setting(NamedTuple):
     modes: tuple[Any, ...]
 
 
-class Run:
+class Operation:
     """One call of an operator, as it can be repeated.
 
     Attributes:

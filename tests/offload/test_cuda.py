@@ -60,7 +60,7 @@ import sys
 import torch
 import torch.cuda._sanitizer as sanitizer
 from checkmate_py import _torch, apply_regions
-from checkmate_py.live import parking
+from checkmate_py.live import offloading
 from checkmate_py.offload import copies
 from tests.offload.test_cuda import UNIT, network
 from tests.regions.helpers import labelled
@@ -82,7 +82,7 @@ def modes_set_to(modes):
     _torch.set_modes(modes)
     yield
     _torch.set_modes(before)
-parking._unseen = lambda: modes_set_to([])
+offloading._unseen = lambda: modes_set_to([])
 copies.Copy._move = modes_set_to(_torch.dispatch_modes())(copies.Copy._move)
 for _ in range(3):
     train_step(planned, x)

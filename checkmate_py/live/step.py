@@ -5,15 +5,15 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from . import remaking
+from .enforcer import Enforcer
 from .guide import Guide
-from .meter import Meter
-from .parking import Departures
+from .offloading import PlannedStores
 from .record import Record
-from .scopes import Site
+from .scopes import ModulePosition
 from .values import Value
 
 
-class Episode:
+class LiveStep:
     """While it is the very step that a guide was made for, it does as that says. Otherwise it
     keeps all that fits, and the nearest guide only says what to drop first.
 
@@ -23,20 +23,20 @@ class Episode:
         opening: Dies when autograd lets go of the first forward. None until something is saved.
         drops_spare: Drop what the nearest guide drops even if it fits, as `verify` wants.
         follows: Whether it does just what `match` says.
-        departures: The values that are yet to be stored.
+        to_store: The values that are yet to be stored.
     """
 
     def __init__(self, base: int, guides: Sequence[Guide], record: Record | None) -> None:
         self.base, self.record, self._guides = base, record, guides
         self.values: list[weakref.ref[Value]] = []
-        self.departures: Departures = {}
+        self.to_store: PlannedStores = {}
         self.trail: list[int] = []
         self.signature = self.backward = 0
         self.has_turned = self.has_inner_backward = self.drops_spare = False
         self.opening: weakref.ref[Any] | None = None
         self._set_match(next(iter(guides), None))
         advice = next((each for each in guides if each.solution.saves_memory), None)
-        self._keeps_by_site = {} if advice is None else advice.keeps_by_site
+        self._keeps_by_position = {} if advice is None else advice.keeps_by_position
         self._stages, self._node_number = 0, -1
 
     def _set_match(self, guide: Guide | None) -> None:
@@ -50,22 +50,22 @@ class Episode:
             same = (each for each in self._guides if each.trail[place : place + 1] == [signature])
             self._set_match(next(same, None))
 
-    def add(self, value: Value, site: Site) -> None:
+    def add(self, value: Value, position: ModulePosition) -> None:
         if self.follows:
             assert self.match is not None
             value.is_kept = value.number - self.base in self.match.kept
             if value.number - self.base in self.match.stored:  # it is held until it has gone
-                self.departures[value.number] = weakref.ref(value), value.is_kept
+                self.to_store[value.number] = weakref.ref(value), value.is_kept
                 value.is_kept = True
             value.is_spare = not value.is_kept
-        elif (keeps := self._keeps_by_site.get(site)) is not None:
+        elif (keeps := self._keeps_by_position.get(position)) is not None:
             value.is_kept, value.is_spare = keeps, not keeps
         self.values.append(weakref.ref(value))
 
     def holds(self, value: Value) -> bool:
         """Whether to hold a value that autograd has saved."""
         drops = self.follows or self.drops_spare
-        return value.run is None or not (drops and value.is_spare)
+        return value.producer is None or not (drops and value.is_spare)
 
     def alive(self) -> list[Value]:
         return [value for each in self.values if (value := each()) is not None]
@@ -96,7 +96,7 @@ class Episode:
         last, self._node_number = self._node_number, node_number
         return last != node_number
 
-    def begin_stage(self, first: Value, meter: Meter) -> None:
+    def begin_stage(self, first: Value, enforcer: Enforcer) -> None:
         if not self.follows:
             return
         assert self.match is not None
@@ -106,15 +106,15 @@ class Episode:
             self.follows = False
             return
         for wanted, dying, coming in stages[index].moves:
-            for parked in filter(None, (self.values[each]() for each in coming)):
-                meter.parking.prefetch(parked, meter.make_room)
+            for offloaded in filter(None, (self.values[each]() for each in coming)):
+                enforcer.offloading.prefetch(offloaded, enforcer.make_room)
             missing = (v for each in wanted if (v := self.values[each]()) and v.find() is None)
             if value := next(missing, None):
-                runs = remaking.missing_runs(value)
-                if isinstance(runs, list):  # FSDP may not have gathered the weights yet
+                operations = remaking.missing_operations(value)
+                if isinstance(operations, list):  # FSDP may not have gathered the weights yet
                     spent = {self.base + each for each in dying}
-                    remaking.remake(value, runs, meter.ledger, meter.make_room, spent)
-                del runs
+                    remaking.remake(value, operations, enforcer.ledger, enforcer.make_room, spent)
+                del operations
             for each in dying:
                 if value := self.values[each]():
                     value.let_go()

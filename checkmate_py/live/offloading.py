@@ -1,8 +1,8 @@
 """Let a live step's values wait in host memory.
 
-A value is *parked* by giving it a run that fetches it. From then on it is dropped and made again
-like any other. It is stored only once no tensor refers to its storage, or just before an operator
-overwrites it, so nothing of the user's can write it on the way.
+A value is offloaded by giving it a producer that fetches it. From then on it is dropped and made
+again like any other. It is stored only once no tensor refers to its storage, or just before an
+operator overwrites it, so nothing of the user's can write it on the way.
 """
 
 import contextlib
@@ -21,14 +21,14 @@ from ..offload.setting import Offload
 from .demands import Demand
 from .ledger import Ledger
 from .traits import Traits
-from .values import Run, Setting, Value, whole
+from .values import Operation, Setting, Value, whole
 
-Departures = dict[int, tuple["weakref.ref[Value]", bool]]
+PlannedStores = dict[int, tuple["weakref.ref[Value]", bool]]
 """By number, the values that a plan stores, and whether it also keeps each."""
 
 
 class _Fetch:
-    """What a parked value's run calls. `early` is a copy that has been started for it."""
+    """What an offloaded value's producer calls. `early` is a copy that has been started for it."""
 
     def __init__(self, stored: copies.Stored, nbytes: int, copy_ns: int) -> None:
         device = stored.layout.device
@@ -45,11 +45,11 @@ class _Fetch:
         return early
 
 
-class Parking:
+class Offloading:
     """One tape's copies.
 
     Attributes:
-        offload: None where nothing may be parked.
+        offload: None where nothing may be offloaded.
     """
 
     def __init__(self, ledger: Ledger) -> None:
@@ -59,42 +59,42 @@ class Parking:
         self._stores: deque[copies.Copy] = deque()
         self._fetches: weakref.WeakSet[_Fetch] = weakref.WeakSet()
 
-    def depart(self, departures: Departures) -> None:
+    def store_released(self, to_store: PlannedStores) -> None:
         """Start to store those that the user has let go of."""
-        for number, (known, _) in list(departures.items()):
+        for number, (known, _) in list(to_store.items()):
             if (value := known()) is None or (storage := value.find()) is None:
-                del departures[number]
+                del to_store[number]
             elif not _torch.is_viewed(storage):
-                self._depart_now(value, departures)
+                self._store_planned(value, to_store)
 
-    def before_write(self, value: Value, departures: Departures) -> None:
+    def before_write(self, value: Value, to_store: PlannedStores) -> None:
         """If it is to be stored, or is being stored, that must end first."""
-        if value.number in departures:
-            self._depart_now(value, departures)
+        if value.number in to_store:
+            self._store_planned(value, to_store)
         if self._stores and _fetch_of(value):
             self.finish_stores()
 
-    def _depart_now(self, value: Value, departures: Departures) -> None:
-        _, stays = departures.pop(value.number)
-        if self._park(value) and not stays:
+    def _store_planned(self, value: Value, to_store: PlannedStores) -> None:
+        _, stays = to_store.pop(value.number)
+        if self._store(value) and not stays:
             value.is_kept, value.is_spare, value.storage = False, True, None
 
     def spill(self, value: Value, rerun_ns: float) -> None:
-        """It is about to be dropped with no plan. Park it, if that is the quicker way back."""
+        """It is about to be dropped with no plan. Offload it, if that is the quicker way back."""
         storage = value.find()
         if self.offload is not None and storage is not None and not _fetch_of(value):
             link = self.offload.estimated_link(storage.device)
-            if rerun_ns > 2 * link.copy_ns(value.size, storage.device) and self._park(value):
+            if rerun_ns > 2 * link.copy_ns(value.size, storage.device) and self._store(value):
                 self.finish_stores()
 
     def free_some(self, values: Iterable[Value]) -> bool:
-        """The last resort: give up a fetch that is early, or park what cannot be made again."""
+        """The last resort: give up a fetch that is early, or offload what cannot be made again."""
         for fetch in list(self._fetches):
             if fetch.take_early() is not None:
                 return True
         leaves = filter(_is_idle_leaf, values) if self.offload is not None else ()
         for value in sorted(leaves, key=lambda each: -each.size):
-            if self._park(value):
+            if self._store(value):
                 value.storage = None
                 self.finish_stores()
                 return True
@@ -129,7 +129,7 @@ class Parking:
             fetch.take_early()
         self._fetches.clear()
 
-    def _park(self, value: Value) -> bool:
+    def _store(self, value: Value) -> bool:
         storage, block = value.find(), value.block
         if self.offload is None or storage is None or block is None or not block.nbytes:
             return False
@@ -144,30 +144,30 @@ class Parking:
             copy = copies.store_bytes(whole(storage), pool)
         self._stores.append(copy)
         copy_ns = self.offload.estimated_link(device).copy_ns(value.size, device)
-        value.run = _fetching(value, _Fetch(copy.stored, block.nbytes, copy_ns))
+        value.producer = _fetching(value, _Fetch(copy.stored, block.nbytes, copy_ns))
         value.storage, value.witness = storage, None
-        for run in value.live_readers():
-            run.pins = [each for each in run.pins if each is not storage]
+        for operation in value.live_readers():
+            operation.pins = [each for each in operation.pins if each is not storage]
         return True
 
 
-def _fetching(value: Value, fetch: _Fetch) -> Run:
-    run = Run()
-    run.traits, run.demand = Traits(copies.fetch, fetch, Description()), fetch.demand
-    run.args, run.kwargs, run.draw, run.has_grad = [], {}, None, False
-    run.inputs, run.operands, run.pins = [], [], []
-    run.made, run.number = [((), weakref.ref(value))], value.number + 1
-    run.setting = Setting(switches.read(), torch.get_default_dtype(), ())
-    return run
+def _fetching(value: Value, fetch: _Fetch) -> Operation:
+    operation = Operation()
+    operation.traits, operation.demand = Traits(copies.fetch, fetch, Description()), fetch.demand
+    operation.args, operation.kwargs, operation.draw, operation.has_grad = [], {}, None, False
+    operation.inputs, operation.operands, operation.pins = [], [], []
+    operation.made, operation.number = [((), weakref.ref(value))], value.number + 1
+    operation.setting = Setting(switches.read(), torch.get_default_dtype(), ())
+    return operation
 
 
 def _fetch_of(value: Value) -> _Fetch | None:
-    call = value.run and value.run.traits.call
+    call = value.producer and value.producer.traits.call
     return call if isinstance(call, _Fetch) else None
 
 
 def _is_idle_leaf(value: Value) -> bool:
-    storage = value.find() if value.run is None and value.number >= 0 else None
+    storage = value.find() if value.producer is None and value.number >= 0 else None
     return storage is not None and not value.locks and not _torch.is_viewed(storage)
 
 

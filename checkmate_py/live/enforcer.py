@@ -20,11 +20,9 @@ from .demands import Demand, FirstCall
 from .devices import Cards
 from .eviction import Evictor
 from .ledger import Ledger
-from .parking import Parking
+from .offloading import Offloading
 from .traits import Traits
 from .values import Value
-
-Call = Callable[..., Any]
 
 _CPU = torch.device("cpu")
 
@@ -41,7 +39,7 @@ class Ceiling:
 
 
 @dataclass
-class Reading:
+class StepUsage:
     """What one step has come to.
 
     Attributes:
@@ -60,28 +58,33 @@ class Reading:
     error: Callable[[], BudgetError] | None = None
 
 
-class Meter:
+class Enforcer:
     """`now` is the number of the value that the step has come to."""
 
     def __init__(self, cards: set[torch.device], values: Callable[[], Iterable[Value]]) -> None:
         self.cards, self.ledger, self._evictor = Cards(cards), Ledger(bool(cards)), Evictor(values)
-        self.parking, self._values = Parking(self.ledger), values
+        self.offloading, self._values = Offloading(self.ledger), values
         self.now, self.in_backward = 0, False
         self.restart(Ceiling())
 
     def restart(self, ceiling: Ceiling) -> None:
-        self.ceiling, self.reading = ceiling, Reading()
+        self.ceiling, self.usage = ceiling, StepUsage()
         self._is_timing, self._aim = False, self._aim_now()
 
     def offload_to(self, offload: Offload | None) -> None:
-        self.parking.offload = offload
-        self._evictor.before_drop = None if offload is None else self.parking.spill
+        self.offloading.offload = offload
+        self._evictor.before_drop = None if offload is None else self.offloading.spill
 
     def time_calls(self) -> None:
         self._is_timing = True
 
     def call(
-        self, traits: Traits, key: Hashable, call: Call, args: Any, kwargs: dict[str, Any]
+        self,
+        traits: Traits,
+        key: Hashable,
+        call: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
     ) -> tuple[Any, Demand]:
         demand = demands.known.get(key)
         if demand is None or not demand.is_sure:
@@ -110,7 +113,12 @@ class Meter:
             self.ledger.take(self.cards.warm_up(card))
 
     def _first_call(
-        self, traits: Traits, key: Hashable, call: Call, args: Any, kwargs: dict[str, Any]
+        self,
+        traits: Traits,
+        key: Hashable,
+        call: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
     ) -> tuple[Any, Demand]:
         with _torch.modes_off():
             first = FirstCall(traits, args, kwargs)
@@ -129,30 +137,30 @@ class Meter:
         return result, demand
 
     def make_room(self, needed_bytes: int, hoped_bytes: int = 0) -> None:
-        ledger, reading = self.ledger, self.reading
+        ledger, usage = self.ledger, self.usage
         wanted = max(needed_bytes, hoped_bytes)
         if ledger.held_bytes + wanted > self._aim:
             self._aim = self._aim_now()
             while ledger.held_bytes + wanted > self._aim:
-                if self.parking.finish_store():
+                if self.offloading.finish_store():
                     continue
                 if (dropped := self._evictor.drop_one(self.now)) is None:
                     is_needed = ledger.held_bytes + wanted > self.ceiling.most_bytes
-                    if is_needed and self.parking.free_some(self._values()):
-                        reading.is_strained = True
+                    if is_needed and self.offloading.free_some(self._values()):
+                        usage.is_strained = True
                         continue
                     self._reach_floor(ledger.held_bytes + needed_bytes)
                     break
-                reading.is_strained |= not dropped.is_spare
-        if ledger.held_bytes + needed_bytes > reading.peak_bytes:
-            reading.peak_bytes = ledger.held_bytes + needed_bytes
+                usage.is_strained |= not dropped.is_spare
+        if ledger.held_bytes + needed_bytes > usage.peak_bytes:
+            usage.peak_bytes = ledger.held_bytes + needed_bytes
 
     def notice(self, held_bytes: int, cause: str) -> None:
         """Memory has been taken with no room made for it."""
-        reading, most = self.reading, self.ceiling.most_bytes
-        reading.peak_bytes = max(reading.peak_bytes, held_bytes)
-        if held_bytes > most and not reading.is_over:
-            reading.is_over = True
+        usage, most = self.usage, self.ceiling.most_bytes
+        usage.peak_bytes = max(usage.peak_bytes, held_bytes)
+        if held_bytes > most and not usage.is_over:
+            usage.is_over = True
             warnings.warn(
                 f"checkmate_py: this step has taken {format_bytes(held_bytes)}, which is over the"
                 f" budget of {format_bytes(most)}: {cause}{users_line()}.",
@@ -160,14 +168,14 @@ class Meter:
             )
 
     def _reach_floor(self, held_bytes: int) -> None:
-        reading, most = self.reading, self.ceiling.most_bytes
-        reading.floor_bytes = max(reading.floor_bytes, held_bytes)
+        usage, most = self.usage, self.ceiling.most_bytes
+        usage.floor_bytes = max(usage.floor_bytes, held_bytes)
         if held_bytes > most and not self.in_backward and self.ceiling.on_overflow == "raise":
             host = ""
-            if (offload := self.parking.offload) is not None:
+            if (offload := self.offloading.offload) is not None:
                 share = format_bytes(offload.size) if offload.size is not None else "its share"
                 host = f" and the host holding what it can of {share}"
-            reading.error = partial(
+            usage.error = partial(
                 BudgetError,
                 f"the budget of {format_bytes(most)} is too small: forward needs"
                 f" {format_bytes(held_bytes)} ({held_bytes} bytes) with all dropped that can be"
@@ -175,17 +183,17 @@ class Meter:
                 ' smaller batch, or give "min" to learn what would do.',
                 held_bytes,
             )
-            raise reading.error()
+            raise usage.error()
         self.notice(held_bytes, "nothing that can be recomputed was left to drop")
 
     def _aim_now(self) -> float:
-        ceiling, reading = self.ceiling, self.reading
+        ceiling, usage = self.ceiling, self.usage
         if ceiling.most_bytes < math.inf:
             return ceiling.most_bytes
         if ceiling.share is not None:  # eager holds at least all that it saves
-            return max(ceiling.share * reading.saved_bytes, reading.floor_bytes)
-        if reading.floor_bytes <= ceiling.aim_bytes:
+            return max(ceiling.share * usage.saved_bytes, usage.floor_bytes)
+        if usage.floor_bytes <= ceiling.aim_bytes:
             return ceiling.aim_bytes
         # Without room for about sqrt(n) values, the reruns would grow with the square of n.
-        room = math.sqrt(reading.saved_bytes * reading.largest_bytes)
-        return reading.floor_bytes + room
+        room = math.sqrt(usage.saved_bytes * usage.largest_bytes)
+        return usage.floor_bytes + room
