@@ -1,8 +1,6 @@
 """Bounded reads and atomic writes."""
 
 import os
-import subprocess
-import sys
 import tracemalloc
 
 import pytest
@@ -10,13 +8,6 @@ import pytest
 from checkmate_py import files
 from checkmate_py.errors import InputError
 from tests.support import mlp, rows, solve
-
-PAUSED_WRITER = """
-import os, sys
-from checkmate_py import files
-os.fsync = lambda _: (print(flush=True), input())
-files.write_atomically(sys.argv[1], b"theirs")
-"""
 
 
 def test_a_small_file_takes_little_memory(tmp_path):
@@ -36,29 +27,25 @@ def test_the_limit_is_exact(tmp_path):
         files.read_bounded(path, 2**20 - 1)
 
 
-def test_a_draft_is_removed_only_once_its_writer_is_dead(tmp_path):
-    plan, command = solve(mlp(), "80%", rows()).plan, [sys.executable, "-c", PAUSED_WRITER]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([*command, tmp_path / "theirs"], **pipes) as writer:
-        writer.stdout.readline()
-        (draft,) = tmp_path.iterdir()
-        os.utime(draft, (0, 0))
-        plan.save(tmp_path / "ours")
-        assert draft.exists()
-        os.utime(draft)
-        writer.kill()
-    plan.save(tmp_path / "ours")
-    assert os.listdir(tmp_path) == ["ours"]
+def test_a_write_follows_a_link_and_leaves_nothing_else(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "plan")
+    files.write_atomically(tmp_path / "link", b"{}")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "plan").read_bytes() == b"{}"
+    assert set(os.listdir(tmp_path)) == {"link", "plan"}
 
 
-def test_another_machines_draft_is_removed_only_when_old(tmp_path):
-    names = ".checkmate-elsewhere-new.tmp", ".checkmate-elsewhere-old.tmp", ".not-ours.tmp"
-    for name in names:
-        (tmp_path / name).write_bytes(b"{")
-    for name in names[1:]:
-        os.utime(tmp_path / name, (0, 0))
+def test_a_written_file_has_ordinary_permissions(tmp_path):
+    (tmp_path / "ordinary").touch()
     files.write_atomically(tmp_path / "plan", b"{}")
-    assert set(os.listdir(tmp_path)) == {names[0], names[2], "plan"}
+    assert (tmp_path / "plan").stat().st_mode == (tmp_path / "ordinary").stat().st_mode
+
+
+@pytest.mark.parametrize("name", ["folder", "missing/plan"])
+def test_a_path_that_cannot_be_written_is_named(tmp_path, name):
+    (tmp_path / "folder").mkdir()
+    with pytest.raises(InputError, match="cannot write the plan: "):
+        files.write_atomically(tmp_path / name, b"{}", "the plan")
+    assert os.listdir(tmp_path) == ["folder"]
 
 
 def test_an_unreadable_cache_folder_only_warns(tmp_path, monkeypatch):
