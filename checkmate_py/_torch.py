@@ -341,11 +341,6 @@ def _older_switch(name: str) -> Switch:
     return read_if_expressible, lambda value: None if value is None else write(value)
 
 
-def onednn_precision(op: str) -> str:
-    """What float32 is rounded to inside a "conv" or a "matmul"."""
-    return core._get_fp32_precision_getter("mkldnn", op).replace("none", "ieee")
-
-
 def _precision_switch(backend: str, op: str) -> Switch:
     read = partial(core._get_fp32_precision_getter, backend, op)
 
@@ -440,10 +435,6 @@ def fake_mode_without_addresses(shape_env: ShapeEnv | None) -> FakeTensorMode:
     """Its tensors raise when native code asks for their address, and do not give it a null one."""
     with private._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
         return FakeTensorMode(allow_non_fake_inputs=True, shape_env=shape_env)
-
-
-def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return private.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 def run_composite(op: Any, *args: Any) -> Any:

@@ -15,13 +15,11 @@ from unittest import mock
 from matplotlib.figure import Figure
 from torch import nn
 
-from checkmate_py.ir import products
-
 from . import harness, measuring, models, peers, showing
 from .harness import Log
 from .showing import Row
 
-_TIMES = "half", "half_with_blas", "over_compile"
+_TIMES = "half", "over_compile"
 _WAITS = "compile_cold_seconds", "cold_seconds", "warm_seconds"
 COLUMNS = "model", *measuring.spread_columns(*_TIMES), *_WAITS
 _PEERS_SHARE = 0.5  # its activation_memory_budget
@@ -63,16 +61,11 @@ def _waits(name: str, args: argparse.Namespace, theirs: Path, ours: Path) -> Row
 def _compare(name: str, args: argparse.Namespace, folder: Path) -> Row:
     theirs, ours, has_peer = folder / "theirs", folder / "ours", name in (args.against or [name])
     row = Row(model=name) | (_waits(name, args, theirs, ours) if has_peer else {})
-    workload, pairs = (
-        _workload(name, args),
-        {"half": ("half", "eager"), "half_with_blas": ("blas", "eager")},
-    )
+    workload, pairs = _workload(name, args), {"half": ("half", "eager")}
     modules: Row = {"eager": workload.module}
     with _cache_in(ours):
         half = measuring.step_peak_bytes(workload.module, workload.inputs) // 2
         modules["half"] = peers.fused(workload, half)
-        with mock.patch.object(products, "are_available", lambda: False):
-            modules["blas"] = peers.fused(workload, half)
     wrong = peers.fused_faults(modules["half"], workload)
     if has_peer:
         with _cache_in(theirs):
@@ -84,7 +77,6 @@ def _compare(name: str, args: argparse.Namespace, folder: Path) -> Row:
         wrong += peers.fused_faults(modules["beside"], workload, judges_values=False)
     if wrong:
         row |= {"status": "failed", "error": ", ".join(wrong)}
-    measuring.train_step(modules["blas"], workload.inputs)  # as the others have had a first step
     rounds = measuring.Rounds(modules, workload.inputs, args.rounds)
     for column, pair in pairs.items():
         row |= rounds.ratio(*pair).columns(column)
@@ -114,9 +106,8 @@ def draw(figure: Figure, rows: list[Row]) -> None:
 
 def summarize(rows: list[Row]) -> list[Any]:
     header = (
-        "Model", "Time over eager's, at half its peak", "The same, with no products by oneDNN",
-        "Time over torch.compile's, at its peak", "torch.compile ready, cold (s)",
-        "Ours ready, cold (s)", "Ours ready, warm (s)",
+        "Model", "Time over eager's, at half its peak", "Time over torch.compile's, at its peak",
+        "torch.compile ready, cold (s)", "Ours ready, cold (s)", "Ours ready, warm (s)",
     )  # fmt: skip
     means = Row(model="Geometric mean") | {
         column: statistics.geometric_mean(values)

@@ -1,10 +1,6 @@
-"""Choose, by timing, which groups run compiled, and which matrix products go by way of oneDNN.
-
-The calls that have such a second form are the step's *sites*.
-"""
+"""Choose, by timing, which groups run compiled, and whether images have their channels last."""
 
 import functools
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
@@ -12,11 +8,12 @@ from typing import Any
 
 import torch
 
+from .. import notices
 from ..costs import measure
 from ..costs.estimate import estimate_ns
 from ..costs.kernel import Kernel
-from ..errors import BudgetError
-from ..ir import Call, Step, products
+from ..errors import BudgetError, SpeedWarning
+from ..ir import Call, Step
 from ..ir.groups import Group
 from ..ir.loops import Loop
 from ..ir.sizes import Sizes
@@ -25,65 +22,64 @@ from ..passes.shrink import each_call
 from . import compiling, store
 
 _LEAST_SHARE = 1 / 2000  # of the step's estimated time, for all calls of a group to be compiled
-_MARGIN = 0.9  # another library, or other strides, must take no more than this share of the time
+_MARGIN = 0.9  # convolutions may be a tenth slower with other strides, since the groups gain
 _LONG_ROUNDS = 8
 
-Site = tuple[Call, Sizes]
+SizedCall = tuple[Call, Sizes]  # a call, and the sizes that it runs at
 
 
-def sites(step: Step, sizes: Sizes) -> list[Site]:
-    """The calls that have more than one form, those in tile loops included."""
-    return [site for site in calls_in(step, sizes) if _has_forms(site[0])]
+def sites(step: Step, sizes: Sizes) -> list[SizedCall]:
+    """The calls of groups, those in tile loops included."""
+    return [(call, at) for call, at in calls_in(step, sizes) if isinstance(call.op, Group)]
 
 
 def choose(
     step: Step, sizes: Sizes, is_timed: bool, report: Callable[[str], None]
 ) -> tuple[set[Call], dict[Group, Group]]:
-    """The sites that take their second form, and the groups that have been compiled. Unless it
-    `is_timed`, every group that compiles is kept, and products stay as they are."""
+    """The calls that run compiled, and the groups that have been compiled. Unless it `is_timed`,
+    every group that compiles is kept."""
     found = sites(step, sizes)
     spent: Counter[Any] = Counter()
     for call, at in calls_in(step, sizes):
         parts = _parts(call, at) if isinstance(call.op, Group) else [(call, at)]
         spent[call.op] += sum(_estimate_ns(*part) for part in parts)
     least = _LEAST_SHARE * spent.total()
-    worthy = [(c, at) for c, at in found if isinstance(c.op, Group) and spent[c.op] >= least]
-    kernels = _compile(worthy, report)
+    worthy = [(call, at) for call, at in found if spent[call.op] >= least]
+    compiled, kernels = as_given(worthy, report)
     if not is_timed:
-        return {call for call, _ in found if call.op in kernels}, kernels
-    report("timing fused groups and matrix products")
-    races = {call: race for call, at in found if (race := _race(call, at, kernels))}
+        return compiled, kernels
+    report("timing fused groups")
+    races = {call: _race(call, at, kernels) for call, at in found if call in compiled}
     won = set(filter(_is_won, dict.fromkeys(races.values())))
     return {call for call, race in races.items() if race in won}, kernels
 
 
 def as_given(
-    wanted: Iterable[Site], report: Callable[[str], None]
+    wanted: Iterable[SizedCall], report: Callable[[str], None]
 ) -> tuple[set[Call], dict[Group, Group]]:
-    """Like `choose`, for the sites that a stored plan has in their second form."""
+    """Like `choose`, with no timing: all that are `wanted` and compile are kept."""
     found = list(wanted)
-    kernels = _compile([site for site in found if isinstance(site[0].op, Group)], report)
-    possible = {*kernels, *(products.FORMS if products.are_available() else ())}
-    return {call for call, _ in found if call.op in possible}, kernels
+    kernels = _compile(found, report)
+    return {call for call, _ in found if call.op in kernels}, kernels
 
 
-def _compile(found: Sequence[Site], report: Callable[[str], None]) -> dict[Group, Group]:
+def _compile(found: Sequence[SizedCall], report: Callable[[str], None]) -> dict[Group, Group]:
     groups = {call.op: _own_sizes(call, sizes) for call, sizes in found}
     ready: dict[Group, Group | str] = {}
     for device in dict.fromkeys(call.device for call, _ in found):
         here = {call.op: groups[call.op] for call, _ in found if call.device == device}
         ready |= compiling.compiled(here, device, report)
     if failed := [(group, why) for group, why in ready.items() if isinstance(why, str)]:
-        warnings.warn(
+        message = (
             f"checkmate_py: Inductor could not compile {len(failed)} of {len(ready)} groups, which"
-            f" run unfused. The first is {failed[0][0].name}: {failed[0][1]}",
-            stacklevel=2,
+            f" run unfused. The first is {failed[0][0].name}: {failed[0][1]}"
         )
+        notices.warn(notices.Notice(SpeedWarning, "uncompiled groups", message))
     return {group: op for group, op in ready.items() if isinstance(op, Group)}
 
 
 def applied(step: Step, chosen: Set[Call], kernels: Mapping[Group, Group]) -> Step:
-    """`step`, with the `chosen` sites in their second form."""
+    """`step`, with the groups of the `chosen` calls compiled, and the others unfused."""
 
     @functools.cache
     def form(op: Any, is_chosen: bool) -> Any:
@@ -91,7 +87,7 @@ def applied(step: Step, chosen: Set[Call], kernels: Mapping[Group, Group]) -> St
             return replace(op, body=applied(op.body, chosen, kernels))
         if isinstance(op, Group):
             return kernels[op] if is_chosen else compiling.unfused(op)
-        return products.FORMS[op] if is_chosen else op
+        return op
 
     def rewrite(call: Call) -> Call:
         first = call.first and rewrite(call.first)
@@ -118,7 +114,7 @@ def gains_by_other_strides(plain: Step, changed: Step, sizes: Sizes) -> bool:
     return bool(verdict)
 
 
-def calls_in(step: Step, sizes: Sizes) -> Iterator[Site]:
+def calls_in(step: Step, sizes: Sizes) -> Iterator[SizedCall]:
     for call in (form for each in step.calls for form in (each, each.first) if form is not None):
         if isinstance(call.op, Loop):
             yield from calls_in(call.op.body, fusion.first_tile(call, sizes))
@@ -126,15 +122,11 @@ def calls_in(step: Step, sizes: Sizes) -> Iterator[Site]:
             yield call, sizes
 
 
-def _has_forms(call: Call) -> bool:
-    return isinstance(call.op, Group) or products.has_form(call)
-
-
 def _own_sizes(call: Call, sizes: Sizes) -> Sizes:
     return Sizes(call.op.body.symbols, tuple(map(sizes, call.args[0])))
 
 
-def _parts(call: Call, sizes: Sizes) -> list[Site]:
+def _parts(call: Call, sizes: Sizes) -> list[SizedCall]:
     own = _own_sizes(call, sizes)
     return [(each, own) for each in call.op.body.forward]
 
@@ -151,26 +143,20 @@ def _estimate_ns(call: Call, sizes: Sizes) -> int:
 
 
 def _race(call: Call, sizes: Sizes, kernels: Mapping[Group, Group]) -> tuple[Kernel, ...]:
-    """The call's two forms, or nothing if the second is not to be had."""
-    ops: list[Any]
-    if isinstance(call.op, Group):
-        ops = [compiling.unfused(call.op), kernels[call.op]] if call.op in kernels else []
-    else:
-        ops = [call.op, products.FORMS[call.op]] if products.are_available() else []
-    return tuple(_kernel(op, call, sizes) for op in ops)
+    """The call of a group, unfused and compiled."""
+    return tuple(_kernel(op, call, sizes) for op in (compiling.unfused(call.op), kernels[call.op]))
 
 
 def _is_won(race: tuple[Kernel, ...]) -> bool:
     """The outcome is stored, so that one machine goes on making the same choice."""
-    is_group = isinstance(race[0].op, Group)
     if (is_won := store.read(_key(race))) is None:
         try:
-            first, second = measure.times_ns(race)
-            if is_group and second >= first:  # often only because a timing met fresh pages
-                first, second = measure.times_ns(race, _LONG_ROUNDS)
+            unfused, compiled = measure.times_ns(race)
+            if compiled >= unfused:  # often only because a timing met fresh pages
+                unfused, compiled = measure.times_ns(race, _LONG_ROUNDS)
         except BudgetError:  # the device has no room for one of them, and a kernel needs the least
-            return is_group
-        is_won = second < first * (1 if is_group else _MARGIN)
+            return True
+        is_won = compiled < unfused
         store.write(_key(race), is_won)
     return bool(is_won)
 

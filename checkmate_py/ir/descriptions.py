@@ -19,7 +19,6 @@ from . import (
     kernels,
     loops,
     norms,
-    products,
     slices,
     splitting,
     splitting_layers,
@@ -154,8 +153,6 @@ def describe(op: Any) -> Description:
         return _PURE
     if isinstance(op, Group):
         return replace(_PURE, runs_as=op.run)
-    if op in products.ORIGINALS:
-        return replace(_PURE, flops=describe(products.ORIGINALS[op]).flops)
     if not isinstance(op, _torch.OpOverload):
         splits = splitting.OURS.get(op) or splitting_layers.OURS.get(op)
         return replace(_OURS.get(op, Description()), splits=splits)

@@ -18,7 +18,7 @@ class Fused(Prepared):
     """`base`, with or without tiles, as it runs with `fuse=True`.
 
     Its `fusion` says first whether images have their channels innermost, and then whether each of
-    `choosing.sites` takes its second form. Given one, nothing is timed. It is tuned for `sizes`,
+    `choosing.sites` runs compiled. What is `given` of that is not timed. It is tuned for `sizes`,
     and holds at all.
     """
 
@@ -48,7 +48,7 @@ class Fused(Prepared):
         sites = choosing.sites(step, sizes)
         if self.abstract:
             chosen, kernels = set[Call](), dict[Group, Group]()
-        elif given is None:
+        elif given is None or len(given) == 1:
             chosen, kernels = choosing.choose(step, sizes, is_timed, progress.report)
         elif len(given) == 1 + len(sites):
             chosen, kernels = choosing.as_given(compress(sites, given[1:]), progress.report)

@@ -329,7 +329,7 @@ class Planner:
                 warnings.warn(f"checkmate_py replaces the given plan: {error}", stacklevel=2)
                 return None
             budget = wanted.resolve(stored.baseline_peak_bytes)
-            if stored.kernels or (budget != "min" and stored.result.peak > budget):
+            if not stored.may_be_stale or (budget != "min" and stored.result.peak > budget):
                 raise
             warnings.warn(
                 f"checkmate_py replaces a plan from an earlier release: {error}",

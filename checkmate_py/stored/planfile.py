@@ -13,8 +13,9 @@ from ..errors import InputError
 from ..files import read_bounded, write_atomically
 from ..passes.tiles import Choice, Tiling
 from ..solvers import Result
+from .upgrades import VERSION, Body, upgraded
 
-FORMAT, VERSION = "checkmate_py plan", 4
+FORMAT = "checkmate_py plan"
 # How the fingerprint of a live plan begins: one from a recorded step, and one from a capture.
 LIVE, FORECAST = "live:", "live:forecast:"
 MAX_FILE_BYTES = 64 * 2**20
@@ -22,19 +23,24 @@ MAX_FILE_BYTES = 64 * 2**20
 _TEXTS = ("fingerprint", "kernels", "environment", "costs", "solver")
 _NUMBERS = ("budget_bytes", "baseline_peak_bytes", "peak_bytes", "total_cost_ns", "lower_bound_ns")
 _LISTS = ("schedule", "cost_ns", "workspace_bytes", "buffer_bytes", "restrided")
-_OF_TILES = ("early", "bands", "tile_lengths")
-_OF_VERSION_4 = ("fused", "offload")  # lists of counts, each there only if the plan has that part
+# Each of these is there only if the plan has that part.
+_OPTIONAL_LISTS = ("early", "tile_lengths", "fused", "offload")
+_KEYS = (*_TEXTS, *_NUMBERS, *_LISTS, *_OPTIONAL_LISTS, "bands", "may_be_stale")
 
 
 @dataclass(frozen=True)
 class StoredPlan:
-    """A plan apart from its step. `origin` is how an error names it.
+    """A plan apart from its step, as it is kept in a file, a cache or a pickle.
 
     Its schedule is valid for any step with the same `fingerprint`. Its workspace holds only where
-    `kernels` and `environment` are the same too. Format version 1 has no `kernels`.
-    Version 3 adds a `tiling`. Version 4 adds `fused`, the places of the kernels that are kept in a
-    fused step, and `offload`, the link and then the host's peak. A plan is written in the earliest
-    version that holds it, which more releases read.
+    `kernels` and `environment` are the same too.
+
+    Attributes:
+        origin: How an error names it.
+        fused: Whether channels go last, and then whether each group runs compiled. If it has only
+            the first, the groups are yet to be chosen.
+        may_be_stale: Whether we may have outdated it since it was made. If it does not suit the
+            step, it is then replaced with a warning, where another would be refused.
     """
 
     fingerprint: str
@@ -48,6 +54,14 @@ class StoredPlan:
     kernels: str = ""
     tiling: Tiling | None = None
     fused: tuple[int, ...] | None = None
+    may_be_stale: bool = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Releases up to 0734b76 pickled this class itself, with no version."""
+        vars(self).update(state)
+        if "may_be_stale" not in state:
+            body = upgraded(_to_body(self), 4 if self.kernels else 1)
+            vars(self).update(vars(_from_body(body, self.origin)))
 
     @property
     def mode(self) -> str:
@@ -55,8 +69,86 @@ class StoredPlan:
 
 
 def write(stored: StoredPlan, path: str | os.PathLike[str]) -> None:
+    content = f"{json.dumps(to_document(stored))}\n".encode()
+    write_atomically(path, content, f"the plan file {path}")
+
+
+def read(path: str | os.PathLike[str]) -> StoredPlan:
+    origin = f"the plan file {path}"
+    content = read_bounded(path, MAX_FILE_BYTES, origin)
+    try:
+        document = json.loads(content, parse_float=bounded(float), parse_int=bounded(int))
+    except InputError as error:
+        raise InputError(f"{origin} is damaged: {error}") from None
+    except (ValueError, RecursionError):
+        raise InputError(f"{origin} is damaged: it is empty, cut short or not JSON") from None
+    return from_document(document, origin)
+
+
+def to_document(stored: StoredPlan) -> dict[str, Any]:
+    """The plan in the current format, as JSON's own types."""
+    body = _to_body(stored)
+    return {"format": FORMAT, "version": VERSION, "checksum": _checksum(body), **body}
+
+
+def from_document(document: object, origin: str) -> StoredPlan:
+    """Check a plan in any format that has been released, and upgrade it. Errors name `origin`."""
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InputError(f"{origin} is damaged, or is not a plan: plan.save() writes one")
+    version = document.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise InputError(
+            f"{origin} has the newer format version {version}, and this release reads up to"
+            f" {VERSION}: upgrade checkmate_py, or plan again"
+        )
+    body = {key: document[key] for key in _KEYS if key in document}
+    is_whole = _well_formed(body) and _checksum(body) == document.get("checksum")
+    if not isinstance(version, int) or version < 1 or not is_whole:
+        raise InputError(f"{origin} is damaged: its contents do not match its checksum")
+    return _from_body(upgraded(body, version), origin)
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**62
+
+
+def _well_formed(body: Body) -> bool:
+    return (
+        all(isinstance(body.get(key, ""), str) for key in _TEXTS)
+        and body.keys() >= {*_TEXTS, *_NUMBERS, *_LISTS} - {"kernels"}
+        and body["costs"] in ("profile", "estimate")
+        and all(_is_count(body[key]) for key in _NUMBERS)
+        and all(_are_counts(body.get(key, [])) for key in (*_LISTS, *_OPTIONAL_LISTS))
+        and ("bands" in body) == ("early" in body) == ("tile_lengths" in body)
+        and ("offload" not in body or len(body["offload"]) == len(Link._fields) + 1)
+        and isinstance(bands := body.get("bands", []), list)
+        and all(map(_is_band, bands))
+    )
+
+
+def _are_counts(value: object) -> bool:
+    return isinstance(value, list) and all(map(_is_count, value))
+
+
+def _is_band(value: object) -> bool:
+    is_shaped = isinstance(value, list) and len(value) == len(Choice._fields)
+    return is_shaped and all(map(_are_counts, [value[:3], *value[3:]])) and bool(value[3])  # type: ignore[index]
+
+
+def _tiling(body: Body) -> Tiling | None:
+    if "bands" not in body:
+        return None
+    bands = (Choice(a, b, c, tuple(wide), tuple(whole)) for a, b, c, wide, whole in body["bands"])
+    return Tiling(tuple(body["early"]), tuple(bands), tuple(body["tile_lengths"]))
+
+
+def _checksum(body: Body) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def _to_body(stored: StoredPlan) -> Body:
     prices, result = stored.prices, stored.result
-    body: dict[str, Any] = {
+    body: Body = {
         "fingerprint": stored.fingerprint,
         "kernels": stored.kernels,
         "environment": stored.environment,
@@ -79,76 +171,12 @@ def write(stored: StoredPlan, path: str | os.PathLike[str]) -> None:
         body["fused"] = stored.fused
     if prices.link is not None:
         body["offload"] = [*map(int, prices.link), result.host_peak]
-    version = 4 if body.keys() & _OF_VERSION_4 else 3 if tiling else 2
-    document = {"format": FORMAT, "version": version, "checksum": _checksum(body), **body}
-    write_atomically(path, f"{json.dumps(document)}\n".encode(), f"the plan file {path}")
+    if stored.may_be_stale:
+        body["may_be_stale"] = True
+    return dict(json.loads(json.dumps(body)))  # with lists for tuples, as it will be read
 
 
-def read(path: str | os.PathLike[str]) -> StoredPlan:
-    origin = f"the plan file {path}"
-    content = read_bounded(path, MAX_FILE_BYTES, origin)
-    try:
-        document = json.loads(content, parse_float=bounded(float), parse_int=bounded(int))
-    except InputError as error:
-        raise InputError(f"{origin} is damaged: {error}") from None
-    except (ValueError, RecursionError):
-        raise InputError(f"{origin} is damaged: it is empty, cut short or not JSON") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise InputError(f"{origin} is damaged, or is not a plan: plan.save() writes one")
-    version = document.get("version")
-    if isinstance(version, int) and version > VERSION:
-        raise InputError(
-            f"{origin} has the newer format version {version}, and this release reads up to"
-            f" {VERSION}: upgrade checkmate_py, or plan again"
-        )
-    texts = [key for key in _TEXTS if key != "kernels" or version != 1]
-    parts = list(_OF_TILES) if version == 3 or (version == 4 and "bands" in document) else []
-    parts += [key for key in _OF_VERSION_4 if version == 4 and key in document]
-    body = {key: document.get(key) for key in (*texts, *_NUMBERS, *_LISTS, *parts)}
-    is_whole = _well_formed(body) and _checksum(body) == document.get("checksum")
-    if version not in (1, 2, 3, 4) or not is_whole:
-        raise InputError(f"{origin} is damaged: its contents do not match its checksum")
-    return _from_body(body, origin)
-
-
-def _is_count(value: object) -> bool:
-    return type(value) is int and 0 <= value < 2**62
-
-
-def _well_formed(body: dict[str, Any]) -> bool:
-    lists = *_LISTS, "early", "tile_lengths", *_OF_VERSION_4
-    return (
-        all(isinstance(body.get(key, ""), str) for key in _TEXTS)
-        and body["costs"] in ("profile", "estimate")
-        and all(_is_count(body[key]) for key in _NUMBERS)
-        and all(_are_counts(body.get(key, [])) for key in lists)
-        and ("offload" not in body or len(body["offload"]) == len(Link._fields) + 1)
-        and isinstance(bands := body.get("bands", []), list)
-        and all(map(_is_band, bands))
-    )
-
-
-def _are_counts(value: object) -> bool:
-    return isinstance(value, list) and all(map(_is_count, value))
-
-
-def _is_band(value: object) -> bool:
-    is_shaped = isinstance(value, list) and len(value) == len(Choice._fields)
-    return is_shaped and all(map(_are_counts, [value[:3], *value[3:]])) and bool(value[3])  # type: ignore[index]
-
-
-def _tiling(body: dict[str, Any]) -> Tiling | None:
-    if "bands" not in body:
-        return None
-    bands = (Choice(a, b, c, tuple(wide), tuple(whole)) for a, b, c, wide, whole in body["bands"])
-    return Tiling(tuple(body["early"]), tuple(bands), tuple(body["tile_lengths"]))
-
-
-def _checksum(body: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
-
-
-def _from_body(body: dict[str, Any], origin: str) -> StoredPlan:
+def _from_body(body: Body, origin: str) -> StoredPlan:
     schedule, cost_ns, workspace, buffers, restrided = (tuple(body[key]) for key in _LISTS)
     budget, baseline, peak, cost, bound = (body[key] for key in _NUMBERS)
     rate, capacity, is_measured, host_peak = body.get("offload", (0, 0, 0, 0))
@@ -165,4 +193,5 @@ def _from_body(body: dict[str, Any], origin: str) -> StoredPlan:
         body.get("kernels", ""),
         _tiling(body),
         tuple(body["fused"]) if "fused" in body else None,
+        bool(body.get("may_be_stale")),
     )

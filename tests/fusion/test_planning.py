@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import checkmate_py
-from checkmate_py import BudgetError, InputError
+from checkmate_py import BudgetError, InputError, SpeedWarning
 from checkmate_py.costs import measure
 from checkmate_py.fusion import compiling, store
-from checkmate_py.ir import products
+from checkmate_py.stored import planfile
 from tests.fusion.helpers import Gated, Residual, check, fused, groups, images, tokens
 from tests.support import (
     Function,
@@ -97,13 +97,12 @@ def times_are(monkeypatch, ns):
 @pytest.mark.parametrize("is_quicker", [False, True])
 def test_a_second_form_is_kept_only_if_it_is_quicker(monkeypatch, is_quicker):
     def ns(kernel):
-        is_second = getattr(kernel.op, "is_compiled", False) or kernel.op in products.ORIGINALS
+        is_second = getattr(kernel.op, "is_compiled", False)
         return 1000 if is_second == is_quicker else 2000
 
     times_are(monkeypatch, ns)
     plan = check(Gated(rate=0), (tokens(),), "1GiB", costs="profile")
     assert {op.is_compiled for op in groups(plan)} == {is_quicker}
-    assert ("products by oneDNN" in str(plan)) == (is_quicker and products.are_available())
 
 
 @pytest.mark.parametrize("is_quicker", [False, True])
@@ -115,46 +114,6 @@ def test_channels_go_last_only_if_convolutions_are_no_slower(monkeypatch, is_qui
     times_are(monkeypatch, ns)
     plan = check(Residual(), (images(),), "1GiB", costs="profile")
     assert ("channels last" in str(plan)) == is_quicker
-
-
-@pytest.mark.skipif(not products.are_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("shape", [(5, 7, 9), (9, 7, 5), (5, 0, 9), (1, 4, 1)])
-def test_products_by_onednn_are_the_products(shape):
-    count, inner, columns = shape
-    for a in torch.randn(count, inner), torch.randn(inner, count).t():
-        for b in torch.randn(inner, columns), torch.randn(columns, inner).t():
-            bias, total = torch.randn(columns), torch.randn(count, columns)
-            torch.testing.assert_close(products.mm(a, b), a @ b, check_stride=True)
-            torch.testing.assert_close(products.addmm(bias, a, b), a @ b + bias)
-            torch.testing.assert_close(products.addmm_(total.clone(), a, b), a @ b + total)
-
-
-@pytest.mark.skipif(not products.are_available(), reason="needs oneDNN")
-def test_pointwise_convolutions_can_be_products(monkeypatch):
-    times_are(monkeypatch, lambda kernel: 1000 if kernel.op in products.ORIGINALS else 2000)
-    layers = [nn.Conv2d(*sizes, 1, bias=sizes[0] == 3) for sizes in ((3, 8), (8, 4), (4, 9))]
-    layers += (
-        nn.Conv2d(9, 4, 1, stride=2),
-        nn.Conv2d(4, 4, 1, padding=1),
-        nn.Conv2d(4, 4, 1, groups=2),
-    )
-    layers[1].requires_grad_(False)
-    module = Function(lambda net, x: net(x).sin().mean(), nn.Sequential(*layers))
-    assert "8 products by oneDNN" in str(check(module, (images(),), "1GiB", costs="profile"))
-
-
-@pytest.mark.skipif(not products.are_available(), reason="needs oneDNN")
-def test_a_convolution_never_takes_the_precision_of_products(monkeypatch):
-    times_are(monkeypatch, lambda kernel: 1000 if kernel.op in products.ORIGINALS else 2000)
-    module = Function(lambda net, x: net(x).sin().mean(), nn.Conv2d(3, 8, 1))
-    planned = fused(module, "1GiB", images(), costs="profile")
-    assert "products by oneDNN" in str(planned.plan)
-    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
-    try:
-        train_step(planned, images())
-    finally:
-        torch.backends.mkldnn.matmul.fp32_precision = "none"
-    assert planned.plan.fused and "products by oneDNN" not in str(planned.plan)
 
 
 def test_tiles_that_leave_the_groups_no_room_are_chosen_again():
@@ -184,7 +143,7 @@ def test_a_saved_plan_brings_its_fusion(tmp_path, monkeypatch):
     module, x, path = Gated(), tokens(), tmp_path / "plan.json"
     plan = fused(module, "min", x).plan
     plan.save(path)
-    assert json.loads(path.read_text())["version"] == 4
+    assert json.loads(path.read_text())["version"] == planfile.VERSION
     monkeypatch.setattr(checkmate_py.solvers, "solve", None)
     loaded = solve(module, plan.peak_bytes, x, plan=path).plan
     assert loaded.fused and loaded.solution.result == plan.solution.result
@@ -255,7 +214,7 @@ def test_live_mode_says_once_that_it_does_not_fuse(mode):
 def test_groups_that_fail_run_unfused_with_one_warning(monkeypatch):
     monkeypatch.setattr(compiling, "compiled", lambda found, *_: dict.fromkeys(found, "no luck"))
     module = Gated().double()
-    with pytest.warns(UserWarning, match="could not compile.*no luck") as caught:
+    with pytest.warns(SpeedWarning, match="could not compile.*no luck") as caught:
         got = seen(module, (tokens(),), lambda module: fused(module, "min"))
     assert len(caught) == 1 and differences(seen(module, (tokens(),)), got, 1e-12) == []
 

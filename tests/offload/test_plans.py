@@ -191,7 +191,7 @@ def test_copies_and_pickles_have_pools_of_their_own():
         assert pool_of(twin) is not pool_of(planned) and pool_of(twin).limit_bytes == 2**23
 
 
-def test_a_saved_plan_offloads_again_and_one_without_offload_is_written_as_before(tmp_path):
+def test_a_saved_plan_offloads_again_and_one_without_offload_names_no_link(tmp_path):
     path = tmp_path / "plan.json"
     first = solve(wide(), "60%", X, offload="8MiB").plan
     first.save(path)
@@ -200,7 +200,7 @@ def test_a_saved_plan_offloads_again_and_one_without_offload_is_written_as_befor
     with pytest.raises(InputError, match="more than the host may take"):
         solve(wide(), "60%", X, plan=path, offload=UNIT)
     solve(wide(), "60%", X).plan.save(path)
-    assert json.loads(path.read_text())["version"] == 2
+    assert "offload" not in json.loads(path.read_text())
 
 
 def test_the_cache_tells_plans_with_and_without_offload_apart(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import checkmate_py
 from checkmate_py import solvers
+from checkmate_py.stored import planfile
 from tests.marks import slow_except
 from tests.released.models import BUDGET, KINDS, OPTIONS, batch, network
 from tests.support import differences, recomputed, snapshot, step_peak, train_step
@@ -87,3 +89,31 @@ def test_each_kind_of_plan_needs_no_search(kind, form, monkeypatch):
     monkeypatch.undo()  # to a live plan, the step that measures the peak is another one
     stored = json.loads((release / f"{kind}.json").read_text())
     assert_trains_like_eager(planned, stored["budget_bytes"], make, 0 if is_exact else 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:checkmate_py")
+@pytest.mark.parametrize("name", ["onednn.json", "onednn.pt", "onednn-unused.pt"])
+def test_a_plan_with_products_by_onednn_needs_no_search(name, monkeypatch):
+    """0734b76 made these for `network` with `fuse=True` at 40%, with every product so chosen."""
+    release = Path(__file__).parent / "0734b76"
+    stored = json.loads((release / "onednn.json").read_text())
+    monkeypatch.delattr(solvers, "solve")
+    if name.endswith(".json"):
+        planned = checkmate_py.solve(network(), "40%", plan=release / name, **OPTIONS)
+    else:
+        planned = torch.load(release / name, weights_only=False)
+    assert_trains_like_eager(planned, stored["budget_bytes"], tolerance=1e-4)
+    assert planned.plan.fused and recomputed(planned.plan)
+
+
+@pytest.mark.slow
+def test_such_a_plan_that_no_longer_fits_is_made_again_under_its_budget(tmp_path):
+    stored = planfile.read(Path(__file__).parent / "0734b76" / "onednn.json")
+    plain = tuple(range(len(set(stored.result.schedule))))
+    too_high = replace(stored, result=replace(stored.result, schedule=plain))
+    planfile.write(too_high, path := tmp_path / "plan.json")
+    with pytest.warns(UserWarning, match="earlier release.*budget"):
+        planned = checkmate_py.solve(network(), "40%", plan=path, **OPTIONS)
+        assert_trains_like_eager(planned, stored.budget_bytes, tolerance=1e-4)
+    assert planned.plan.fused

@@ -1,7 +1,10 @@
 """Plans on disk, and the cache of them."""
 
+import copy
 import json
+import pickle
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -88,6 +91,48 @@ def test_a_version_1_file_whose_graph_has_changed_is_planned_again_with_a_warnin
     assert step_peak(planned, rows()) <= planned.plan.budget_bytes
 
 
+RELEASED = Path(__file__).parents[1] / "released"
+
+
+@pytest.mark.parametrize(
+    "file", sorted(RELEASED.glob("*/*.json")), ids=lambda file: f"{file.parent.name}-{file.stem}"
+)
+def test_each_released_plan_is_upgraded_once_and_written_in_the_current_format(file):
+    stored, old = planfile.read(file), json.loads(file.read_text())
+    assert stored.may_be_stale == (old["version"] == 1 or "fused" in old)
+    assert list(stored.result.schedule) == old["schedule"]
+    document = planfile.to_document(stored)
+    assert document["version"] == planfile.VERSION and document == json.loads(json.dumps(document))
+    assert planfile.from_document(document, stored.origin) == stored == copy.deepcopy(stored)
+
+
+def as_version_4(stored):
+    return planfile.from_document(planfile.to_document(stored) | {"version": 4}, stored.origin)
+
+
+def test_an_old_forecast_is_a_live_plan_with_only_its_budget(plan):
+    old = replace(plan.solution.stored(), fingerprint="live:forecast:0123")
+    new = as_version_4(old)
+    assert (new.mode, new.result.schedule) == ("live", ())
+    assert (new.budget_bytes, new.baseline_peak_bytes) == (
+        old.budget_bytes,
+        old.baseline_peak_bytes,
+    )
+
+
+def test_an_old_fused_plan_for_a_card_keeps_its_choices(plan):
+    on_cpu = replace(plan.solution.stored(), fused=(1, 0, 1))
+    on_card = replace(on_cpu, environment="torch 2.14.1 on H100 with (1, (Allocator(), (None,)))")
+    assert as_version_4(on_card) == on_card
+    assert as_version_4(on_cpu) == replace(on_cpu, fused=(1,), may_be_stale=True)
+
+
+def test_a_plan_that_an_earlier_release_pickled_is_upgraded(plan):
+    old = replace(plan.solution.stored(), fused=(1, 0, 1))
+    del vars(old)["may_be_stale"]
+    assert pickle.loads(pickle.dumps(old)) == as_version_4(old)
+
+
 def edited(**changes):
     return lambda text: json.dumps(json.loads(text) | changes)
 
@@ -100,6 +145,9 @@ def edited(**changes):
         (lambda text: "[]", "not a plan"),
         (lambda text: "[" * 100_000, "damaged"),
         (edited(version=planfile.VERSION + 1), "newer format"),
+        (edited(version=0), "damaged"),
+        (edited(version="5"), "damaged"),
+        (edited(may_be_stale=True), "damaged"),
         (edited(peak_bytes=1), "damaged"),
         (edited(schedule="import os"), "damaged"),
     ],

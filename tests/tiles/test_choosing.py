@@ -128,7 +128,7 @@ def test_a_plan_from_free_sizes_can_be_saved_and_a_longer_input_is_planned_anew(
 def test_a_saved_plan_comes_back_with_no_search(planned, tmp_path):
     planned.plan.save(path := tmp_path / "plan.json")
     loaded = solve(Language(), BUDGET, tokens(), plan=path)
-    assert json.loads(path.read_text())["version"] == 3
+    assert json.loads(path.read_text())["version"] == planfile.VERSION
     assert str(loaded.plan) == str(planned.plan) and not runner_of(loaded).planner.searches
     assert_like_eager(loaded, (tokens(),))
     with pytest.raises(InputError, match="has tiles"):
