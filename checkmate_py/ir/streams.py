@@ -23,6 +23,8 @@ from . import operators
 from .descriptions import describe
 from .step import leaves
 
+PROGRESS_THREAD = "checkmate-progress"  # the name of one that draws no random numbers
+
 _copies: ContextVar[dict[int, torch.Generator] | None] = ContextVar("copies", default=None)
 
 
@@ -81,9 +83,9 @@ def _rewind(generator: torch.Generator, copy: torch.Generator) -> None:
 
 
 def _other_threads() -> dict[int, FrameType]:
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    return frames
+    painters = (each.ident for each in threading.enumerate() if each.name == PROGRESS_THREAD)
+    ours = {threading.get_ident(), *painters}
+    return {ident: frame for ident, frame in sys._current_frames().items() if ident not in ours}
 
 
 def in_use(generator: torch.Generator) -> torch.Generator:
