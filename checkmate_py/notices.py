@@ -17,26 +17,37 @@ _SOLVERS = os.path.realpath(os.path.join(_HERE, "solvers"))  # a link, in a chec
 _OURS = (_HERE + os.sep, _SOLVERS + os.sep)
 _PYTHONS = (sysconfig.get_path("stdlib") + os.sep, "<frozen", "<eval_with_key>")
 _INSTALLED = {"site-packages", "dist-packages"}
+_CLEARLY_MORE = 1.05
 
 
 class Notice(NamedTuple):
-    """A warning as a value. Those of one `topic` say the same thing, perhaps in other figures."""
+    """A warning as a value. Those of one `topic` say the same thing, perhaps in other figures.
+
+    One that says how much memory was taken has `taken_bytes`, and comes again if that has grown.
+    """
 
     kind: type[CheckmateWarning]
     topic: str
     message: str
+    taken_bytes: int = 0
 
 
 class Warner:
     """Gives the warnings of one planned module or limit, and remembers their topics."""
 
     def __init__(self) -> None:
-        self._topics: set[str] = set()
+        self._told: dict[tuple[type[CheckmateWarning], str], int] = {}
 
     def warn(self, notice: Notice) -> None:
-        if notice.topic not in self._topics:
+        key = notice.kind, notice.topic
+        told = self._told.get(key)
+        if told is None or notice.taken_bytes > _CLEARLY_MORE * told:
             warnings.warn(notice.message, notice.kind, stacklevel=_users_level())
-            self._topics.add(notice.topic)  # not if a filter has made it an error
+            self._told[key] = notice.taken_bytes  # not if a filter has made it an error
+
+    def forget(self, kind: type[CheckmateWarning]) -> None:
+        """Those of this kind were hidden from the user, as in a trial step, and may come again."""
+        self._told = {key: told for key, told in self._told.items() if key[0] is not kind}
 
     @contextlib.contextmanager
     def in_charge(self) -> Iterator[None]:
@@ -51,13 +62,18 @@ class Warner:
 _in_charge: ContextVar[Warner | None] = ContextVar("warner", default=None)
 
 
+def current_warner() -> Warner:
+    return _in_charge.get() or Warner()
+
+
 def warn(notice: Notice) -> None:
-    (_in_charge.get() or Warner()).warn(notice)
+    current_warner().warn(notice)
 
 
 def _users_level() -> int:
     """The caller's `stacklevel` for the innermost line of the user's, or else of a library's."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    files = [each for each in files if "importlib._bootstrap" not in each]  # as `warnings` counts
     others = [
         (level, file) for level, file in enumerate(files, start=1) if not file.startswith(_OURS)
     ]

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from ..budget import parse_budget
 from ..errors import BudgetError, InputError
+from ..notices import current_warner
 from .bounds import least_peak
 from .graph_files import read_graph
 from .graphs import Graph, from_networkx
@@ -73,7 +74,8 @@ def solve(
         start = None
         if hint is not None:
             start = search.price(_indices(hint) if graph is None else graph.indices(hint), "hint")
-        run(search, solver, start, lowest=limit == "min")
+        with current_warner().in_charge():
+            run(search, solver, start, lowest=limit == "min")
     if not search.fits:
         _refuse(search, solver)
     best = search.best

@@ -1,9 +1,10 @@
 """Which methods run for each solver's name, in what order, and what stands in when one fails."""
 
-import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from .. import notices
+from ..errors import SolverWarning
 from .bounds import least_peak
 from .chen import solve_chen
 from .milp.cbc import CBC
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 # From here on an integer solver may not finish its first LP, so HiGHS solves a small one before.
 _LARGE_OPERATORS = 4000
+_ANNEALING = "using the best plan from annealing"
 
 
 def run(search: Search, solver: str, hint: Candidate | None, lowest: bool) -> None:
@@ -38,6 +40,10 @@ def run(search: Search, solver: str, hint: Candidate | None, lowest: bool) -> No
 
 def _backend(solver: str) -> Backend | None:
     return {"cpsat": CPSAT, "cbc": CBC}.get(solver)
+
+
+def _warn(error: SolverError, remedy: str, more: str = "") -> None:
+    notices.warn(notices.Notice(SolverWarning, remedy, f"{error}; {remedy}{more}"))
 
 
 def _load_annealer(search: Search) -> None:
@@ -77,7 +83,7 @@ def _search_with_host(search: Search, solver: str, hint: Candidate | None, lowes
             with search.portion(0.6):
                 solve_with_host(search, backend, annealer.polish)
     except SolverError as error:
-        warnings.warn(f"{error}; using the best plan from annealing", RuntimeWarning, stacklevel=4)
+        _warn(error, _ANNEALING)
         if lowest:
             search.settle_for_best_peak()
     if backend is None or search.hurried or not search.close_enough:
@@ -110,11 +116,7 @@ def _search(search: Search, backend: Backend | None, hint: Candidate | None, low
     try:
         _prove(search, backend, annealer, lowest)
     except SolverError as error:
-        warnings.warn(
-            f"{error}; using the best plan from annealing, LP rounding and Chen's methods",
-            RuntimeWarning,
-            stacklevel=4,
-        )
+        _warn(error, _ANNEALING, ", LP rounding and Chen's methods")
         _fall_back(search, annealer, lowest)
 
 
@@ -163,5 +165,5 @@ def _fall_back(search: Search, annealer: "Annealer", lowest: bool) -> None:
         with search.portion(0.5):
             solve_rounding(search)
     except SolverError as error:
-        warnings.warn(f"{error}; going on without LP rounding", RuntimeWarning, stacklevel=5)
+        _warn(error, "going on without LP rounding")
     annealer.improve()

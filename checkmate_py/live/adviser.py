@@ -6,8 +6,9 @@ from collections import deque
 from dataclasses import replace
 
 from ..budget import Budget, format_bytes
-from ..errors import BudgetError
+from ..errors import BudgetError, BudgetWarning
 from ..ir.sizes import Sizes
+from ..notices import Warner
 from ..offload.setting import Offload
 from ..planning import progress
 from ..planning.planner import Planner
@@ -33,6 +34,7 @@ class Adviser:
 
     def __init__(self, planner: Planner) -> None:
         self.planner, self.wants_record = planner, True
+        self.warner = Warner()
         if planner.given_mode == "live":
             planner.settle_share()
         self.guides: list[Guide] = []
@@ -55,6 +57,7 @@ class Adviser:
     def expect_a_first_step(self) -> None:
         """What has run so far was only a trial."""
         self.wants_record = self._is_first = True
+        self.warner.forget(BudgetWarning)
 
     def learn(self, step: LiveStep, enforcer: Enforcer) -> None:
         """A step has ended."""

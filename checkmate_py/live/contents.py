@@ -14,6 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from .. import _torch
 from ..ir import Call
+from ..notices import Warner
 from ..tracing.writes import EarlierAliases
 from .enforcer import Enforcer
 from .ledger import Block
@@ -26,13 +27,15 @@ _SMALL_SOURCE_BYTES = 4096
 
 
 class Contents:
-    def __init__(self, cards: set[torch.device]) -> None:
+    """Knows which value each storage of a tape holds, and saves a value before it is written."""
+
+    def __init__(self, cards: set[torch.device], warner: Warner) -> None:
         self.step = LiveStep(0, (), None)
         self._older: list[weakref.ref[Value]] = []  # those of earlier steps
         self._armed: list[Block] = []
         self._in_reach: dict[Block, UntypedStorage | None] = {}  # saved, and still the user's too
         values = weakref.WeakMethod(self.values)  # a cycle would wait for the garbage collector
-        self.enforcer = Enforcer(cards, lambda: (values() or tuple)())
+        self.enforcer = Enforcer(cards, lambda: (values() or tuple)(), warner)
         self.ledger = self.enforcer.ledger
         self._sources: dict[int, list[weakref.ref[Value]]] = {}  # by the key of the storage
         self._earlier, self.has_read_weights = EarlierAliases(), False

@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,8 @@ import torch
 
 from .. import _torch
 from ..budget import format_bytes
-from ..errors import BudgetError
+from ..errors import BudgetError, BudgetWarning
+from ..notices import Notice, Warner
 from ..offload.setting import Offload
 from ..tracing.refusal import users_line
 from . import demands
@@ -45,6 +45,7 @@ class StepUsage:
     Attributes:
         floor_bytes: The most that it held with nothing left to drop.
         saved_bytes: All that autograd has saved, dropped or not.
+        overrun: Why it first passed the budget, and at which line, if it did.
         is_strained: It dropped something that the nearest plan keeps.
         error: Makes the error that it raised, if it did.
     """
@@ -53,18 +54,23 @@ class StepUsage:
     floor_bytes: int = 0
     saved_bytes: int = 0
     largest_bytes: int = 0
-    is_over: bool = False
+    overrun: tuple[str, str] | None = None
     is_strained: bool = False
     error: Callable[[], BudgetError] | None = None
 
 
 class Enforcer:
-    """`now` is the number of the value that the step has come to."""
+    """Holds one tape's steps to their ceiling, by dropping values before each call.
 
-    def __init__(self, cards: set[torch.device], values: Callable[[], Iterable[Value]]) -> None:
+    `now` is the number of the value that the step has come to.
+    """
+
+    def __init__(
+        self, cards: set[torch.device], values: Callable[[], Iterable[Value]], warner: Warner
+    ) -> None:
         self.cards, self.ledger, self._evictor = Cards(cards), Ledger(bool(cards)), Evictor(values)
         self.offloading, self._values = Offloading(self.ledger), values
-        self.now, self.in_backward = 0, False
+        self.warner, self.now, self.in_backward = warner, 0, False
         self.restart(Ceiling())
 
     def restart(self, ceiling: Ceiling) -> None:
@@ -157,15 +163,21 @@ class Enforcer:
 
     def notice(self, held_bytes: int, cause: str) -> None:
         """Memory has been taken with no room made for it."""
-        usage, most = self.usage, self.ceiling.most_bytes
+        usage = self.usage
         usage.peak_bytes = max(usage.peak_bytes, held_bytes)
-        if held_bytes > most and not usage.is_over:
-            usage.is_over = True
-            warnings.warn(
-                f"checkmate_py: this step has taken {format_bytes(held_bytes)}, which is over the"
-                f" budget of {format_bytes(most)}: {cause}{users_line()}.",
-                stacklevel=2,
+        if held_bytes > self.ceiling.most_bytes and usage.overrun is None:
+            usage.overrun = cause, users_line()
+
+    def warn_if_over(self) -> None:
+        """Call it as forward or backward ends: by then the peak is known, and the thread is the
+        user's own."""
+        if self.usage.overrun is not None:
+            (cause, line), peak = self.usage.overrun, self.usage.peak_bytes
+            message = (
+                f"checkmate_py: this step has taken {format_bytes(peak)}, which is over the"
+                f" budget of {format_bytes(self.ceiling.most_bytes)}: {cause}{line}."
             )
+            self.warner.warn(Notice(BudgetWarning, f"over budget: {cause}", message, peak))
 
     def _reach_floor(self, held_bytes: int) -> None:
         usage, most = self.usage, self.ceiling.most_bytes

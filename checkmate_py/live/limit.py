@@ -72,7 +72,7 @@ class Limit:
         session = _sessions().get(self) or _Session(self)
         entered: Any = session.entered()
         try:
-            with entered:
+            with contextlib.closing(entered.gen), entered:  # Ctrl-C may keep it from ending
                 if beside_bytes:
                     session.begin_beside(beside_bytes)
                 yield
@@ -84,8 +84,6 @@ class Limit:
             if "TorchScript" in str(error) and (make := session.tape.enforcer.usage.error):
                 raise make() from error
             raise
-        finally:
-            entered.gen.close()  # Ctrl-C may have kept it from ending
 
 
 class _Session:
@@ -93,7 +91,7 @@ class _Session:
 
     def __init__(self, limit: Limit) -> None:
         self._limit, self.counts_outside, self._home = limit, limit.counts_outside, _sessions()
-        self.tape = Tape(limit.names, limit.cards, self._close_if_idle)
+        self.tape = Tape(limit.names, limit.cards, limit.adviser.warner, self._close_if_idle)
         self._first_node: int | None = None  # while forward runs
         self._is_step_open = False
         self.tape.enforcer.offload_to(limit.adviser.planner.offload)
@@ -184,6 +182,7 @@ class _Session:
         tape = self.tape
         step = tape.contents.step
         try:
+            tape.enforcer.warn_if_over()
             if step.has_turned and not has_failed:
                 self._limit.adviser.learn(step, tape.enforcer)
         finally:
@@ -204,6 +203,7 @@ class _Session:
                 if step.record is not None:
                     step.record.turn()
                 self._limit.adviser.learn(step, tape.enforcer)
+            tape.enforcer.warn_if_over()
         finally:
             self._first_node, tape.forward_token = None, Token()
             self._close_if_idle(tape)

@@ -1,17 +1,25 @@
 """What autograd is given in place of each tensor that it saves, and how it gets the tensor back."""
 
-import warnings
 import weakref
 
 import torch
 from torch import Tensor
 
 from .. import _torch
+from ..errors import BudgetWarning
+from ..notices import Notice
 from ..tracing.tensors import witness_of
 from . import devices, remaking
 from .keys import Geometry, is_ordinary, make_geometry
 from .tape import Tape, Token
 from .values import Cell, Value, whole
+
+_UNWATCHED = Notice(
+    BudgetWarning,
+    "unwatched backward",
+    "checkmate_py: this backward was not started by torch.autograd on the thread that ran forward,"
+    " so its memory is not watched, and it may be over the budget",
+)
 
 
 class Saved:
@@ -164,11 +172,7 @@ def _fetch(tape: Tape, cell: Cell, scope: str) -> torch.UntypedStorage:
             step.record.stage(node.name(), scope)
         step.begin_stage(value, enforcer)
     elif node is not None and not tape.watchers:
-        warnings.warn(
-            "checkmate_py: this backward was not started by torch.autograd on the thread that ran"
-            " forward, so its memory is not watched, and it may be over the budget",
-            stacklevel=2,
-        )
+        enforcer.warner.warn(_UNWATCHED)
     if (storage := value.find()) is None or (value.fixed and not remaking.is_at_hand(value)):
         if isinstance(operations := remaking.missing_operations(value), Value):
             raise remaking.lost_error(operations)

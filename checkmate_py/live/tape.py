@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import _torch
 from ..ir import Call, operators, streams, switches, tensors_in
 from ..ir.draws import Draw
+from ..notices import Warner
 from ..tracing.tensors import witness_of
 from . import demands, devices
 from .contents import Contents
@@ -45,9 +46,13 @@ class Tape:
     """
 
     def __init__(
-        self, names: Names, cards: set[torch.device], on_empty: Callable[["Tape"], None]
+        self,
+        names: Names,
+        cards: set[torch.device],
+        warner: Warner,
+        on_empty: Callable[["Tape"], None],
     ) -> None:
-        self.contents = Contents(cards)
+        self.contents = Contents(cards, warner)
         self.enforcer, self.ledger = self.contents.enforcer, self.contents.ledger
         self.scopes, self.on_empty = Scopes(names), on_empty
         self.saves = self.watchers = 0

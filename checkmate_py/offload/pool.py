@@ -14,7 +14,6 @@ import importlib.util
 import mmap
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Iterator
 from functools import cached_property
@@ -25,7 +24,8 @@ from torch import Tensor
 from .. import _torch
 from ..budget import format_bytes
 from ..costs import available
-from ..errors import CheckmateError
+from ..errors import BudgetWarning, CheckmateError
+from ..notices import Notice, Warner
 
 _CHUNK_BYTES, _LEAST_GROWTH_BYTES = 2**30, 2**20
 _SPARED_BYTES = 2**28  # of the host's memory, which a pool never takes
@@ -66,6 +66,7 @@ class Pool:
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._gaps: list[_Span] = []  # some of the free stretches, the lowest last
         self._lock = threading.RLock()
+        self._warner = Warner()  # each limit or planned module has a pool of its own
 
     @property
     def size_bytes(self) -> int:
@@ -109,11 +110,11 @@ class Pool:
             is_short = needed > sum(stop - start for start, stop in self._gaps)
             if is_short or self.size_bytes > self.limit_bytes:
                 if (wanted := self.held_bytes + needed) > self.limit_bytes:
-                    warnings.warn(
+                    message = (
                         "checkmate_py: this step takes more host memory than the"
-                        f" {format_bytes(self.limit_bytes)} that offload may take.",
-                        stacklevel=2,
+                        f" {format_bytes(self.limit_bytes)} that offload may take."
                     )
+                    self._warner.warn(Notice(BudgetWarning, "host memory", message))
                 ahead = min(self.size_bytes + _LEAST_GROWTH_BYTES, self.limit_bytes)
                 self.grow_to(max(wanted, ahead) if wanted > self.size_bytes else 0)
             lease = Lease(self, [])
@@ -121,7 +122,8 @@ class Pool:
             while needed:
                 start, stop = self._gaps.pop()
                 end = min(stop, start + needed)
-                self._gaps += [(end, stop)] * (end < stop)
+                if end < stop:
+                    self._gaps.append((end, stop))
                 lease.spans.append((start, end))
                 needed -= end - start
             return lease
@@ -156,7 +158,7 @@ class Pool:
         length, is_pinned = min(missing, _CHUNK_BYTES), self.device.type == "cuda"
         advice = "Give offload a smaller size, or the device a larger budget."
         if (free := host_bytes() - _SPARED_BYTES) < (length if is_pinned else asked):
-            had = max(free, 0) + (asked - missing) * is_pinned
+            had = max(free, 0) + (asked - missing if is_pinned else 0)
             raise CheckmateError(
                 f"offload needs {format_bytes(asked)} more of host memory, and only"
                 f" {format_bytes(had)} is available. {advice}"

@@ -1,10 +1,12 @@
 """Compile a function with Numba, through its cache on disk wherever that can be used."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import numba
+
+from ... import notices
+from ...errors import SolverWarning
 
 T = TypeVar("T")
 
@@ -28,9 +30,8 @@ class CachedIfPossible(Generic[T]):
 
     def _do_without_cache(self, error: Exception) -> None:
         self._compiled = numba.njit(self._function, nogil=True)
-        warnings.warn(
+        message = (
             "checkmate_py compiles its annealer in every process, since Numba's cache cannot be"
-            f" used ({error}). Set NUMBA_CACHE_DIR to a folder that can be written",
-            RuntimeWarning,
-            stacklevel=2,
+            f" used ({error}). Set NUMBA_CACHE_DIR to a folder that can be written"
         )
+        notices.warn(notices.Notice(SolverWarning, "Numba's cache", message))
