@@ -1,8 +1,8 @@
 """Inductor's private names. Each is imported on its first use, since that takes seconds."""
 
-import contextlib
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +32,8 @@ def warm_up() -> None:
     _ = private._inductor.select_algorithm
 
 
-@contextlib.contextmanager
-def configured(settings: Mapping[str, Any]) -> Iterator[None]:
-    with private._inductor.config.patch(dict(settings)):
-        yield
+def configured(settings: Mapping[str, Any]) -> AbstractContextManager[None]:
+    return private._inductor.config.patch(dict(settings))
 
 
 def compile_to_source(

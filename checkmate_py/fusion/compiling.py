@@ -64,8 +64,9 @@ def compiled(
             continue  # measuring meets this again, and says what to do
         except Exception as error:  # whatever a compiler raises; the caller warns of it
             why = (str(error).strip().splitlines() or [repr(error)])[0]
-            advice = f". If Inductor's cache is damaged, delete {_inductor.cache_folder()}"
-            ready[group] = why + advice * (group not in new)
+            if group not in new:
+                why += f". If Inductor's cache is damaged, delete {_inductor.cache_folder()}"
+            ready[group] = why
     return ready
 
 

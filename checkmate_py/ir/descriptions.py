@@ -31,7 +31,7 @@ aten = _torch.aten
 
 @dataclass(frozen=True)
 class Description:
-    """The defaults are for an operator that we know nothing of, which is never rerun.
+    """What planning needs to know of an operator. The defaults describe one that is never rerun.
 
     Attributes:
         is_pure: It changes only what its schema declares, and reads only its arguments.

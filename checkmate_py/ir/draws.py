@@ -23,7 +23,7 @@ CPU_STATE_BYTES = torch.default_generator.get_state().nbytes
 
 
 class Draw:
-    """The state of `generator` just before one call's first run."""
+    """Repeats one call's random numbers, from the state of `generator` before its first run."""
 
     def __init__(self, generator: torch.Generator) -> None:
         generator = streams.in_use(generator)

@@ -64,7 +64,7 @@ def _cpu_dropout(generator: torch.Generator, x: Tensor, rate: float) -> tuple[Te
 
 
 class _OwnGenerator(_torch.TorchDispatchMode):
-    """`native_dropout` takes no generator, and a check must leave the shared one alone."""
+    """Keeps a check of `native_dropout`, which takes no generator, away from the shared one."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten.bernoulli_.float:

@@ -3,6 +3,13 @@
 import torch
 from torch import Tensor
 
+from .step import Call
+
+
+def has_mixed_precision(norm: Call) -> bool:
+    """Where the CPU normalizes in two dtypes, torch's fakes give the statistics the wrong one."""
+    return norm.device.type == "cpu" and len({ref.layout.dtype for ref in norm.refs}) > 1
+
 
 def other_axes(x: Tensor) -> list[int]:
     return [0, *range(2, x.dim())]

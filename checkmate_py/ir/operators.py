@@ -8,18 +8,9 @@ from .. import _torch
 from . import switches
 from .descriptions import describe
 from .loops import Loop
-from .step import Call, Ref, leaves
+from .step import Call, Ref, argument, leaves
 
 aten = torch.ops.aten
-
-
-def argument(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
-    """The value of the argument `name`, or None if the operator has none."""
-    for position, declared in enumerate(_torch.schema(op).arguments):
-        if declared.name == name:
-            given = position < len(args) and not declared.kwarg_only
-            return args[position] if given else kwargs.get(name, declared.default_value)
-    return None
 
 
 def with_argument(
@@ -90,9 +81,7 @@ def repeats_exactly(call: Call, rewinds: bool = False) -> bool:
     known = describe(call.op)
     if call.device.type != "cpu":
         return not (is_opaque(call, rewinds) or _is_atomic_on_cuda(call))
-    accumulates = known.is_atomic_if_accumulating and argument(
-        call.op, call.args, call.kwargs, "accumulate"
-    )
+    accumulates = known.is_atomic_if_accumulating and call.argument("accumulate")
     return not (is_opaque(call) or accumulates)
 
 

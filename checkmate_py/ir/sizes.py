@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from .. import _torch
-from .step import Layout
+from .step import Buffer, Layout
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -54,6 +54,10 @@ class Sizes:
         if value not in self._known:
             self._known[value] = compile_expression(value, self.symbols)(*self.values)
         return self._known[value]
+
+    def nbytes(self, buffer: Buffer) -> int:
+        """Of its elements, which may not fill its storage."""
+        return int(self(buffer.layout.nbytes))
 
     def layout(self, layout: Layout) -> Layout:
         if not self.symbols:

@@ -17,7 +17,7 @@ Axis = int | None
 
 
 class Split(NamedTuple):
-    """One axis of a call. Its operands may differ in size along it by a whole factor.
+    """An axis on which to cut a call. Its operands' sizes there may differ by a whole factor.
 
     Attributes:
         inputs: For each of the call's `refs`, its dimension on the axis, or None to read it whole.
@@ -51,17 +51,6 @@ def split(call: Call, inputs: Mapping[Any, Axis], outputs: Sequence[Axis], **mor
     return Split(tuple(dims), tuple(results), **more)
 
 
-def given(call: Call, name: str) -> Any:
-    """The argument `name`, or None if the operator has none."""
-    for position, declared in enumerate(_torch.schema(call.op).arguments):
-        if declared.name == name:
-            is_placed = position < len(call.args) and not declared.kwarg_only
-            return (
-                call.args[position] if is_placed else call.kwargs.get(name, declared.default_value)
-            )
-    return None
-
-
 def shape(operand: Any) -> tuple[Dim, ...]:
     return operand.layout.shape if isinstance(operand, Ref) else ()
 
@@ -86,7 +75,7 @@ def _pointwise(call: Call) -> Iterator[Split]:
 
 def _pointwise_loss(call: Call) -> Iterator[Split]:
     """Its reduction is 0 for none, 1 for the mean and 2 for the sum."""
-    reduction = given(call, "reduction")
+    reduction = call.argument("reduction")
     if not reduction or call.name.endswith("_backward"):
         yield from (each._replace(averages=reduction == 1) for each in _pointwise(call))
         return
@@ -102,7 +91,7 @@ def _filled(call: Call) -> Iterator[Split]:
 
 
 def _reduction(call: Call) -> Iterator[Split]:
-    rank, asked = len(shape(call.args[0])), given(call, "dim")
+    rank, asked = len(shape(call.args[0])), call.argument("dim")
     asked = [asked] if isinstance(asked, int) else asked or range(rank)
     gone = {dim % max(rank, 1) for dim in asked}
     keeps_rank = len(_result_shape(call)) == rank
@@ -125,7 +114,7 @@ def _across(call: Call, busy: set[int], **more: Any) -> Iterator[Split]:
 
 
 def _along_dim(call: Call) -> Iterator[Split]:
-    return _across(call, {given(call, "dim")})
+    return _across(call, {call.argument("dim")})
 
 
 def _pad(call: Call) -> Iterator[Split]:
@@ -136,7 +125,7 @@ def _pad(call: Call) -> Iterator[Split]:
 def _stack(call: Call) -> Iterator[Split]:
     rank = len(_result_shape(call))
     for dim in range(rank - 1):
-        yield split(call, {0: dim}, [dim + (dim >= given(call, "dim") % rank)])
+        yield split(call, {0: dim}, [dim + (dim >= call.argument("dim") % rank)])
 
 
 def _slice_backward(call: Call) -> Iterator[Split]:
@@ -163,7 +152,7 @@ def _add_into_slice(call: Call) -> Iterator[Split]:
 def _product(call: Call) -> Iterator[Split]:
     """A product with a term added cannot be summed in parts, which would add the term to each."""
     has_term, rank = len(call.refs) == 3, len(_result_shape(call))
-    left, right = has_term + 0, has_term + 1
+    left, right = (1, 2) if has_term else (0, 1)
     for dim in range(rank):
         inputs = {left: dim if dim < rank - 1 else None, right: dim if dim != rank - 2 else None}
         term = {0: broadcast(call.args[0], rank, dim)} if has_term else {}
@@ -177,7 +166,7 @@ def _likelihood(call: Call) -> Iterator[Split]:
 
     Backward is given what a mean divides by, so it treats rows alone under any reduction.
     """
-    is_backward, is_reduced = call.name.endswith("_backward"), given(call, "reduction") != 0
+    is_backward, is_reduced = call.name.endswith("_backward"), call.argument("reduction") != 0
     scores = int(is_backward)
     if is_backward or (not is_reduced and [path for _, path in call.outputs] == [(0,)]):
         for dim in range(len(shape(call.args[scores])) - 1):

@@ -4,18 +4,16 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from . import kernels
-from .splitting import Axis, Rule, Split, broadcast, for_each, given, shape, split
+from . import kernels, norms
+from .splitting import Axis, Rule, Split, broadcast, for_each, shape, split
 from .step import Call
 
 _strict = partial(split, is_strict=True)
 
 
 def _unless_mixed(rule: Rule) -> Rule:
-    """Where the CPU normalizes in two dtypes, torch's fakes give the statistics the wrong one."""
-
     def guarded(call: Call) -> Iterator[Split]:
-        if call.device.type != "cpu" or len({ref.layout.dtype for ref in call.refs}) == 1:
+        if not norms.has_mixed_precision(call):
             yield from rule(call)
 
     return guarded
@@ -25,7 +23,7 @@ def _unless_mixed(rule: Rule) -> Rule:
 def _norm(call: Call) -> Iterator[Split]:
     """A layer norm or an RMS norm. Backward sums the gradients of the weight and the bias."""
     is_backward = call.name.endswith("_backward")
-    rows = len(shape(call.args[0])) - len(given(call, "normalized_shape"))
+    rows = len(shape(call.args[0])) - len(call.argument("normalized_shape"))
     statistics = (3, 4) if "layer" in call.name else (3,)
     for dim in range(rows):
         if is_backward:
@@ -47,7 +45,7 @@ def _group_norm(call: Call) -> Iterator[Split]:
 def _batch_norm(call: Call) -> Iterator[Split]:
     """In training each channel is alone. Otherwise the saved statistics are placeholders."""
     is_backward = call.name.endswith("_backward")
-    if given(call, "train" if is_backward else "training"):
+    if call.argument("train" if is_backward else "training"):
         inputs = dict.fromkeys(range(7), 0) | dict.fromkeys(range(1 + is_backward), 1)
         yield _strict(call, inputs, [1, 0, 0])
 
@@ -89,12 +87,12 @@ def _planes(call: Call) -> Iterator[Split]:
 def _attention(call: Call) -> Iterator[Split]:
     """By batch, by heads, and without a causal mask by queries. Grouped queries go with the head
     that they share."""
-    if given(call, "dropout_p"):
+    if call.argument("dropout_p"):
         return
     is_backward = call.name.endswith("_backward")
     places = range(6 if is_backward else 3)
     keys, mask = (is_backward + 1, is_backward + 2), call.kwargs.get("attn_mask")
-    for dim in range(2 if given(call, "is_causal") else 3):
+    for dim in range(2 if call.argument("is_causal") else 3):
         of_keys: Axis = dim if dim < 2 else None
         inputs: dict[Any, Axis] = {each: of_keys if each in keys else dim for each in places}
         inputs["attn_mask"] = broadcast(mask, 4, dim)

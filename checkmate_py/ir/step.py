@@ -15,11 +15,17 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from .. import _torch
+
+_LAZY_VIEWS = (_torch.aten._conj.default, _torch.aten._neg_view.default)
+
 Dim: TypeAlias = Any
 """An int, or a sympy expression in the input dimensions that vary."""
 
 
 class Layout(NamedTuple):
+    """Where a tensor's elements lie in its storage, and of what kind they are."""
+
     shape: tuple[Dim, ...]
     stride: tuple[Dim, ...]
     offset: Dim
@@ -48,10 +54,17 @@ class Layout(NamedTuple):
             expected *= found[0]
         return not left
 
+    def row_major(self) -> Layout:
+        """That of a contiguous tensor of this shape."""
+        stride = [1]
+        for size in reversed(self.shape):
+            stride.insert(0, stride[0] * size)
+        return self._replace(stride=tuple(stride[1:]), offset=0)
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """`layout` is that of the tensor that owns the storage. A `source` existed before the step."""
+    """One version of a storage, with its owner's `layout`. A `source` existed before the step."""
 
     layout: Layout
     nbytes: Dim
@@ -60,7 +73,7 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """`op(parent, *args, **kwargs)`, or item `index` of it. With no parent it views the buffer."""
+    """How a view is made: as `op(parent or the buffer, *args, **kwargs)`, or item `index` of it."""
 
     parent: View | None
     op: Any
@@ -72,6 +85,8 @@ class View:
 
 @dataclass(frozen=True)
 class Ref:
+    """A tensor in a step: a whole buffer, or a view of one."""
+
     buffer: Buffer
     view: View | None = None
 
@@ -79,8 +94,24 @@ class Ref:
     def layout(self) -> Layout:
         return self.view.layout if self.view else self.buffer.layout
 
+    @property
+    def views(self) -> list[View]:
+        """Its own view, and then each that leads to it, back to the buffer."""
+        found, view = [], self.view
+        while view is not None:
+            found.append(view)
+            view = view.parent
+        return found
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether a view conjugates or negates it, which its layout does not show."""
+        return any(view.op in _LAZY_VIEWS for view in self.views)
+
 
 class Write(NamedTuple):
+    """An in-place edit, as the two versions of the storage."""
+
     before: Buffer
     after: Buffer
 
@@ -169,6 +200,9 @@ class Call:
         buffers = self.made + [ref.buffer for ref in self.refs]
         return buffers[0].layout.device if buffers else torch.device("cpu")
 
+    def argument(self, name: str) -> Any:
+        return argument(self.op, self.args, self.kwargs, name)
+
     def reading(self, renamed: dict[Buffer, Buffer]) -> Call:
         """This call, with some of the buffers that it reads replaced."""
         if not any(ref.buffer in renamed for ref in self.refs):
@@ -235,6 +269,15 @@ class Step:
         scalars = (each for each in self.tangents.values() if set(each.layout.shape) <= {1})
         refs = (*self.outputs, *self.gradients.values())
         return frozenset([*scalars, *(ref.buffer for ref in refs)])
+
+
+def argument(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
+    """The value of the argument `name`, or None if the operator has none."""
+    for position, declared in enumerate(_torch.schema(op).arguments):
+        if declared.name == name:
+            given = position < len(args) and not declared.kwarg_only
+            return args[position] if given else kwargs.get(name, declared.default_value)
+    return None
 
 
 def written_sources(calls: Iterable[Call]) -> frozenset[int]:

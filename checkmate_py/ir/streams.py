@@ -45,7 +45,7 @@ def positions(generators: Iterable[torch.Generator] = ()) -> list[Any]:
 
 
 class Bookmark:
-    """Where the shared generators stand now: Python's, NumPy's, torch's and any `others`."""
+    """Notes where Python's, NumPy's and torch's generators and any `others` are, to rewind them."""
 
     def __init__(self, others: Iterable[torch.Generator] = ()) -> None:
         self._threads = _other_threads()
@@ -146,6 +146,8 @@ def can_be_diverted(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
 
 
 class _Diverting(_torch.TorchDispatchMode):
+    """Has each random operator draw from the copy of its generator."""
+
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

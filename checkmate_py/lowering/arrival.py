@@ -22,8 +22,11 @@ _POINTWISE = {*POINTWISE_BACKWARDS, "_to_copy", "hardswish_backward", "mish_back
 
 
 class Arrival(NamedTuple):
-    """The `tangents` that are read as they arrive, and the buffers that such strides may reach
-    but that must have their planned ones. Other strides cost the `copying` calls memory."""
+    """How a step takes gradients that arrive with other strides than planned.
+
+    The `tangents` are read as they arrive. Such strides may reach the `conformed` buffers, which
+    must have their planned ones, and they cost the `copying` calls memory.
+    """
 
     tangents: frozenset[Buffer]
     conformed: frozenset[Buffer]

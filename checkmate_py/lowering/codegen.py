@@ -61,9 +61,11 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class Executable:
-    """`forward(sources, sizes, earlier)` gives the outputs, the saved tensors, the saved random
-    states with what is offloaded, and a record. To run it a second time, give an iterator over that
-    record as `earlier`.
+    """A schedule as two Python functions, which is what a planned call runs.
+
+    `forward(sources, sizes, earlier)` gives the outputs, the saved tensors, the saved random states
+    with what is offloaded, and a record. To run it a second time, give an iterator over that record
+    as `earlier`.
 
     `backward(sources, sizes, saved, states, tangents, handed, as_in_forward)` empties `saved` and
     `tangents`. It yields once for each of `pieces`, having appended that piece's gradients to
@@ -127,6 +129,8 @@ def compile_executable(step: Step, lowered: Lowered) -> Executable:
 
 
 class _Writer:
+    """Turns nodes into lines of Python, and keeps the constants that those name in `scope`."""
+
     def __init__(self, nodes: list[Node], recorded: set[Node], reruns: set[Node]) -> None:
         self._recorded, self._reruns = recorded, reruns
         self.scope: dict[str, Any] = {}

@@ -12,18 +12,7 @@ from torch.fx import Graph, Node
 
 from .. import _torch
 from ..costs.table import Table
-from ..ir import (
-    Buffer,
-    Call,
-    Ref,
-    View,
-    boundary,
-    draws,
-    kernels,
-    map_leaves,
-    operators,
-    switches,
-)
+from ..ir import Buffer, Call, Ref, boundary, draws, kernels, map_leaves, operators, switches
 from ..ir.sizes import compile_expression
 from ..offload import copies
 from ..offload.calls import calls_of, is_transfer
@@ -32,14 +21,14 @@ from .arrival import arrival
 
 aten = _torch.aten
 
-_LAZY_VIEWS = (aten._conj.default, aten._neg_view.default)
 _FEWEST_PIECES, _MOST_PIECES, _PIECE_BYTES = 3, 128, 2**18
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """The placeholders are the step's sources, symbols, `generators` and tangents, in that order.
+    """A schedule as an FX graph, with what is needed to compile it.
 
+    The placeholders are the step's sources, symbols, `generators` and tangents, in that order.
     `pieces` lists the sources whose gradients each `hand_over` node gives up. Backward edits the
     `overwritten` nodes in place. A second forward takes the values of the `recorded` nodes from
     the first, so that it gets the same random numbers.
@@ -114,6 +103,8 @@ def _pieces(table: Table, calls: list[Call]) -> dict[int, tuple[int, ...]]:
 
 
 class _Builder:
+    """Adds the nodes of one run after another, and knows which node holds each buffer."""
+
     def __init__(
         self,
         table: Table,
@@ -181,18 +172,13 @@ class _Builder:
 
     def _tensor(self, ref: Ref, shortcut: bool) -> Node:
         """With `shortcut`, a chain of views of a buffer whose strides we know is one view."""
-        node, layout = self._base(ref.buffer), ref.layout
-        chain: list[View] = []
-        view = ref.view
-        while view is not None:
-            chain.insert(0, view)
-            view = view.parent
+        node, layout, chain = self._base(ref.buffer), ref.layout, ref.views[::-1]
         if (
             shortcut
             and (len(chain) > 1 or (chain and chain[0].index is not None))
             and ref.buffer.source is None
             and layout.dtype == ref.buffer.layout.dtype
-            and not any(view.op in _LAZY_VIEWS for view in chain)
+            and not ref.is_lazy
         ):
             geometry = list(layout.shape), list(layout.stride), layout.offset
             return self._once((node, ref.view), aten.as_strided.default, node, *geometry)
@@ -280,14 +266,16 @@ class _Builder:
             if original not in self._states:
                 generator = self.generators[self._replayed[original]]
                 self._states[original] = self._call(draws.random_state, generator)
-                self.recorded += [self._states[original]] * self._may_run_twice
+                if self._may_run_twice:
+                    self.recorded.append(self._states[original])
             else:
                 name = f"replay_{name}"
             op, args = draws.drawing(op), (self._states[original], *args)
         if original.switches is not None:
             op = switches.bound(op, original.switches)
         node = self.graph.create_node("call_function", op, tuple(args), kwargs, name)
-        self.recorded += [node] * (original in self._held)
+        if original in self._held:
+            self.recorded.append(node)
         return node
 
     def hand_over(self, sources: tuple[int, ...]) -> None:

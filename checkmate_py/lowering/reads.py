@@ -9,12 +9,14 @@ from ..ir.descriptions import describe
 
 @dataclass(frozen=True)
 class Reads:
-    """Attributes:
-    eagers: The sources that eager's backward reads.
-    again: Those that are read for a value which eager keeps from forward.
-    outputs_again: The same for the outputs.
-    by_piece: The sources that each piece of backward, or a later one, reads.
-    statistics: Whether forward normalizes by running statistics.
+    """What a schedule reads after forward, and so what the user must not edit before backward.
+
+    Attributes:
+        eagers: The sources that eager's backward reads.
+        again: Those that are read for a value which eager keeps from forward.
+        outputs_again: The same for the outputs.
+        by_piece: The sources that each piece of backward, or a later one, reads.
+        statistics: Whether forward normalizes by running statistics.
     """
 
     eagers: frozenset[int]

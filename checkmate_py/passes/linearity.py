@@ -32,9 +32,8 @@ def is_linear(call: Call, scaled: set[Buffer], zeros: set[Buffer]) -> bool:
         return leaf.buffer in zeros if isinstance(leaf, Ref) else leaf == 0
 
     count = sum(map(is_scaled, call.refs))
-    if getattr(call.op, "namespace", "aten") != "aten" or {"rounding_mode", "reduce"} & {
-        *call.kwargs
-    }:
+    has_options = "rounding_mode" in call.kwargs or "reduce" in call.kwargs
+    if getattr(call.op, "namespace", "aten") != "aten" or has_options:
         return False
     if name in _IN_ALL:
         terms = list(leaves([call.args[at] for at in _IN_ALL[name] if at < len(call.args)]))

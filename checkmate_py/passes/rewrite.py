@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from ..ir import Buffer, Call, Layout, Output, Ref, Step, Write, kernels, operators
+from ..ir import Buffer, Call, Output, Ref, Step, Write, kernels, operators
 from .shrink import each_call
 
 _SNAPSHOT_RATIO = 4  # a source is copied for a reader whose result is this many times larger
@@ -18,7 +18,8 @@ def settle_gradients(step: Step) -> Step:
     makers = {buffer: index for index, call in enumerate(step.backward) for buffer in call.made}
     gradients, copies = dict(step.gradients), defaultdict(list)
     for source, ref in step.gradients.items():
-        wanted = _gradient_layout(step.sources[source].layout)
+        layout = step.sources[source].layout
+        wanted = layout._replace(offset=0) if layout.is_dense() else layout.row_major()
         place = ref.buffer, ref.layout.offset
         ours = ref.buffer.source is None and ref.buffer not in held
         if ours and place not in taken and ref.layout.same_order(wanted):
@@ -34,15 +35,6 @@ def settle_gradients(step: Step) -> Step:
     return replace(step, backward=(*copies[-1], *backward), gradients=gradients)
 
 
-def _gradient_layout(layout: Layout) -> Layout:
-    if layout.is_dense():
-        return layout._replace(offset=0)
-    stride = [1]
-    for size in reversed(layout.shape):
-        stride.insert(0, stride[0] * size)
-    return layout._replace(stride=tuple(stride[1:]), offset=0)
-
-
 def keep_mixed_precision(step: Step) -> Step:
     """The CPU's BatchNorm works in the precision of its weights or, if it has none, in that of its
     running statistics. A rerun goes without those, so give it a weight of ones to go by."""
@@ -54,10 +46,8 @@ def keep_mixed_precision(step: Step) -> Step:
         layout = statistics[0].layout._replace(stride=(1,), offset=0)
         if layout.dtype == call.args[0].layout.dtype:
             return [call]
-        ones, options = (
-            Buffer(layout, layout.nbytes),
-            {"dtype": layout.dtype, "device": call.device},
-        )
+        ones = Buffer(layout, layout.nbytes)
+        options = {"dtype": layout.dtype, "device": call.device}
         fill = Call(torch.ops.aten.ones.default, (list(layout.shape),), options, (Output(ones),))
         return [
             replace(fill, scope=call.scope, region=call.region),
@@ -86,13 +76,16 @@ def limit_reruns(step: Step) -> Step:
             and not any(write.before in changing for write in call.writes)
             and all(_worth_a_snapshot(buffer, call) for buffer in changing)
         )
-        for buffer in changing if rerunnable else ():
+        if not rerunnable:
+            forward.append(replace(call, rerunnable=False))
+            continue
+        for buffer in changing:
             copy = Buffer(buffer.layout, buffer.layout.nbytes)
             args, outputs = (Ref(buffer),), (Output(copy),)
             clone = torch.ops.aten.clone.default
             forward.append(Call(clone, args, outputs=outputs, scope=call.scope, rerunnable=False))
             call = call.reading({buffer: copy})
-        forward.append(replace(call, rerunnable=rerunnable))
+        forward.append(replace(call, rerunnable=True))
     backward = tuple(replace(call, rerunnable=False) for call in step.backward)
     return replace(step, forward=tuple(forward), backward=backward)
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -55,12 +55,20 @@ def readers_of(step: Step) -> dict[Buffer, list[Call]]:
     return readers
 
 
-def drop_unused(step: Step) -> Step:
-    needed, kept = set(step.results), set()
-    for call in reversed(step.calls):
-        if operators.has_effect(call) or not needed.isdisjoint(call.made):
-            kept.add(call)
+def needed_for(
+    calls: Sequence[Call], is_wanted: Callable[[Call], bool], results: Iterable[Buffer] = ()
+) -> list[Call]:
+    """The calls that are wanted or make the `results`, and all that they depend on, in order."""
+    needed, kept = set(results), []
+    for call in reversed(calls):
+        if is_wanted(call) or not needed.isdisjoint(call.made):
+            kept.append(call)
             needed.update(ref.buffer for ref in call.refs)
+    return kept[::-1]
+
+
+def drop_unused(step: Step) -> Step:
+    kept = set(needed_for(step.calls, operators.has_effect, step.results))
     return each_call(step, lambda call: [call] if call in kept else [])
 
 

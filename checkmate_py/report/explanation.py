@@ -1,22 +1,21 @@
 """`plan.explain()`: what is kept, what is recomputed and what is alive at the peak."""
 
 import numbers
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from ..budget import format_bytes
 from ..errors import InputError
 from ..ir import boundary
 from ..offload.calls import is_transfer
-from ..planning.history import History
+from ..planning.history import History, Life, Run
 from ..planning.solution import Solution
-from ..text import printable, table
+from ..text import commonest, printable, table
 from . import offload
 from .tiles import TileLoop, as_table, tile_loops
 
 HEADER = "Submodule", "Kept", "Recomputed", "Extra time", "At the peak", "Rerun operators"
 _FEWEST_ROWS, _MOST_ROWS = 10, 40
-_KINDS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -42,11 +41,9 @@ class Row:
         """The row as the table shows it, under `name` if one is given."""
         sizes = self.kept_bytes, self.recomputed_bytes, self.at_peak_bytes
         kept, recomputed, at_peak = (format_bytes(each) if each else "-" for each in sizes)
-        kinds = [f"{count} {kind}" for kind, count in self.reruns.items()]
-        kinds[_KINDS_SHOWN:] = ["..."] if kinds[_KINDS_SHOWN:] else []
         time = f"{self.overhead:+.2%}" if self.reruns else "-"
         name = name or printable(self.module) or "(the module itself)"
-        return name, kept, recomputed, time, at_peak, ", ".join(kinds)
+        return name, kept, recomputed, time, at_peak, commonest(self.reruns)
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,8 +98,6 @@ def explain(plan: Solution, depth: int | None = None) -> Explanation:
     runs, peak = history.runs, history.peak_position
     scopes = list(dict.fromkeys(run.call.scope for run in runs))
     groups = _cut(scopes, depth or _readable_depth(scopes))
-    tallies = {group: _Tally() for group in groups.values()}
-    total, gradient_bytes = _Tally(), 0
     pace = plan.pace
     is_host_bound = pace.times(plan.result.schedule).is_host_bound
     spent = [
@@ -111,43 +106,41 @@ def explain(plan: Solution, depth: int | None = None) -> Explanation:
         if not is_transfer(run.call)
     ]
     once_ns = max(sum(ns for run, ns in spent if not run.is_rerun), 1)
-    for run, ns in spent:
-        for tally in (tallies[groups[run.call.scope]], total) if run.is_rerun else ():
-            tally.overhead += ns / once_ns
-            tally.reruns[run.call.label] += 1
+    reruns = [(run, ns) for run, ns in spent if run.is_rerun]
+
+    def row(module: str, reruns: list[tuple[Run, int]], lives: list[Life]) -> Row:
+        return Row(
+            module,
+            sum(life.nbytes for life in lives if life.first < history.turn <= life.last),
+            sum(life.nbytes for life in lives if runs[life.first].is_rerun),
+            sum((ns / once_ns for _, ns in reruns), 0.0),
+            sum(life.nbytes for life in lives if life.counts_at(peak)),
+            dict(Counter(run.call.label for run, _ in reruns).most_common()),
+        )
+
+    reruns_in, lives_in = defaultdict(list), defaultdict(list)
+    for run, ns in reruns:
+        reruns_in[groups[run.call.scope]].append((run, ns))
     for life in history.lives:
-        maker, at_peak = runs[life.first], life.counts_at(peak)
-        gradient_bytes += life.nbytes * (at_peak and life.is_parameter_gradient)
-        for tally in tallies[groups[maker.call.scope]], total:
-            tally.kept_bytes += life.nbytes * (life.first < history.turn <= life.last)
-            tally.recomputed_bytes += life.nbytes * maker.is_rerun
-            tally.at_peak_bytes += life.nbytes * at_peak
+        lives_in[groups[runs[life.first].call.scope]].append(life)
+    gradients = (life for life in history.lives if life.is_parameter_gradient)
     top = history.peak_run
     name = top.call.label
     if top.call.op is boundary:
         name = "the arrival of the outputs' gradients"
     return Explanation(
-        tuple(tally.row(group) for group, tally in tallies.items()),
-        total.row(""),
+        tuple(
+            row(each, reruns_in[each], lives_in[each]) for each in dict.fromkeys(groups.values())
+        ),
+        row("", reruns, history.lives),
         top.call.scope,
         f"a rerun of {name}" if top.is_rerun else name,
         "forward" if peak < history.turn else "backward",
-        gradient_bytes,
+        sum(life.nbytes for life in gradients if life.counts_at(peak)),
         runs[peak].workspace_bytes,
         tile_loops(plan),
         offload.by_module(plan, history, groups),
     )
-
-
-class _Tally:
-    def __init__(self) -> None:
-        self.kept_bytes = self.recomputed_bytes = self.at_peak_bytes = 0
-        self.overhead = 0.0
-        self.reruns: Counter[str] = Counter()
-
-    def row(self, module: str) -> Row:
-        made, reruns = (self.kept_bytes, self.recomputed_bytes), dict(self.reruns.most_common())
-        return Row(module, *made, self.overhead, self.at_peak_bytes, reruns)
 
 
 def _cut(scopes: list[str], depth: int) -> dict[str, str]:

@@ -12,11 +12,10 @@ from ..offload import copies
 from ..offload.calls import is_transfer
 from ..planning.history import History, Run
 from ..planning.solution import Solution
-from ..text import printable, table
+from ..text import commonest, printable, table
 from .pace import duration
 
 HEADER = "Offloaded from", "On the host", "Fetched", "Not hidden (predicted)", "Results of"
-_KINDS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Moved:
     def cells(self, name: str | None = None) -> tuple[str, ...]:
         name = name or printable(self.module) or "(the module itself)"
         sizes = map(format_bytes, (self.stored_bytes, self.fetched_bytes))
-        return name, *sizes, duration(self.unhidden_ns), _kinds(self.makers)
+        return name, *sizes, duration(self.unhidden_ns), commonest(self.makers)
 
 
 def by_module(plan: Solution, history: History, groups: dict[str, str]) -> tuple[Moved, ...]:
@@ -50,17 +49,13 @@ def by_module(plan: Solution, history: History, groups: dict[str, str]) -> tuple
     sizes, calls = _sizes(plan), plan.prepared.step.calls
 
     def moved(module: str, runs: list[Run]) -> Moved:
-        stores, fetches = ([r for r in runs if r.call.op is op] for op in _STARTS)
-        stored, fetched = (
-            sum(sizes[r.call.refs[0].buffer] for r in rs) for rs in (stores, fetches)
-        )
+        stores = [run for run in runs if run.call.op is copies.store]
+        stored = sum(sizes[run.call.refs[0].buffer] for run in stores)
+        fetched = sum(sizes[run.call.refs[0].buffer] for run in runs if run.call.op is copies.fetch)
         makers = Counter(calls[run.origin].label for run in stores)
         return Moved(module, stored, fetched, sum(r.cost_ns for r in runs), dict(makers))
 
     return tuple(moved(module, runs) for module, runs in found.items())
-
-
-_STARTS = copies.store, copies.fetch
 
 
 def _sizes(plan: Solution) -> dict[object, int]:
@@ -69,8 +64,8 @@ def _sizes(plan: Solution) -> dict[object, int]:
 
 def _total(rows: tuple[Moved, ...]) -> Moved:
     makers = sum((Counter(each.makers) for each in rows), Counter[str]())
-    sums = (sum(getattr(r, key) for r in rows) for key in ("stored_bytes", "fetched_bytes"))
-    stored, fetched = sums
+    stored = sum(each.stored_bytes for each in rows)
+    fetched = sum(each.fetched_bytes for each in rows)
     return Moved("", stored, fetched, sum(each.unhidden_ns for each in rows), dict(makers))
 
 
@@ -87,7 +82,7 @@ def in_brief(plan: Solution) -> str:
         return f"nothing, of {limit} allowed (link of {rate})"
     total = _total(by_module(plan, history, defaultdict(str)))
     text = (
-        f"{sum(total.makers.values())} tensors ({_kinds(total.makers)})\nthe host's peak is"
+        f"{sum(total.makers.values())} tensors ({commonest(total.makers)})\nthe host's peak is"
         f" {format_bytes(total.stored_bytes)}, of {limit} allowed\nnot hidden:"
         f" {unhidden(total.unhidden_ns)}, with a link of {rate}"
     )
@@ -111,9 +106,3 @@ def waits(history: History) -> dict[int, int]:
 
 def unhidden(ns: int) -> str:
     return f"{duration(ns)} (predicted)"
-
-
-def _kinds(makers: dict[str, int]) -> str:
-    kinds = [f"{count} {kind}" for kind, count in Counter(makers).most_common()]
-    kinds[_KINDS_SHOWN:] = ["..."] if kinds[_KINDS_SHOWN:] else []
-    return ", ".join(kinds)

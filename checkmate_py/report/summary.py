@@ -9,7 +9,7 @@ from ..planning.floor import outputs_advice
 from ..planning.history import History
 from ..planning.room import EXPANDABLE
 from ..planning.solution import Solution
-from ..text import printable
+from ..text import commonest, printable
 from . import groups, offload, pace, tiles
 
 _KINDS_SHOWN = 4
@@ -24,13 +24,13 @@ def rows(solution: Solution, reason: str | None = None) -> dict[str, str]:
     is_timed = solution.costs == "profile" and solution.prepared.can_be_timed
     timed = "measured" if is_timed else "estimated"
     is_tiled = solution.prepared.tiling is not None
+    bound = "lower bound with these tiles" if is_tiled else "lower bound"
     found = {
         "Peak": f"{format_bytes(baseline)} in eager, {format_bytes(result.peak)} planned"
         f" ({result.peak / max(baseline, 1):.0%}); budget {format_bytes(budget)}",
         "Extra time": f"{solution.overhead:+.1%}, from {timed} operator times",
         **({"Step time": step_time} if (step_time := pace.in_brief(solution)) else {}),
-        "Gap": f"{result.gap:.2%} to the proved lower bound{' with these tiles' * is_tiled}"
-        f" ({result.status})",
+        "Gap": f"{result.gap:.2%} to the proved {bound} ({result.status})",
         "Solver": "none: no search was needed" if result.solver == "none" else result.solver,
         "Recomputed": _reruns(solution),
         **({"Tiles": tiles.in_brief(solution)} if is_tiled else {}),
@@ -41,8 +41,8 @@ def rows(solution: Solution, reason: str | None = None) -> dict[str, str]:
     }
     if solution.prepared.mode == "live":
         found = {"Mode": f"live, because {printable(reason)}" if reason else "live", **found}
-    else:
-        found["Solver"] += ", on a captured graph" * (result.solver != "none")
+    elif result.solver != "none":
+        found["Solver"] += ", on a captured graph"
     if room is None:
         total = format_bytes(budget + sum(solution.besides))
         found["In all"] = f"{total}: the budget, weights, inputs and Adam's state"
@@ -84,6 +84,5 @@ def _reruns(solution: Solution) -> str:
     kinds = Counter(call.label for call, count in runs.items() if count > 1)
     if not kinds:
         return "nothing"
-    named = [f"{count} {name}" for name, count in kinds.most_common(_KINDS_SHOWN)]
-    total, more = sum(not call.is_marker for call in step.forward), len(kinds) > _KINDS_SHOWN
-    return f"{kinds.total()} of {total} forward operators ({', '.join(named + ['...'] * more)})"
+    total = sum(not call.is_marker for call in step.forward)
+    return f"{kinds.total()} of {total} forward operators ({commonest(kinds, _KINDS_SHOWN)})"

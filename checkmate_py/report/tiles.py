@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..budget import format_bytes
 from ..passes import tiles
 from ..planning.solution import Solution
-from ..text import printable, table
+from ..text import abridged, printable, table
 
 HEADER = "Tile loop in", "Pass", "Rows", "In a tile", "Workspace", "Operators"
 _PLACES_SHOWN = 2
@@ -35,10 +35,8 @@ def tile_loops(plan: Solution) -> tuple[TileLoop, ...]:
     workspaces = dict(zip(step.calls, plan.prices.workspace_bytes, strict=True))
     forward, found = frozenset(step.forward), []
     for call in tiles.loops_of(step):
-        rows, phase = (
-            call.op.extent(plan.sizes.values),
-            "forward" if call in forward else "backward",
-        )
+        rows = call.op.extent(plan.sizes.values)
+        phase = "forward" if call in forward else "backward"
         counts = rows, min(call.args[0], rows), workspaces[call], len(call.op.body.forward)
         found.append(TileLoop(call.scope, phase, *counts))
     return tuple(found)
@@ -53,10 +51,9 @@ def in_brief(plan: Solution) -> str:
     loops, tiling = tile_loops(plan), plan.prepared.tiling
     ranked = sorted(loops, key=lambda each: -each.workspace_bytes)
     places = list(dict.fromkeys(_place(each.module) for each in ranked))
-    places[_PLACES_SHOWN:] = ["..."] if places[_PLACES_SHOWN:] else []
-    text = f"{len(loops)} loop{'s' * (len(loops) != 1)} ({', '.join(places)})"
-    text += "\nresults differ from eager's by rounding"
-    return text + "; forward makes the head's gradients" * bool(tiling and tiling.early)
+    count = "1 loop" if len(loops) == 1 else f"{len(loops)} loops"
+    text = f"{count} ({abridged(places, _PLACES_SHOWN)})\nresults differ from eager's by rounding"
+    return f"{text}; forward makes the head's gradients" if tiling and tiling.early else text
 
 
 def _place(scope: str) -> str:

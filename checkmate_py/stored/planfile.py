@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..files import read_bounded, write_atomically
 from ..passes.tiles import Choice, Tiling
 from ..solvers import Result
-from .upgrades import VERSION, Body, upgraded
+from .upgrades import VERSION, PlanBody, upgraded
 
 FORMAT = "checkmate_py plan"
 # How the fingerprint of a live plan begins: one from a recorded step, and one from a capture.
@@ -112,7 +112,7 @@ def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**62
 
 
-def _well_formed(body: Body) -> bool:
+def _well_formed(body: PlanBody) -> bool:
     return (
         all(isinstance(body.get(key, ""), str) for key in _TEXTS)
         and body.keys() >= {*_TEXTS, *_NUMBERS, *_LISTS} - {"kernels"}
@@ -135,20 +135,20 @@ def _is_band(value: object) -> bool:
     return is_shaped and all(map(_are_counts, [value[:3], *value[3:]])) and bool(value[3])  # type: ignore[index]
 
 
-def _tiling(body: Body) -> Tiling | None:
+def _tiling(body: PlanBody) -> Tiling | None:
     if "bands" not in body:
         return None
     bands = (Choice(a, b, c, tuple(wide), tuple(whole)) for a, b, c, wide, whole in body["bands"])
     return Tiling(tuple(body["early"]), tuple(bands), tuple(body["tile_lengths"]))
 
 
-def _checksum(body: Body) -> str:
+def _checksum(body: PlanBody) -> str:
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
 
 
-def _to_body(stored: StoredPlan) -> Body:
+def _to_body(stored: StoredPlan) -> PlanBody:
     prices, result = stored.prices, stored.result
-    body: Body = {
+    body: PlanBody = {
         "fingerprint": stored.fingerprint,
         "kernels": stored.kernels,
         "environment": stored.environment,
@@ -176,7 +176,7 @@ def _to_body(stored: StoredPlan) -> Body:
     return dict(json.loads(json.dumps(body)))  # with lists for tuples, as it will be read
 
 
-def _from_body(body: Body, origin: str) -> StoredPlan:
+def _from_body(body: PlanBody, origin: str) -> StoredPlan:
     schedule, cost_ns, workspace, buffers, restrided = (tuple(body[key]) for key in _LISTS)
     budget, baseline, peak, cost, bound = (body[key] for key in _NUMBERS)
     rate, capacity, is_measured, host_peak = body.get("offload", (0, 0, 0, 0))

@@ -105,10 +105,7 @@ def _symbols_in(calls: Sequence[Call]) -> set[Any]:
     found: set[Any] = set()
     for call in calls:
         values: list[Any] = [call.args, call.kwargs, *(each.layout for each in call.made)]
-        for view in (ref.view for ref in call.refs):
-            while view is not None:
-                values += view.args, view.kwargs, view.layout
-                view = view.parent
+        values += ((view.args, view.kwargs, view.layout) for ref in call.refs for view in ref.views)
         values += (ref.layout for ref in call.refs)
         found.update(*(v.free_symbols for v in leaves(values) if isinstance(v, sympy.Basic)))
     return found

@@ -23,10 +23,7 @@ _MOST_CALLS = 96  # in one group, which bounds the time that it takes to compile
 
 def group(step: Step, sizes: Sizes) -> Step:
     """`sizes` only guide the choice. The result holds at all sizes."""
-
-    def nbytes(buffer: Buffer) -> int:
-        return int(sizes(buffer.layout.nbytes))
-
+    nbytes = sizes.nbytes
     fusible, readers = _fusible(step), readers_of(step)
     lasting = step.results | step.marked
     read_by_backward = {ref.buffer for call in step.backward for ref in call.refs}
@@ -69,14 +66,11 @@ def group(step: Step, sizes: Sizes) -> Step:
 
 def group_body(body: Step, sizes: Sizes) -> Step:
     """The same for the body of a tile loop, in which nothing is rerun."""
-
-    def nbytes(buffer: Buffer) -> int:
-        return int(sizes(buffer.layout.nbytes))
-
-    place, readers = runs.places(body.forward, _fusible(body), set(), nbytes), readers_of(body)
+    place = runs.places(body.forward, _fusible(body), set(), sizes.nbytes)
+    readers = readers_of(body)
     forward = (
         bodies.joined(calls, _needed(calls, readers, set()), body.symbols)
-        for calls in _connected(body.forward, place, nbytes)
+        for calls in _connected(body.forward, place, sizes.nbytes)
     )
     return replace(body, forward=tuple(call for calls in forward for call in calls))
 
@@ -122,8 +116,11 @@ def _connected(
 ) -> Iterator[list[Call]]:
     """The calls of a run that feed each other, or that read the same large buffer."""
     for run in _by_place(calls, place):
+        if len(run) == 1:
+            yield run
+            continue
         joined, first = UnionFind(run), dict[Buffer, Call]()
-        for call in run if len(run) > 1 else ():
+        for call in run:
             for buffer in (ref.buffer for ref in call.refs):
                 is_large = _SMALL * nbytes(buffer) > _largest(call, nbytes)
                 if buffer in first and (is_large or buffer in first[buffer].made):

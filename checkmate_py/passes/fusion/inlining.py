@@ -13,6 +13,7 @@ import networkx
 import torch
 
 from ...ir import Buffer, Call, Output, Ref
+from ..tiles.axes import is_packed
 from . import members, views
 from .runs import Measure
 
@@ -21,8 +22,9 @@ _COPY_RATIO = 8  # times smaller than what is made from it
 
 
 class Copies:
-    """The user may edit a weight or refill an input before backward, unless eager's backward reads
-    it. So a group in backward reads a copy of any other source, which must be small.
+    """Copies of the small sources that a group in backward reads, and eager's backward does not.
+
+    The user may edit such a weight, or refill such an input, before backward.
 
     Attributes:
         calls: What forward must run to make the copies.
@@ -36,7 +38,7 @@ class Copies:
     def can_serve(self, call: Call) -> bool:
         most = self._nbytes(call.made[0]) / _COPY_RATIO
         others = self._others(call)
-        return all(views.is_packed(each.layout) and self._nbytes(each) <= most for each in others)
+        return all(is_packed(each.layout) and self._nbytes(each) <= most for each in others)
 
     def served(self, call: Call) -> Call:
         for source in self._others(call):

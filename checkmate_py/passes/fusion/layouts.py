@@ -11,7 +11,7 @@ import torch
 
 from ...ir import Buffer, Call, Layout, Output, Ref, Step, View, kernels, map_leaves
 from ..shrink import each_call, readers_of
-from ..tiles.axes import plain, quotient
+from ..tiles.axes import is_packed, plain, quotient
 from . import members, views
 
 aten = torch.ops.aten
@@ -73,20 +73,26 @@ def _changeable(step: Step) -> set[Buffer]:
     """The images that a convolution makes, and those made from them, if nothing minds."""
     readers, fixed = readers_of(step), step.results | step.marked
     found: set[Buffer] = set()
+
+    def add_if_free(buffer: Buffer) -> None:
+        is_free = buffer not in fixed and _is_image(buffer.layout)
+        if is_free and all(_takes(each, buffer) for each in readers[buffer]):
+            found.add(buffer)
+
     for call in step.calls:
         is_reached = any(ref.buffer in found for ref in call.refs)
         if not _follows(call) or not (is_reached or call.op is aten.convolution.default):
             continue
         for buffer, path in call.outputs:
             is_a_weights = call.op in _BACKWARDS and path != (0,)
-            if buffer not in fixed and not is_a_weights and _is_image(buffer.layout):
-                found.update([buffer] * all(_takes(each, buffer) for each in readers[buffer]))
+            if not is_a_weights:
+                add_if_free(buffer)
     # Backward starts from the loss's side, where nothing has been changed.
     shapes = {buffer.layout.shape for buffer in found}
     for call in filter(members.is_fusible, step.backward):
-        for buffer in set(call.made) - fixed:
-            if buffer.layout.shape in shapes and _is_image(buffer.layout):
-                found.update([buffer] * all(_takes(each, buffer) for each in readers[buffer]))
+        for buffer in call.made:
+            if buffer.layout.shape in shapes:
+                add_if_free(buffer)
     return found
 
 
@@ -106,7 +112,7 @@ def _takes(call: Call, buffer: Buffer) -> bool:
 def _first_channel(ref: Ref) -> Any:
     """Where the view starts, if it is a stretch of its buffer's channels."""
     whole, part = ref.buffer.layout, ref.layout
-    if len(part.shape) != 4 or part.dtype != whole.dtype or views.is_lazy(ref):
+    if len(part.shape) != 4 or part.dtype != whole.dtype or ref.is_lazy:
         return None
     same = part._replace(shape=(part.shape[0], whole.shape[1], *part.shape[2:]))
     is_stretch = same.same_order(whole) and views.can_be_inside(ref)
@@ -118,7 +124,7 @@ def _first_channel(ref: Ref) -> Any:
 def _is_image(layout: Layout) -> bool:
     if len(layout.shape) != 4 or not isinstance(layout.shape[1], int):
         return False
-    return views.is_packed(layout) and not layout.same_order(_innermost(layout))
+    return is_packed(layout) and not layout.same_order(_innermost(layout))
 
 
 def _innermost(layout: Layout) -> Layout:

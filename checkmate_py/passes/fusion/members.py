@@ -3,8 +3,9 @@
 import torch
 
 from ... import _torch
-from ...ir import Call, Ref, kernels, leaves, norms, operators
+from ...ir import Call, Ref, kernels, leaves, norms
 from ..inplace import POINTWISE_BACKWARDS
+from ..tiles.axes import is_packed
 from . import views
 
 aten = torch.ops.aten
@@ -54,16 +55,11 @@ def is_fusible(call: Call) -> bool:
         and not (call.writes or call.first or call.switches is not None)
         and len({each.device for each in layouts}) == 1
         and all(each.dtype in _READ and 0 not in each.shape for each in layouts)
-        and all(each.dtype in _MADE and views.is_packed(each) for each in made)
+        and all(each.dtype in _MADE and is_packed(each) for each in made)
         and all(map(_can_be_written, leaves((call.args, call.kwargs))))
         and not (_rounds_down(call) or _pads_by_a_size(call))
-        and not (call.name.startswith("native_layer_norm") and has_mixed_precision(call))
+        and not (call.name.startswith("native_layer_norm") and norms.has_mixed_precision(call))
     )
-
-
-def has_mixed_precision(norm: Call) -> bool:
-    """Then torch's fakes of the CPU's norms get the dtype of their statistics wrong."""
-    return norm.device.type == "cpu" and len({ref.layout.dtype for ref in norm.refs}) > 1
 
 
 def is_repeatable_inline(call: Call) -> bool:
@@ -86,10 +82,7 @@ def is_worth_it_alone(call: Call) -> bool:
 
 
 def _rounds_down(call: Call) -> bool:
-    is_division = call.name == "div"
-    return is_division and bool(
-        operators.argument(call.op, call.args, call.kwargs, "rounding_mode")
-    )
+    return call.name == "div" and bool(call.argument("rounding_mode"))
 
 
 def _pads_by_a_size(call: Call) -> bool:
@@ -99,5 +92,5 @@ def _pads_by_a_size(call: Call) -> bool:
 
 def _can_be_written(leaf: object) -> bool:
     if isinstance(leaf, Ref):
-        return not views.is_lazy(leaf)
+        return not leaf.is_lazy
     return isinstance(leaf, (*_CONSTANTS, torch.memory_format)) or views.is_whole_number(leaf)

@@ -62,7 +62,7 @@ def widen_statistics(step: Step) -> Step:
         return Ref(widened[leaf.buffer]) if is_widened else leaf
 
     def rewrite(call: Call) -> list[Call]:
-        if call.op is aten.native_batch_norm.default and members.has_mixed_precision(call):
+        if call.op is aten.native_batch_norm.default and norms.has_mixed_precision(call):
             for buffer in call.made[1:3]:
                 if {each.op for each in readers[buffer]} <= {
                     aten.native_batch_norm_backward.default
@@ -110,7 +110,7 @@ def split_batch_norms(step: Step) -> Step:
             return [call]
         split.update(reserve)
         move = replace(call, op=norms.move_statistics_, args=(moved, batch, momentum), outputs=())
-        return [parts[0], *[move] * bool(moved), parts[1]]
+        return [parts[0], move, parts[1]] if moved else parts
 
     def backward(call: Call) -> list[Call]:
         if (

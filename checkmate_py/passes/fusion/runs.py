@@ -26,7 +26,8 @@ def places(
         if call not in fusible:
             place[call], run = run + 1, run + 2
         else:
-            run += 2 * (not all(map(views.can_be_inside, inside)))
+            if not all(map(views.can_be_inside, inside)):
+                run += 2
             place[call] = run
         makers.update(dict.fromkeys(call.made, call))
         for buffer in {ref.buffer for ref in call.refs}:

@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 import sympy
 
-from ... import _torch
 from ...ir import Dim, Layout, Ref
 from ..tiles.axes import at_least, plain, quotient
 
-_LAZY_VIEWS = (_torch.aten._conj.default, _torch.aten._neg_view.default)
 _GENERIC_SIZE = 1009  # a value for each symbol, to guess at what is then shown for all values
 
 
 class Recipe(NamedTuple):
-    """Put the buffer's dimensions in `order`, reshape that to `extents`, take `lengths` from
-    `starts`, and drop the last dimension. What is left are the view's dimensions `dims`. Its
-    others only repeat."""
+    """How to make a view from its buffer by slices and permutations alone.
+
+    Put the buffer's dimensions in `order`, reshape that to `extents`, take `lengths` from `starts`,
+    and drop the last dimension. What is left are the view's dimensions `dims`. Its others repeat.
+    """
 
     order: tuple[int, ...]
     extents: tuple[Dim, ...]
@@ -26,26 +26,8 @@ class Recipe(NamedTuple):
     dims: tuple[int, ...]
 
 
-def is_lazy(ref: Ref) -> bool:
-    view = ref.view
-    while view is not None and view.op not in _LAZY_VIEWS:
-        view = view.parent
-    return view is not None
-
-
 def is_whole_number(value: object) -> bool:
     return isinstance(value, sympy.Expr) and bool(value.is_integer)
-
-
-@lru_cache(maxsize=4096)
-def is_packed(layout: Layout) -> bool:
-    """Whether it fills its storage from the start, at all sizes."""
-    expected = 1
-    for dim in reversed(_outermost_first(layout)):
-        if layout.shape[dim] != 1 and plain(layout.stride[dim]) != expected:
-            return False
-        expected = plain(expected * layout.shape[dim])
-    return bool(layout.offset == 0)
 
 
 @lru_cache(maxsize=4096)

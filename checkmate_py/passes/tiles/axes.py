@@ -8,22 +8,19 @@ from typing import Any, NamedTuple
 
 import sympy
 
-from ... import _torch
 from ...ir import Dim, Layout, Ref
 from ...ir.loops import Window
 
-_LAZY_VIEWS = (_torch.aten._conj.default, _torch.aten._neg_view.default)
-
 
 class Cut(NamedTuple):
-    """The element at `offset` in a storage is in row `offset // stride % extent` of `window`."""
+    """An axis of a storage, in which `offset` is in row `offset // stride % extent` of `window`."""
 
     stride: Dim
     window: Window
 
 
 class Place(NamedTuple):
-    """Dimension `dim` of a tensor goes through the rows of `window`, `laps` times over."""
+    """Where a tensor has an axis: `dim` goes through the rows of `window`, `laps` times over."""
 
     dim: int
     laps: Dim
@@ -133,10 +130,7 @@ def locate(layout: Layout, cut: Cut) -> Place | None:
 
 def _is_plain_view(ref: Ref) -> bool:
     """Whether its geometry alone says what it reads."""
-    view = ref.view
-    while view is not None and view.op not in _LAZY_VIEWS:
-        view = view.parent
-    return view is None and ref.layout.dtype == ref.buffer.layout.dtype
+    return not ref.is_lazy and ref.layout.dtype == ref.buffer.layout.dtype
 
 
 def place_of(ref: Ref, cut: Cut | None) -> Place | None:
@@ -160,6 +154,7 @@ def is_dense(layout: Layout) -> bool:
 
 
 def is_packed(layout: Layout) -> bool:
+    """Whether it fills its storage from the start, at all sizes."""
     return layout.offset == 0 and is_dense(layout)
 
 
@@ -169,10 +164,8 @@ def cut_behind(ref: Ref, place: Place) -> Cut | None:
     if (run := run_of(layout, place)) is None or layout.stride[place.dim] == 0:
         return None
     stride, windows = plain(layout.stride[place.dim] * run), [place.window]
-    view = ref.view
-    while view is not None:
-        view = view.parent
-        parent = Ref(ref.buffer, view).layout
+    for view in ref.views:
+        parent = Ref(ref.buffer, view.parent).layout
         for size, step in zip(parent.shape, parent.stride, strict=True):
             if size != 1 and plain(step) == stride:
                 shift = _offset_parts(layout.offset, Cut(stride, Window(0, plain(size))))[1]

@@ -68,19 +68,17 @@ class Web:
 
     def layouts(self, buffer: Buffer) -> list[Layout]:
         """Its own, and then that of each view that leads to what a call reads of it."""
-        found = [buffer.layout]
-        for ref in (ref for call in self.readers[buffer] for ref in call.refs):
-            view = ref.view if ref.buffer is buffer else None
-            while view is not None:
-                found.append(view.layout)
-                view = view.parent
-        return found
+        refs = (ref for call in self.readers[buffer] for ref in call.refs if ref.buffer is buffer)
+        return [buffer.layout, *(view.layout for ref in refs for view in ref.views)]
 
 
 @dataclass
 class Band:
-    """`cuts` has each buffer that a member makes in parts or edits. The `wide` ones never exist
-    whole unless they are results: every call that reads one is a member, and reads its own tile."""
+    """The calls that are tiled together along one axis.
+
+    `cuts` has each buffer that a member makes in parts or edits. The `wide` ones never exist whole
+    unless they are results: every call that reads one is a member, and reads its own tile.
+    """
 
     window: Window
     members: dict[Call, Part] = field(default_factory=dict)

@@ -36,7 +36,7 @@ _ADDING = {aten.mm.default: aten.addmm_.default, aten.bmm.default: aten.baddbmm_
 
 
 class Body:
-    """`runs` are members of `band`, or their rerun forms, each with how it is cut.
+    """Builds a loop from `runs`: members of `band`, or their rerun forms, each with how it is cut.
 
     Attributes:
         inputs: What the loop reads of the step, in the order of its arguments.
@@ -101,11 +101,9 @@ class Body:
                 return self._view(
                     self._tiles[leaf.buffer], leaf.layout, self._band.cuts[leaf.buffer]
                 )
-            return (
-                self._bring(leaf, place, split.is_strict and leaf not in statistics)
-                if place
-                else Ref(self._source_of[leaf])
-            )
+            if place:
+                return self._bring(leaf, place, split.is_strict and leaf not in statistics)
+            return Ref(self._source_of[leaf])
 
         positional, kwargs = map_leaves(on_tile, (call.args, call.kwargs))
         args, outputs = list(positional), []
@@ -177,10 +175,8 @@ class Body:
             run, start = run * place.laps, 0
         elif place.laps != 1:
             layout = _in_laps(layout, place, axes.extent(place.window) * run)
-            view, dim = (
-                View(None, aten.view.default, (list(layout.shape),), {}, None, layout),
-                dim + 1,
-            )
+            view = View(None, aten.view.default, (list(layout.shape),), {}, None, layout)
+            dim += 1
         shape = (*layout.shape[:dim], rows * run, *layout.shape[dim + 1 :])
         args = dim, start * run, (start + rows) * run
         layout = layout._replace(shape=shape, offset=start * run * layout.stride[dim])

@@ -12,6 +12,7 @@ import torch
 
 from ...ir import Buffer, Call, Output, Ref, Step, operators, switches
 from ..linearity import is_linear, makes_zeros
+from ..shrink import needed_for
 from . import axes
 
 aten = torch.ops.aten
@@ -19,13 +20,8 @@ aten = torch.ops.aten
 
 def needed_by(step: Step, calls: Collection[Call]) -> tuple[int, ...]:
     """The places in backward of `calls` and of all that they need."""
-    needed: set[Buffer] = set()
-    places = []
-    for place, call in reversed(list(enumerate(step.backward))):
-        if call in calls or not needed.isdisjoint(call.made):
-            needed.update(ref.buffer for ref in call.refs)
-            places.append(place)
-    return tuple(reversed(places))
+    needed = set(needed_for(step.backward, calls.__contains__))
+    return tuple(place for place, call in enumerate(step.backward) if call in needed)
 
 
 def moved_to_forward(step: Step, places: Collection[int]) -> Step | None:

@@ -8,7 +8,7 @@ from ...ir import Buffer, Call, Step
 from ...ir.sizes import Sizes
 from . import early, stages
 from .bands import Band, Web, grow
-from .tiling import Choice, Tiled, Tiling, assemble, off_limits
+from .tiling import Assembled, Choice, Tiling, assemble, off_limits
 
 _NEXT_LEVEL = 1.45  # each level takes in buffers down to this many times smaller than its largest
 _FINE_ENOUGH = 16  # rows, beyond which a longer axis is no better
@@ -31,7 +31,7 @@ def tilings(step: Step, sizes: Sizes, least_bytes: int) -> Iterator[tuple[Tiling
 
 
 def _with_early_gradients(
-    step: Step, sizes: Sizes, width: float, bands: tuple[Choice, ...], tiled: Tiled
+    step: Step, sizes: Sizes, width: float, bands: tuple[Choice, ...], tiled: Assembled
 ) -> tuple[Tiling, Step]:
     """Move backward's first loop to forward, if it then has less to make again."""
     backward = set(step.backward)
@@ -45,11 +45,13 @@ def _with_early_gradients(
     return Tiling((), bands), tiled.step
 
 
-def _repeats(tiled: Tiled) -> int:
+def _repeats(tiled: Assembled) -> int:
     return sum(map(len, tiled.repeated.values()))
 
 
 class _Found(NamedTuple):
+    """A band that might be chosen, and where it grew from."""
+
     merit: tuple[int, ...]
     band: Band
     seed: Buffer
@@ -58,7 +60,7 @@ class _Found(NamedTuple):
 
 
 class _Finder:
-    """`sizes` has the bytes of each buffer that could be wide."""
+    """Finds a step's best bands. `sizes` has the bytes of each buffer that could be wide."""
 
     def __init__(self, step: Step, sizes: Sizes) -> None:
         self._web, self._evaluate = Web(step), sizes
@@ -67,17 +69,14 @@ class _Finder:
         self._forward = frozenset(step.forward)
         self._places = {buffer: place for place, buffer in enumerate(web.buffers)}
         self.sizes = {
-            buffer: self._size(buffer)
+            buffer: sizes.nbytes(buffer)
             for buffer, maker in web.makers.items()
             if buffer not in excluded
             and web.readers[buffer]
             and all(map(web.splits, (maker, *web.readers[buffer])))
         }
 
-    def _size(self, each: Buffer) -> int:
-        return int(self._evaluate(each.layout.nbytes))
-
-    def at(self, width: float) -> tuple[tuple[Choice, ...], Tiled]:
+    def at(self, width: float) -> tuple[tuple[Choice, ...], Assembled]:
         """The bands of the buffers that are larger than `width`, the largest first."""
         wide = {buffer for buffer, size in self.sizes.items() if size > width}
         taken: set[Call] = set()
@@ -130,11 +129,13 @@ class _Finder:
         """First what it keeps from existing. Then the least summing in forward, which would round
         all that follows differently. Then the least that each tile goes over anew."""
         summed = repeated = 0
+        nbytes = self._evaluate.nbytes
         for call, part in band.members.items():
             inputs = zip(call.refs, part.split.inputs, strict=True)
-            sums = sum(self._size(each) for each, _ in call.outputs if each not in band.cuts)
-            summed += sums * (call in self._forward and self._weights.isdisjoint(call.made))
-            repeated += sums + sum(self._size(ref.buffer) for ref, dim in inputs if dim is None)
+            sums = sum(nbytes(each) for each, _ in call.outputs if each not in band.cuts)
+            if call in self._forward and self._weights.isdisjoint(call.made):
+                summed += sums
+            repeated += sums + sum(nbytes(ref.buffer) for ref, dim in inputs if dim is None)
         rows = self._evaluate(band.window.stop)
         tiles = min(rows, _FINE_ENOUGH)
         saved = sum(map(self.sizes.__getitem__, band.wide)) * (tiles - 1) // tiles

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ... import _torch
-from ...ir import Buffer, Call, Layout, Output, Ref, Step, Write, loops
+from ...ir import Buffer, Call, Output, Ref, Step, Write, loops
 from ..shrink import drop_unused, each_call
 
 aten = _torch.aten
@@ -63,7 +63,7 @@ def _by_rows(call: Call) -> list[Call]:
     (loss, _), (total, _) = call.outputs
     args = labels, weight, ignored, total.layout.dtype
     weigh = replace(call, op=loops.label_weight, args=args, outputs=(Output(total),))
-    layout = _row_major(loss.layout._replace(shape=labels.layout.shape))
+    layout = loss.layout._replace(shape=labels.layout.shape).row_major()
     rows = Buffer(layout, layout.nbytes) if reduction else loss
     each = replace(call, args=(scores, labels, weight, 0, ignored), outputs=(Output(rows, (0,)),))
     if not reduction:
@@ -71,13 +71,6 @@ def _by_rows(call: Call) -> list[Call]:
     op: Any = loops.weighted_mean if reduction == _MEAN else aten.sum.default
     operands = (Ref(rows), Ref(total)) if reduction == _MEAN else (Ref(rows),)
     return [weigh, each, replace(call, op=op, args=operands, outputs=(Output(loss),))]
-
-
-def _row_major(layout: Layout) -> Layout:
-    stride = [1]
-    for size in reversed(layout.shape):
-        stride.insert(0, stride[0] * size)
-    return layout._replace(stride=tuple(stride[1:]), offset=0)
 
 
 def _is_one_of_each_row(call: Call, counting: set[Buffer]) -> bool:

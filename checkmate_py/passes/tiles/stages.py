@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from ...ir import Buffer, Call, Step, operators
 from ...ir.sizes import Sizes
+from ..shrink import needed_for
 from .bands import Band, Web
 
 # A wide buffer that two loops of one pass need is made twice only if it is this many times larger
@@ -40,13 +41,7 @@ def _stretch(calls: Sequence[Call], members: Container[Call]) -> slice:
 
 def absorb(web: Web, band: Band, calls: Sequence[Call], taken: set[Call]) -> None:
     """Take in the narrow calls that lead from one member to another, as a norm's statistics do."""
-    between = []
-    needed: set[Buffer] = set()
-    for call in reversed(calls[_stretch(calls, band.members)]):
-        if call in band.members or not needed.isdisjoint(call.made):
-            needed.update(ref.buffer for ref in call.refs)
-            between.append(call)
-    for call in reversed(between):
+    for call in needed_for(calls[_stretch(calls, band.members)], band.members.__contains__):
         if call not in band.members and call not in taken:
             band.join(web, call)
 
@@ -122,26 +117,22 @@ def settle_whole(web: Web, band: Band, found: list[list[Call]], sizes: Sizes) ->
     These are the stream that runs from block to block. Making it again would need every block
     before, and a loop through many blocks on a short axis would hold too much of each.
     """
-
-    def size(buffer: Buffer) -> int:
-        return int(sizes(buffer.layout.nbytes))
-
     whole: list[Buffer] = []
     later = {call for stage in found for call in stage}
     for stage in found:
         later.difference_update(stage)
         ends = (b for call in stage for b in _on_the_axis(band, call) if b not in band.wide)
-        narrow = max(map(size, ends), default=0)
+        narrow = max(map(sizes.nbytes, ends), default=0)
         passed_on = [
             buffer
             for call in stage
             for buffer in call.made
             if buffer in band.wide
-            and size(buffer) <= _WORTH_REMAKING * narrow
+            and sizes.nbytes(buffer) <= _WORTH_REMAKING * narrow
             and not later.isdisjoint(web.readers[buffer])
         ]
         spans = _spans(web, band, stage)
-        waists = _waists(band, spans, {each: size(each) for each in spans}, sizes(band.window.stop))
+        waists = _waists(band, spans, sizes)
         own = {buffer for call in stage for buffer in call.made}
         for buffer in dict.fromkeys(passed_on + [each for each in waists if each in own]):
             del band.wide[buffer]
@@ -149,11 +140,10 @@ def settle_whole(web: Web, band: Band, found: list[list[Call]], sizes: Sizes) ->
     return whole
 
 
-def _waists(
-    band: Band, spans: dict[Buffer, tuple[int, int]], sizes: dict[Buffer, int], rows: int
-) -> Iterator[Buffer]:
+def _waists(band: Band, spans: dict[Buffer, tuple[int, int]], at: Sizes) -> Iterator[Buffer]:
     """The wide buffers that are nearly all that is in use at some place, wherever one row of what
     has gone before is half their size."""
+    sizes, rows = {each: at.nbytes(each) for each in spans}, at(band.window.stop)
     starting: dict[int, list[Buffer]] = {}
     for buffer, (first, _) in spans.items():
         starting.setdefault(first, []).append(buffer)

@@ -9,7 +9,7 @@ import torch
 
 from ...ir import Buffer, Call, Output, Ref, Step, announce, operators
 from ...ir.loops import Loop
-from ..shrink import each_call
+from ..shrink import each_call, needed_for
 from . import early, stages
 from .bands import Band, Part, Web, grow
 from .bodies import Body, whole_inputs
@@ -35,7 +35,7 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling:
-    """It holds no size of the step's, so it serves the same graph at any sizes.
+    """Says how a step is tiled. It holds none of its sizes, so it serves the same graph at any.
 
     Attributes:
         early: The places in backward of the calls that move to forward.
@@ -52,7 +52,7 @@ Settle = Callable[[int, Band, list[list[Call]]], None]
 """Takes the whole buffers out of a band, given its place and its stages in one pass."""
 
 
-class Tiled(NamedTuple):
+class Assembled(NamedTuple):
     """A step with loops, and for each loop its own calls and those that it repeats."""
 
     step: Step
@@ -93,10 +93,10 @@ def off_limits(step: Step) -> set[Buffer]:
     return {*step.marked, *(ref.buffer for ref in step.gradients.values())}
 
 
-def assemble(web: Web, bands: Sequence[Band], settle: Settle) -> Tiled:
+def assemble(web: Web, bands: Sequence[Band], settle: Settle) -> Assembled:
     step, taken = web.step, {call for band in bands for call in band.members}
     passes = list(step.forward), list(step.backward)
-    tiled = Tiled(step, {}, {})
+    tiled = Assembled(step, {}, {})
     known: dict[Loop, Loop] = {}
     for index, band in enumerate(bands):
         found = []
@@ -144,15 +144,11 @@ def _loop_call(
     """None if later loops make all that they need of it. Only its first run moves statistics."""
     made = [buffer for call in own for buffer in call.made if buffer in exported]
     moving = {call for call in own if operators.statistics_of(call)}
-    needed, kept = set(made), []
-    for call in reversed(run):
-        if call in moving or not needed.isdisjoint(call.made):
-            needed.update(ref.buffer for ref in call.refs)
-            kept.append(call)
+    kept = needed_for(run, moving.__contains__, made)
     regions = {call.region for call in own}
 
     def form(moves: set[Call]) -> Call:
-        runs = [_form(call, band.members[call], call in moves) for call in reversed(kept)]
+        runs = [_form(call, band.members[call], call in moves) for call in kept]
         body = Body(step, band, runs, made)
         loop = body.loop
         return Call(
@@ -197,8 +193,8 @@ def _finished(step: Step, forward: list[Call], backward: list[Call]) -> Step:
     step = replace(
         step, forward=tuple(forward), backward=tuple(c.reading(copies) for c in backward)
     )
-    notice = Call(announce, (), rerunnable=False)
-    return each_call(step, lambda c: [replace(notice, scope=c.scope), c] if c.first else [c])
+    marker = Call(announce, (), rerunnable=False)
+    return each_call(step, lambda c: [replace(marker, scope=c.scope), c] if c.first else [c])
 
 
 def loops_of(step: Step) -> list[Call]:
