@@ -4,7 +4,6 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from . import _moved
 from .errors import (
     BehaviorWarning,
     BudgetError,
@@ -17,11 +16,12 @@ from .errors import (
     StoredPlanWarning,
     UnsupportedError,
 )
+from .stored import old_names
 
 if TYPE_CHECKING:
     from .api import solve
     from .api.batch import MaxBatch, max_batch_size
-    from .api.limiting import within
+    from .api.limits import within
     from .api.marking import mark_regions
     from .api.profiling import Profile, profile
     from .api.tradeoff import Frontier, frontier
@@ -49,7 +49,7 @@ _HOMES = {
     "profile": "api.profiling",
     "solve": "api",
     "verify": "api.verification",
-    "within": "api.limiting",
+    "within": "api.limits",
 }
 
 __all__ = [
@@ -81,11 +81,11 @@ __all__ = [
     "within",
 ]
 
-sys.meta_path.insert(0, _moved.OldNames())
+sys.meta_path.insert(0, old_names.Finder())
 
 
 def __getattr__(name: str) -> Any:
-    if name == "solvers" or name in _moved.HOMES:
+    if name == "solvers":
         return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

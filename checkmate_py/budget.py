@@ -42,6 +42,10 @@ class Budget:
     card: int | None = None
     unit: str = field(default="", compare=False, repr=False)
 
+    @property
+    def is_min(self) -> bool:
+        return self.size is None and self.share is None and not self.auto
+
     def resolve(self, baseline_peak: int) -> int | Literal["min"]:
         if self.auto:
             raise InputError(

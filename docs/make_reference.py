@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import checkmate_py
 from checkmate_py import solvers
-from checkmate_py.api import limiting, profiling
+from checkmate_py.api import limits, profiling
 from checkmate_py.report import explanation
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -23,7 +23,7 @@ PAGE = Path(__file__).with_name("reference.md")
 _WIDTH = 100
 _SECTION = re.compile(r"^(Args|Attributes|Raises):\n((?: {4}.*\n?)+)", re.MULTILINE)
 _RETURNED = {
-    "Within": limiting.Within,
+    "Within": limits.Within,
     "Explanation": explanation.Explanation,
     "Row of an Explanation": explanation.Row,
     "Row of a Profile": profiling.Row,

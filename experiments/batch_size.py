@@ -12,7 +12,7 @@ import checkmate_py
 from checkmate_py.api.batch import absolute_budget
 from checkmate_py.api.steps import prepare
 from checkmate_py.budget import format_bytes
-from checkmate_py.planning.planner import Priced
+from checkmate_py.planning.search import Priced
 
 from . import harness, measuring, models
 from .harness import Log

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import checkmate_py
-from checkmate_py.runtime.module import runner_of
+from checkmate_py.runtime.planned import runner_of
 
 from . import harness, measuring, models, showing
 from .harness import Figures, Log

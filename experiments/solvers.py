@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from checkmate_py import BudgetError, solvers
 from checkmate_py.api.steps import prepare
-from checkmate_py.planning.planner import Priced
+from checkmate_py.planning.search import Priced
 from checkmate_py.solvers.annealing.anneal import warm_up
 
 from . import harness, models

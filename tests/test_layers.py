@@ -2,14 +2,12 @@
 
 import ast
 import graphlib
-import importlib
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import checkmate_py
-from checkmate_py import _moved
 
 ROOT = Path(checkmate_py.__file__).parent
 # From the top down. Folders in one string may not import each other.
@@ -17,7 +15,7 @@ LAYERS = [
     "cli", "api", "runtime", "live", "report", "regions", "planning", "stored", "fusion",
     "capture lowering",
     "guards", "tracing", "passes", "offload", "costs", "ir", "solvers", "_inductor",
-    "_torch _moved budget files notices text",
+    "_torch budget files notices text",
     "errors",
 ]  # fmt: skip
 HEIGHTS = {name: -place for place, layer in enumerate(LAYERS) for name in layer.split()}
@@ -90,9 +88,3 @@ def test_the_central_names_each_mean_one_class():
 @pytest.mark.parametrize("name", checkmate_py.__all__)
 def test_each_export_has_a_docstring(name):
     assert getattr(checkmate_py, name).__doc__.strip()
-
-
-@pytest.mark.parametrize(("old", "new"), _moved.HOMES.items())
-def test_an_old_name_gives_the_module_in_its_place(old, new):
-    assert "." in old or getattr(checkmate_py, old).__name__ == f"checkmate_py.{new}"
-    assert importlib.import_module(f"checkmate_py.{old}").__name__ == f"checkmate_py.{new}"

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import _torch
 from ..capture.trace import check_module
 from ..errors import InputError
-from ..runtime.module import runner_of, warn_of_dropped_forward
+from ..runtime.planned import runner_of, warn_of_dropped_forward
 from ..tracing.dry_run import Example
 from ..tracing.refusal import RejectedCallError
 
@@ -84,9 +84,3 @@ def _from_graph(module: nn.Module) -> Example | None:
         return Example(tuple(flat), {})
     has_keywords = len(call) == 2 and type(call[0]) is tuple and type(call[1]) is dict
     return Example(*call) if has_keywords else Example(tuple(call), {})
-
-
-def read_exact(exact: object) -> bool | None:
-    if exact is not None and not isinstance(exact, bool):
-        raise InputError(f"exact must be True, False or None, not {exact!r:.100}")
-    return exact

@@ -1,6 +1,5 @@
 """`max_batch_size`: the largest batch that fits a budget."""
 
-import contextlib
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -12,25 +11,24 @@ import torch
 from torch import nn
 
 from ..budget import Budget, format_bytes, parse_budget
-from ..costs.optimizer import Needs
 from ..costs.rehearsal import Rehearsal
 from ..costs.table import Costs, Table
-from ..errors import BudgetError, InputError
+from ..errors import InputError
 from ..ir import streams
 from ..ir.sizes import Sizes
-from ..planning import automatic, progress
+from ..planning import automatic, plans, progress
+from ..planning.known import Known
 from ..planning.prepared import Prepared
+from ..planning.request import Request
 from ..planning.room import Room
-from ..planning.schedules import Schedules
-from ..planning.searching import Options, Priced, search
-from ..planning.solution import Solution
+from ..planning.solution import Miss, Solution, or_miss, or_raise
+from ..planning.tile_search import TileSearch
 from ..runtime.plan import Plan
 from ..solvers import simulate
 from ..tracing.refusal import RejectedCallError
-from ..tracing.results import Wanted, read_outputs
-from .arguments import plain_module, read_exact, read_example
-from .batch_tiles import Tiler
-from .solving import optimizer_needs
+from ..tracing.results import read_outputs
+from .arguments import plain_module, read_example
+from .solving import read_request
 from .steps import prepare
 
 _FIRST_BATCH = 2  # batch normalization may refuse a batch of one
@@ -96,15 +94,15 @@ def max_batch_size(
         BudgetError: Not even the smallest batch fits.
     """
     module = plain_module(module)
-    options = Options(solver, costs, time_limit, seed)
-    limit = absolute_budget(budget)
-    needs = optimizer_needs(optimizer, limit)
-    exact, wanted = read_exact(exact), read_outputs(outputs)
+    options = {"solver": solver, "costs": costs, "time_limit": time_limit, "seed": seed}
+    request = read_request(
+        absolute_budget(budget), optimizer, exact=exact, outputs=read_outputs(outputs), **options
+    )
     check_overhead(max_overhead)
     if not callable(make_inputs):
         raise InputError("make_inputs must be a function that gives the inputs for a batch of n")
     with progress.shown():
-        trials = _Trials(module, make_inputs, limit, max_overhead, options, needs, wanted)
+        trials = _Trials(module, make_inputs, request, max_overhead)
         baseline = _largest(trials.eager, _FIRST_BATCH)
         first = max(baseline, _FIRST_BATCH)
         batch = _largest(partial(trials.planned, tiles=exact is False), first)
@@ -130,7 +128,7 @@ def check_overhead(value: object) -> None:
 
 
 class _Verdict(NamedTuple):
-    """`excess` is the memory needed over the budget, if that is why a batch does not fit."""
+    """Whether a batch fits. `excess` is the memory needed over the budget, if that is why not."""
 
     fits: bool
     excess: float | None = None
@@ -168,20 +166,16 @@ class _Trials:
         self,
         module: nn.Module,
         make_inputs: Callable[[int], Any],
-        budget: Budget,
+        request: Request,
         max_overhead: float | None,
-        options: Options,
-        optimizer: Needs | None,
-        wanted: Wanted | None,
     ) -> None:
-        self._wanted, self._tiler = wanted, Tiler(options, max_overhead)
-        self._module, self._make_inputs, self._budget = module, make_inputs, budget
-        self._max_overhead, self._options, self._optimizer = max_overhead, options, optimizer
+        self._module, self._make_inputs = module, make_inputs
+        self._request, self._max_overhead = request, max_overhead
         self._prepare = lru_cache(_CAPTURES_KEPT)(self._capture)
         self._batches: dict[int, int] = {}  # by the bytes of all the step's buffers
-        self._in_hand = Schedules()
-        self._best: tuple[Solution, Room | None] | None = None
-        self._refusal = BudgetError("no batch fits: its inputs alone run out of memory", 0)
+        self._known = Known()  # the tiles and schedules of one batch are tried first on the next
+        self._best: tuple[_Captured, Solution] | None = None
+        self._miss = Miss("no batch fits: its inputs alone run out of memory")
 
     def eager(self, batch: int) -> _Verdict:
         if (captured := self._prepare(batch)) is None:
@@ -190,10 +184,9 @@ class _Trials:
         problem = Table(prepared.eager, abstract=True).unmeasured(sizes)
         peak = simulate(problem, problem.plain_schedule).peak
         if peak <= budget:
-            try:
-                peak = max(prepared.baseline_memory(sizes))
-            except BudgetError:  # one operator's workspace is too much for the device
+            if isinstance(memory := or_miss(prepared.baseline_memory, sizes), Miss):
                 return _Verdict(False)
+            peak = max(memory)
         if peak <= budget and room is not None:
             table = prepared.eager_table
             prices = table.price(sizes, "estimate")
@@ -206,50 +199,48 @@ class _Trials:
         if (captured := self._prepare(batch)) is None:
             return _Verdict(False)
         prepared, sizes, budget, room = captured
-        tiles &= self._options.solver != "marks"
-        floor = self._tiler.floor(prepared, sizes, budget) if tiles else prepared.floor_bytes(sizes)
+        floor = prepared.floor_bytes(sizes)
+        if tiles and floor > budget and self._request.solver != "marks":
+            tiled = TileSearch(prepared, sizes, self._request).least_floor(budget)
+            floor = min(floor, tiled or floor)
         if floor > budget:
             return self._refuse(batch, budget, f"needs at least {format_bytes(floor)}", floor)
-        # Times matter only to a limit on the overhead, and measuring them is slow.
-        costs = "estimate" if self._max_overhead is None else self._options.costs
-        try:
-            within = partial(self._tiler.plan, prepared, sizes)
-            if not tiles:
-                within = partial(self._plan, Priced.of(prepared, sizes, costs))
-            plan = within(budget) if room is None else automatic.fit(room, budget, within)
-        except BudgetError as error:
-            peak = error.smallest_found
+        within = partial(self._plan, captured, tiles)
+        plan = within(budget) if room is None else automatic.fit(room, budget, within)
+        if isinstance(plan, Miss):
+            peak = plan.peak_bytes or budget
             return self._refuse(batch, budget, f"was not brought below {format_bytes(peak)}", peak)
-        if not self._is_quick_enough(plan):
+        if self._is_slow(plan):
             verdict = f"takes {plan.overhead:+.1%} time, over max_overhead"
             self._refuse(batch, budget, verdict, plan.peak_bytes)
             return _Verdict(False)
-        self._best = plan, room
+        self._best = captured, plan
         return _Verdict(True)
 
     def best_plan(self) -> Solution:
-        """The cheapest plan for the largest batch, by the solver that was asked for."""
+        """The cheapest plan for the largest batch, by the solver and at the costs asked for."""
         if self._best is None:
-            raise self._refusal
-        plan, room = self._best
-        budget, result = plan.budget_bytes, plan.result
-        priced = Priced.of(plan.prepared, plan.sizes, self._options.costs)
-        if plan.costs != self._options.costs:
-            result = priced.run(result.schedule, result.solver)
-        plan = priced.solution(result, budget)
-        if result.solver != "none":
-            # A method that ignores hints can miss what it met at other sizes.
-            with contextlib.suppress(BudgetError):
-                again = search(priced, budget, self._options, result)
-                overflows = room is not None and room.overflow(automatic.rehearsal_of(again))
-                plan = plan if overflows or again.result.cost > result.cost else again
+            raise self._miss.error()
+        (prepared, sizes, _, room), found = self._best
+        request = replace(
+            self._request,
+            budget=Budget(found.budget_bytes),
+            exact=found.prepared.tiling is None or None,
+            known=Known().after(prepared, found),
+        )
+        plan = or_raise(plans.plan(prepared, sizes, request))  # the same, at those costs
+        # A method that ignores hints can miss what it met at other sizes.
+        again = plans.plan(prepared, sizes, replace(request, reuses=False))
+        if isinstance(again, Solution) and again.result.cost <= plan.result.cost:
+            plan = plan if room and room.overflow(automatic.rehearsal_of(again)) else again
         if room is not None:
             torch.cuda.empty_cache()
         return replace(plan, room=room)
 
     def _capture(self, batch: int) -> _Captured | None:
         """None if the inputs do not fit, or the module takes larger batches but not one of one."""
-        if self._budget.auto:
+        request = self._request
+        if request.budget.auto:
             torch.cuda.empty_cache()  # or the inputs would pin segments that measuring has left
         try:
             with streams.on_copies():
@@ -265,48 +256,46 @@ class _Trials:
             )
         call = read_example(self._module, *(None, made) if isinstance(made, Mapping) else (made,))
         try:
-            prepared, sizes = prepare(self._module, *call, self._wanted)
+            prepared, sizes = prepare(self._module, *call, request.outputs)
         except RejectedCallError:
             if batch == 1:
                 return None
             raise
-        except BudgetError:  # capture asked a kernel for its strides, and it did not fit
-            return None
         total = sum(buffer.nbytes for buffer in prepared.table.buffers)
         if (other := self._batches.setdefault(total, batch)) != batch:
             raise InputError(
                 f"the step is the same size for make_inputs({other}) and make_inputs({batch}):"
                 " make_inputs(n) must give a batch of n"
             )
-        if self._budget.size is not None:
-            return _Captured(prepared, sizes, self._budget.size, None)
-        room = Room.of(prepared, sizes, self._optimizer, self._budget.card)
+        if request.budget.size is not None:
+            return _Captured(prepared, sizes, request.budget.size, None)
+        room = Room.of(prepared, sizes, request.optimizer, request.budget.card)
         return _Captured(prepared, sizes, max(room.first_budget, 1), room)
 
-    def _plan(self, priced: Priced, budget: int) -> Solution:
-        """One that fits: from those in hand if any will do, or else from a search."""
-        options = self._options
-        if options.solver == "marks":
-            return search(priced, budget, options)
-        known = [priced.run(priced.problem.plain_schedule, "none")]
-        known += [
-            priced.run(each.schedule, each.solver) for each in self._in_hand.of(priced.prepared)
-        ]
-        start = min(known, key=lambda each: (max(each.peak, budget), each.cost))
-        if start.peak <= budget and self._is_quick_enough(plan := priced.solution(start, budget)):
-            return plan
-        if options.solver in ("cpsat", "cbc"):  # only the last plan is worth a proof
-            options = replace(options, solver="anneal", time_limit=options.time_limit / 3)
-        plan = search(priced, budget, options, None if start is known[0] else start)
-        self._in_hand.add(plan)
+    def _plan(self, captured: _Captured, tiles: bool, budget: int) -> Solution | Miss:
+        """One that fits: from those in hand if any will do, or else from a short search."""
+        (prepared, sizes, _, _), is_timed = captured, self._max_overhead is not None
+        solver, time_limit, _ = self._request.effort.without_proof(1 / 3)
+        request = replace(
+            self._request, budget=Budget(budget), solver=solver, time_limit=time_limit,
+            # Times matter only to a limit on the overhead, and measuring them is slow.
+            costs=self._request.costs if is_timed else "estimate",
+            exact=(False if is_timed else None) if tiles else True, known=self._known,
+        )  # fmt: skip
+        plan = plans.plan(prepared, sizes, request)
+        if isinstance(plan, Solution) and self._is_slow(plan) and not plan.searches:
+            known = replace(self._known, tilings=())  # what was in hand is not the fastest
+            plan = plans.plan(prepared, sizes, replace(request, reuses=False, known=known))
+        if isinstance(plan, Solution):
+            self._known = self._known.after(prepared, plan)
         return plan
 
-    def _is_quick_enough(self, plan: Solution) -> bool:
-        return self._max_overhead is None or plan.overhead <= self._max_overhead
+    def _is_slow(self, plan: Solution) -> bool:
+        return self._max_overhead is not None and plan.overhead > self._max_overhead
 
     def _refuse(self, batch: int, budget: int, verdict: str, peak: int) -> _Verdict:
-        way_round = "Free some memory" if self._budget.auto else "Raise the budget"
-        self._refusal = BudgetError(
+        way_round = "Free some memory" if self._request.budget.auto else "Raise the budget"
+        self._miss = Miss(
             f"no batch fits in {format_bytes(budget)}: a batch of {batch} {verdict}."
             f" {way_round}, use shorter inputs, or train fewer weights",
             peak,

@@ -14,17 +14,16 @@ from ..costs import timing
 from ..costs.table import Costs
 from ..errors import InputError
 from ..offload.setting import Offload, read_offload
-from ..planning.planner import Options, Planner
+from ..planning.request import Request
 from ..runtime import fusing
 from ..runtime.cards import warm_up_for
-from ..runtime.module import runner_of, wrap
+from ..runtime.graphs import NothingToDifferentiateError
 from ..runtime.plan import Plan
-from ..runtime.runner import NothingToDifferentiateError
-from ..solvers.api import OFFLOADING_SOLVERS
+from ..runtime.planned import runner_of, wrap
 from ..stored import planfile
 from ..tracing.refusal import RejectedCallError
 from ..tracing.results import read_outputs
-from .arguments import given_or_recorded, plain_module, read_exact
+from .arguments import given_or_recorded, plain_module
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -95,32 +94,29 @@ def solve(
         UnsupportedError: The module cannot be planned in this mode.
         InputError: An argument is not one that is accepted, or fusion lacks its compiler.
     """
-    planner = make_planner(
-        budget, mode, solver, costs, time_limit, seed, plan, cache_dir, optimizer, offload
-    )
-    planner.exact, planner.outputs = read_exact(exact), read_outputs(outputs)
-    if exact and planner.given_tiles:
+    request = read_request(
+        budget, optimizer, plan, cache_dir, offload, solver=solver, costs=costs,
+        time_limit=time_limit, seed=seed, mode=mode, exact=exact, fuse=fuse,
+        outputs=read_outputs(outputs),
+    )  # fmt: skip
+    given = request.given
+    if exact and given is not None and given.tiling is not None:
         raise InputError("the given plan has tiles, so it is not exact: leave exact=True out")
     module = plain_module(module, may_be_live=mode != "graph")
-    if not isinstance(fuse, bool):
-        raise InputError(f"fuse must be True or False, not {fuse!r}")
-    if fuse or planner.given_fusion:
-        fusing.turn_on(planner, module)
-    measure_cards(planner, warm_up_for(module))
-    planned = wrap(module, planner)
+    if fuse or (given is not None and given.fused is not None):
+        request = fusing.with_fusion(request, module)
+    measure_cards(request, warm_up_for(module))
+    planned = wrap(module, request)
     runner = runner_of(planned)
     assert runner is not None
-    runner.live.say_if_unfused()
+    runner.warn_if_unfused()
+    has_example = example_inputs is not None or example_kwargs is not None
     if example := given_or_recorded(module, example_inputs, example_kwargs):
         try:
-            runner.prepare(*example)
+            runner.prepare(*example, are_made_up=not has_example)
         except NothingToDifferentiateError:
             # A graph whose weights are arguments does not always say which require grad.
-            if (
-                example_inputs is not None
-                or example_kwargs is not None
-                or list(module.parameters())
-            ):
+            if has_example or list(module.parameters()):
                 raise
         except RejectedCallError as error:
             if isinstance(example_inputs, Mapping):
@@ -129,52 +125,31 @@ def solve(
     return planned
 
 
-def make_planner(
+def read_request(
     budget: object,
-    mode: str,
-    solver: str,
-    costs: Costs,
-    time_limit: float,
-    seed: int,
-    plan: object,
-    cache_dir: object,
     optimizer: object,
-    offload: object,
-) -> Planner:
-    if mode not in ("auto", "graph", "live"):
-        raise InputError(f'unknown mode {mode!r}: choose "auto", "graph" or "live"')
-    wanted = parse_budget(budget)
-    options, given = Options(solver, costs, time_limit, seed, _folder(cache_dir)), _stored(plan)
-    if given is not None and mode not in ("auto", given.mode):
-        raise InputError(
-            f'{given.origin} was made with mode="{given.mode}", and cannot serve a step with'
-            f' mode="{mode}": plan again'
-        )
-    planner = Planner(wanted, options, given)
-    planner.mode, planner.optimizer = mode, optimizer_needs(optimizer, wanted)
-    planner.offload = read_offload(offload)
-    if planner.offload is None and given is not None and (link := given.prices.link):
-        planner.offload = Offload(link.capacity_bytes)
-    if planner.offload is not None and solver not in OFFLOADING_SOLVERS:
-        raise InputError(
-            f"solver={solver!r} cannot offload: choose one of {', '.join(OFFLOADING_SOLVERS)}"
-        )
-    return planner
+    plan: object = None,
+    cache_dir: object = None,
+    offload: object = False,
+    **rest: Any,
+) -> Request:
+    """The `rest` are arguments that a request takes as they are."""
+    wanted, folder, given = parse_budget(budget), _folder(cache_dir), _stored(plan)
+    pool = read_offload(offload)
+    if pool is None and given is not None and (link := given.prices.link):
+        pool = Offload(link.capacity_bytes)
+    needs = optimizers.of(optimizer) if optimizer is not None and wanted.auto else None
+    return Request(wanted, cache_dir=folder, given=given, optimizer=needs, offload=pool, **rest)
 
 
-def measure_cards(planner: Planner, cards: Iterable[torch.device]) -> None:
+def measure_cards(request: Request, cards: Iterable[torch.device]) -> None:
     """Time them and their links before the first step, since a live one never waits for them."""
-    if planner.options.costs != "profile" or planner.given_mode:
+    if request.costs != "profile" or request.given is not None:
         return
     for card in cards:
-        timing.measure_rates(card, planner.budget.size)
-        if planner.offload is not None:
-            planner.offload.measure(card)
-
-
-def optimizer_needs(optimizer: object, budget: Budget) -> optimizers.Needs | None:
-    """Only an "auto" budget depends on the optimizer."""
-    return optimizers.of(optimizer) if optimizer is not None and budget.auto else None
+        timing.measure_rates(card, request.budget.size)
+        if request.offload is not None:
+            request.offload.measure(card)
 
 
 def _stored(plan: object) -> planfile.StoredPlan | None:

@@ -1,15 +1,17 @@
-"""Plan a step with no planned module round it."""
+"""Capture a step with no planned module round it."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..guards.guard import Invocation, volatile_sources
+from ..budget import Budget
+from ..guards.guard import Invocation
 from ..ir.sizes import Sizes
+from ..planning.plans import Planner
 from ..planning.prepared import Prepared
-from ..runtime.cards import warm_up_for
-from ..runtime.runner import capture_call, weights_among
+from ..planning.request import Request
+from ..runtime.graphs import Change, Graphs
 from ..tracing.results import Wanted
 
 
@@ -17,11 +19,6 @@ def prepare(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted | None = None
 ) -> tuple[Prepared, Sizes]:
     """Capture one call as `solve` does, so that `solve` accepts its plans."""
-    warm_up_for(module)
+    graphs = Graphs(module, Planner(Request(Budget(), outputs=wanted)))
     with torch.inference_mode(False):
-        invocation = Invocation.of(args, kwargs)
-        captured, sources = capture_call(module, invocation, wanted=wanted)
-        step = captured.step(captured.outcome.expected)
-        volatile = volatile_sources(sources, captured.written)
-        weights = weights_among(sources, invocation)
-        return Prepared(step, volatile, captured.abstract, weights), Sizes()
+        return graphs.step(graphs.capture(Invocation.of(args, kwargs), Change()).slot)

@@ -8,22 +8,23 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from torch import nn
 
-from ..budget import format_bytes
+from ..budget import Budget, format_bytes
 from ..costs.table import Costs
-from ..errors import BudgetError, InputError
-from ..planning import progress
-from ..planning.searching import Options, Priced, search
-from ..planning.solution import Solution
-from ..planning.tile_planner import finish
-from ..planning.tile_search import TileSearch
+from ..errors import InputError
+from ..ir.sizes import Sizes
+from ..planning import plans, progress
+from ..planning.known import Known
+from ..planning.prepared import Prepared
+from ..planning.request import Request
+from ..planning.solution import Miss, Solution, or_raise
 from ..report import figures
 from ..runtime.plan import Plan
-from ..solvers import Result
 from ..text import table
 from ..tracing.results import read_outputs
-from .arguments import given_or_recorded, plain_module, read_exact
+from .arguments import given_or_recorded, plain_module
 from .steps import prepare
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 _MOST_POINTS = 1000
 _SEARCHES_PER_POINT = 4
 _SHORTEST_SECONDS = 0.01
+_NO_LIMIT = Budget(2**62)
 
 
 class Frontier(Sequence[Plan]):
@@ -40,8 +42,8 @@ class Frontier(Sequence[Plan]):
     The budget of each is its own peak. Print it for a table.
     """
 
-    def __init__(self, plans: Iterable[Plan]) -> None:
-        self._plans = tuple(plans)
+    def __init__(self, points: Iterable[Plan]) -> None:
+        self._plans = tuple(points)
 
     def __len__(self) -> int:
         return len(self._plans)
@@ -99,8 +101,8 @@ def frontier(
     The plans are always a graph's, and have tiles only with `exact=False`.
     """
     module = plain_module(module)
-    options = Options(solver, costs, time_limit, seed)
-    may_tile, wanted = read_exact(exact) is False, read_outputs(outputs)
+    request = Request(Budget(), solver, costs, time_limit, seed, exact=exact, reuses=False)
+    wanted = read_outputs(outputs)
     if solver == "marks":
         raise InputError('solver="marks" gives one plan, not a frontier: choose another solver')
     if not isinstance(points, numbers.Integral) or not 2 <= points <= _MOST_POINTS:
@@ -108,81 +110,72 @@ def frontier(
     if not (call := given_or_recorded(module, example_inputs, example_kwargs)):
         raise InputError("a frontier needs example_inputs: give the arguments of one call")
     with progress.shown():
-        priced = Priced.of(*prepare(module, *call, wanted), costs)
-        options = replace(options, time_limit=time_limit / (1 + may_tile))
-        plans = [priced.solution(each, "min") for each in sweep(priced, int(points), options)]
-        baseline = plans[0].baseline_peak_bytes
-        if may_tile:
-            plans = _with_tiles(plans, int(points), options)
-    return Frontier(Plan(replace(each, known_baseline=baseline)) for each in plans)
+        step = prepare(module, *call, wanted)
+        return Frontier(
+            map(Plan, _sweep(*step, replace(request, exact=exact is not False), points))
+        )
 
 
-def sweep(priced: Priced, points: int, options: Options) -> list[Result]:
-    """Search evenly spaced budgets upwards, each from the plan below it, which always fits."""
-    plain = priced.run(priced.problem.plain_schedule, "none")
-    start, share = time.monotonic(), options.time_limit * 2 / (points + 2)
-    floor = search(priced, "min", replace(options, time_limit=share)).result
+def _sweep(prepared: Prepared, sizes: Sizes, request: Request, points: int) -> list[Solution]:
+    """Plan for evenly spread budgets upwards, each from the plan below it, which always fits."""
+    tiles = not request.exact
+
+    def plan(budget: Budget, seconds: float, known: Known) -> Solution | Miss:
+        seconds /= 2 if tiles else 1  # the step is then searched with them and without
+        asked = replace(request, budget=budget, time_limit=seconds, known=known)
+        return plans.plan(prepared, sizes, asked)
+
+    plain = or_raise(plans.plan(prepared, sizes, replace(request, budget=_NO_LIMIT, exact=True)))
+    start, share = time.monotonic(), request.time_limit * 2 / (points + 2)
+    floor = or_raise(plan(Budget(), share, Known()))
     # The first search may also have had to compile the annealer, which is not counted.
     now = time.monotonic()
-    deadline = now + options.time_limit - min(now - start, share)
+    deadline = now + request.time_limit - min(now - start, share)
 
-    found, tried = _undominated([plain, floor]), {floor.peak}
-    span = plain.peak - floor.peak
-    evenly = [floor.peak + span * step // (points - 1) for step in range(1, points - 1)]
+    found, tried = _undominated([plain, floor]), {floor.peak_bytes}
+    spread = np.geomspace if tiles else np.linspace
+    evenly = list(map(int, spread(max(floor.peak_bytes, 1), max(plain.peak_bytes, 1), points)))[
+        1:-1
+    ]
     for _ in range(_SEARCHES_PER_POINT * points):
+        # One share is held back, for a point that turns out no different from its neighbour.
+        seconds = (deadline - time.monotonic()) / max(points - len(found) + 1, 1)
+        if tiles and evenly:  # finding tiles takes time that is not a search's
+            seconds = max(seconds, share / 2)
         budget = evenly.pop(0) if evenly else _middle_of_widest_gap(found, tried)
-        left = deadline - time.monotonic()
-        if len(found) >= points or len(found) == 1 or budget is None or left < _SHORTEST_SECONDS:
+        if len(found) >= points or len(found) == 1 or budget is None or seconds < _SHORTEST_SECONDS:
             break
         tried.add(budget)
-        below = next(each for each in reversed(found) if each.peak <= budget)
-        # One share is held back, for a point that turns out no different from its neighbour.
-        timed = replace(options, time_limit=left / (points - len(found) + 1))
-        try:
-            found = _undominated([*found, search(priced, budget, timed, below).result])
-        except BudgetError:
-            continue  # a method that ignores hints can miss a budget that the plan below meets
-    return found
-
-
-def _with_tiles(exact: list[Solution], points: int, options: Options) -> list[Solution]:
-    """Search budgets in equal ratios from the lowest peak with tiles up, and keep the plans, with
-    tiles or without, that are the most evenly spread. The last of `exact` has no reruns."""
-    plain, options = exact[-1], replace(options, time_limit=options.time_limit / points)
-    tiles = TileSearch(plain.prepared, plain.sizes, options)
-    if (lowest := tiles.best("min")) is None:
-        return exact
-    found = [finish(lowest, "min", options)]
-    ratio = plain.peak_bytes / max(found[0].peak_bytes, 1)
-    for step in range(1, points - 1) if ratio > 1 else ():
-        budget = int(found[0].peak_bytes * ratio ** (step / (points - 1)))
-        found += [finish(trial, budget, options) for trial in [tiles.best(budget)] if trial]
-    plans = {id(each.result): each for each in (*found, *exact)}
-    kept = [plans[id(each)] for each in _undominated([each.result for each in plans.values()])]
-    while len(kept) > points:
-        peaks = [each.peak_bytes for each in kept]
-        del kept[min(range(1, len(kept) - 1), key=lambda at: peaks[at + 1] / peaks[at - 1])]
-    once = plain.result.cost / (1 + plain.overhead)
+        below = next((each for each in reversed(found) if each.peak_bytes <= budget), found[0])
+        point = plan(Budget(budget), seconds, Known(((below.prepared.structure, below.result),)))
+        if isinstance(point, Solution):  # a method that ignores hints can miss what `below` meets
+            found = _undominated([*found, point])
+    once, baseline = plain.result.cost / (1 + plain.overhead), plain.baseline_peak_bytes
     return [
-        replace(each, budget_bytes=each.peak_bytes, overhead=each.result.cost / once - 1)
-        for each in kept
+        replace(
+            each,
+            budget_bytes=each.peak_bytes,
+            overhead=each.result.cost / once - 1 if tiles else each.overhead,
+            known_baseline=baseline,
+        )
+        for each in found
     ]
 
 
-def _undominated(results: list[Result]) -> list[Result]:
+def _undominated(found: list[Solution]) -> list[Solution]:
     """By rising peak, those that are cheaper than every one with no more memory."""
-    kept: list[Result] = []
-    for result in sorted(results, key=lambda each: (each.peak, each.cost, -each.lower_bound)):
-        if not kept or result.cost < kept[-1].cost:
-            kept.append(result)
+    kept: list[Solution] = []
+    for each in sorted(found, key=lambda p: (p.peak_bytes, p.result.cost, -p.result.lower_bound)):
+        if not kept or each.result.cost < kept[-1].result.cost:
+            kept.append(each)
     return kept
 
 
-def _middle_of_widest_gap(found: list[Result], tried: set[int]) -> int | None:
+def _middle_of_widest_gap(found: list[Solution], tried: set[int]) -> int | None:
     """A budget that was tried has settled everything from there down to the plan below it."""
     gaps = [
-        (max([low.peak, *(each for each in tried if each < high.peak)]), high.peak)
-        for low, high in pairwise(found)
+        (max([low, *(each for each in tried if each < high)]), high)
+        for low, high in pairwise(each.peak_bytes for each in found)
     ]
     low, high = max(gaps, key=lambda gap: gap[1] - gap[0], default=(0, 0))
     return (low + high) // 2 if high - low > 1 else None

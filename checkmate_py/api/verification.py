@@ -1,7 +1,6 @@
 """`verify`: hold a planned step against the plain one, on the user's own model and data."""
 
 import contextlib
-import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from ..budget import format_bytes
 from ..costs import memory
 from ..errors import InputError
 from ..ir import streams
-from ..runtime.module import runner_for, runner_of, wrap
+from ..runtime.planned import graphs_for, runner_of, wrap
 from ..tracing.restoring import fresh_call, restored
 from ..tracing.results import Wanted, only
 from ..tracing.tree import flatten, generators_in, loss_of
@@ -60,6 +59,8 @@ class Verification:
 
 
 class _Observed(NamedTuple):
+    """What one step gave and took, and the dtypes of the gradients that it was started with."""
+
     outputs: list[Any]
     gradients: list[Any]
     buffers: list[Any]
@@ -77,24 +78,22 @@ def verify(planned: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     the module's schedule is tried even if no recomputation is needed, and no plan is kept. For
     a plan that is not exact, a copy of the module in float64 must fit too.
     """
-    runner = runner_for(planned, args, kwargs)
-    if runner is None:
+    if (runner := runner_of(planned)) is None:
         raise InputError("verify takes the module that checkmate_py.solve returned")
-    module = runner.module
+    graphs, request, used_by = graphs_for(planned, args, kwargs), runner.planner.request, runner
+    module, reason = graphs.module, runner.router.reason
     with torch.inference_mode(False), torch.enable_grad():
-        if runner.live.reason or not runner.has_captured(*fresh_call(args, kwargs)):
-            planner = copy.copy(runner.planner)
-            planner.always_recompute = True
-            planned = wrap(module, planner)
-            twin = runner_of(planned)
-            assert twin is not None
-            twin.live.take_after(runner.live)
+        if reason or not graphs.has_captured(*fresh_call(args, kwargs)):
+            planned = wrap(module, replace(request, always_recompute=True))
+            used_by = runner_of(planned) or runner
+            used_by.limit.adviser.guides = runner.limit.adviser.guides
+            if reason:
+                used_by.router.go_live(reason)
         last = runner.graph_plan
         try:
             _observe(planned, module, args, kwargs)  # plans, outside the measurement
-            got = _observe(planned, module, args, kwargs)
-            used = (runner_for(planned, args, kwargs) or runner).plan
-            want = _observe(partial(_plainly, module, runner.planner.outputs), module, args, kwargs)
+            got, used = _observe(planned, module, args, kwargs), used_by.plan
+            want = _observe(partial(_plainly, module, request.outputs), module, args, kwargs)
         finally:
             runner.graph_plan = last
         outputs, gradients, buffers = map(_largest_difference, want[:3], got[:3])
@@ -103,7 +102,7 @@ def verify(planned: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
             return found
         if not draws_alike(used.solution.prepared.step):
             return replace(found, exact=False, rounding="float64 would draw other random numbers")
-        rounding = _rounding(module, runner.planner.outputs, args, kwargs, want)
+        rounding = _rounding(module, request.outputs, args, kwargs, want)
     return replace(found, exact=False, rounding=rounding)
 
 

@@ -14,11 +14,11 @@ from ..budget import Budget, parse_budget
 from ..capture.trial import tracked_outputs
 from ..costs import rates
 from ..errors import InputError, UnsupportedError
-from ..planning.planner import SOLVERS, Options
+from ..planning.request import SOLVERS, Request
 from ..report.figures import new_figure
 from ..report.page import write_page
+from ..runtime.graphs import NothingToDifferentiateError
 from ..runtime.plan import Plan
-from ..runtime.runner import NothingToDifferentiateError
 from .models import add_model_arguments, load_model
 
 _CARDS = ", ".join(str(each.card) for each in rates.CARDS)
@@ -124,7 +124,7 @@ def add_search_arguments(
 def search_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `solve`, checked before the model is built."""
     options = {name: getattr(args, name) for name in ("solver", "costs", "time_limit", "seed")}
-    Options(**options)
+    Request(Budget(), **options)
     names = None if args.outputs is None else map(str.strip, args.outputs.split(","))
     outputs = names and [int(each) if re.fullmatch("-?[0-9]+", each) else each for each in names]
     return options | {"exact": args.exact, "outputs": outputs}

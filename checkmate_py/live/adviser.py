@@ -1,18 +1,19 @@
 """Decide which live steps to plan for, plan them, and keep the guides that result."""
 
+import contextlib
 import threading
 import warnings
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 
-from ..budget import Budget, format_bytes
-from ..errors import BudgetError, BudgetWarning
+from ..budget import format_bytes
+from ..errors import BudgetWarning
 from ..ir.sizes import Sizes
-from ..notices import Warner
+from ..notices import Notice
 from ..offload.setting import Offload
-from ..planning import progress
-from ..planning.planner import Planner
-from ..planning.solution import Solution
+from ..planning.plans import Planner
+from ..planning.solution import Miss, Solution, or_raise
 from .enforcer import Ceiling, Enforcer, StepUsage
 from .guide import Guide
 from .step import LiveStep
@@ -23,29 +24,27 @@ _PLANS_WITHOUT_WAITING = 3
 
 
 class Adviser:
-    """The first step is planned for, and so is one that comes again or that no guide suits. After
+    """Decides which of a limit's steps to plan for, and keeps the guides that result.
+
+    The first step is planned for, and so is one that comes again or that no guide suits. After
     a few plans, each waits twice as many steps as the one before.
 
     Attributes:
         guides: The last used comes first.
         solution: The one last made or followed.
-        refusal: Why the last step that was planned for cannot fit, if it cannot.
+        warner: Gives the warnings of the limit's steps.
     """
 
     def __init__(self, planner: Planner) -> None:
-        self.planner, self.wants_record = planner, True
-        self.warner = Warner()
-        if planner.given_mode == "live":
-            planner.settle_share()
+        self.planner, self.warner, self.wants_record = planner, planner.warner, True
         self.guides: list[Guide] = []
         self.solution: Solution | None = None
-        self.refusal: BudgetError | None = None
         self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_STEPS)
         self._plans, self._steps_to_wait, self._is_first = 0, 0, True
         self._lock = threading.RLock()
 
     def ceiling(self) -> Ceiling:
-        budget, last = self.planner.budget, self.solution
+        budget, last = self.planner.request.wanted, self.solution
         if budget.size is not None:
             return Ceiling(budget.size)
         if budget.share is not None:
@@ -54,10 +53,18 @@ class Adviser:
             return Ceiling(last.budget_bytes, on_overflow="warn")
         return Ceiling(aim_bytes=max((each.solution.peak_bytes for each in self.guides), default=0))
 
-    def expect_a_first_step(self) -> None:
-        """What has run so far was only a trial."""
-        self.wants_record = self._is_first = True
-        self.warner.forget(BudgetWarning)
+    @contextlib.contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """The step inside will be undone. So it raises if it cannot fit, and warns of no excess."""
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "checkmate_py: this (first )?step has taken")
+                yield
+        finally:
+            self.wants_record = self._is_first = True
+            self.warner.forget(BudgetWarning)
+        if self.guides and (refusal := self.guides[0].refusal):
+            raise refusal.error()
 
     def learn(self, step: LiveStep, enforcer: Enforcer) -> None:
         """A step has ended."""
@@ -70,44 +77,39 @@ class Adviser:
                 self._recent.append(signature)
                 self.wants_record = is_wanted and self._steps_to_wait <= 0
                 if self.wants_record and step.record is not None:
-                    with progress.shown():
-                        guide = self._plan(step, usage, enforcer.offloading.offload)
+                    guide = self._plan(step, usage, enforcer.offloading.offload)
             if guide is not None:
                 others = (each for each in self.guides if each is not guide)
                 self.guides, self.solution = [guide, *others][:_MOST_GUIDES], guide.solution
                 self.wants_record = self._is_first = False
             last = self.solution
-            if last and self.planner.budget == Budget() and usage.peak_bytes > last.budget_bytes:
+            if last and self.planner.request.budget.is_min and usage.peak_bytes > last.budget_bytes:
                 # "min" is the least that the step could do with.
                 self.solution = replace(last, budget_bytes=usage.peak_bytes)
 
     def _plan(self, step: LiveStep, usage: StepUsage, offload: Offload | None) -> Guide:
         planner, record, sizes = self.planner, step.record, Sizes()
         assert record is not None
-        recorded = record.finish([each for each in step.alive() if each.saves])
-        recorded.offload = offload
+        recorded = record.finish([each for each in step.alive() if each.saves], offload)
         self._plans += 1
         self._steps_to_wait = 2 ** max(self._plans - _PLANS_WITHOUT_WAITING, 0) - 1
-        was_open = planner.budget.size is None and planner.budget != Budget()
-        if planner.budget.share is not None:
-            size = planner.budget.resolve(max(recorded.baseline_memory(sizes)))
-            planner.budget = Budget(size=int(size))
-        refusal = None
-        try:
-            solution = planner.plan(recorded, sizes)
-        except BudgetError as error:
-            refusal, lowest = error.with_traceback(None), planner.lowest(recorded, sizes)
-            solution = replace(lowest, budget_bytes=planner.budget.size or lowest.budget_bytes)
+        if was_a_share := planner.request.wanted.share is not None:
+            planner.request = planner.request.with_baseline(max(recorded.baseline_memory(sizes)))
+        miss = None
+        if isinstance(solution := planner.plan(recorded, sizes), Miss):
+            miss, lowest = replace(solution, lowest=None), or_raise(planner.lowest(recorded, sizes))
+            solution = replace(
+                lowest, budget_bytes=planner.request.wanted.size or lowest.peak_bytes
+            )
         is_over = usage.peak_bytes > solution.budget_bytes
-        if was_open and is_over and not planner.budget.auto:
-            warnings.warn(
+        if was_a_share and is_over:
+            message = (
                 f"checkmate_py: this first step has taken {format_bytes(usage.peak_bytes)}, and"
                 f" shows that the budget comes to {format_bytes(solution.budget_bytes)}, so it was"
-                f" over it. {'No plan meets it' if refusal else 'Later steps will not be'}.",
-                stacklevel=2,
+                f" over it. {'No plan meets it' if miss else 'Later steps will not be'}."
             )
+            self.warner.warn(Notice(BudgetWarning, "first step", message))
         guide = Guide.of(solution, record, step.base, step.trail, step.backward)
         # A plan reruns only in backward, so a forward that takes gradients may fit without one.
-        guide.fits, guide.refusal = refusal is None, refusal if is_over else None
-        self.refusal = guide.refusal
+        guide.fits, guide.refusal = miss is None, miss if is_over else None
         return guide

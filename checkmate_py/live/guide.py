@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..errors import BudgetError
-from ..planning.solution import Solution
+from ..planning.solution import Miss, Solution
 from ..solvers import simulate
 from ..solvers.problem import FETCH
 from .record import Record
@@ -48,7 +47,7 @@ class Guide:
     stages: list[Stage]
     stored: frozenset[int] = frozenset()
     fits: bool = True
-    refusal: BudgetError | None = None
+    refusal: Miss | None = None
 
     @classmethod
     def of(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..errors import UnsupportedError
-from ..planning.planner import Planner
+from ..planning.plans import Planner
 from ..tracing import marks, writes
 from ..tracing.cleanup import Cleanup
 from ..tracing.patching import Patches
@@ -94,7 +94,7 @@ class _Session:
         self.tape = Tape(limit.names, limit.cards, limit.adviser.warner, self._close_if_idle)
         self._first_node: int | None = None  # while forward runs
         self._is_step_open = False
-        self.tape.enforcer.offload_to(limit.adviser.planner.offload)
+        self.tape.enforcer.offload_to(limit.adviser.planner.request.offload)
         self.edits = EditListener(self.tape)
 
     def is_forward_running(self) -> bool:
@@ -161,7 +161,10 @@ class _Session:
             ledger.write_off({v.block.key for v in contents.values() if v.block is not None})
         record = Record(ledger) if adviser.wants_record and (is_fresh or self._is_inside) else None
         contents.begin(LiveStep(contents.count, adviser.guides, record))
-        contents.step.drops_spare, tape.forward_token = adviser.planner.always_recompute, Token()
+        contents.step.drops_spare, tape.forward_token = (
+            adviser.planner.request.always_recompute,
+            Token(),
+        )
         tape.scopes, self._is_step_open = Scopes(self._limit.names), is_fresh or self._is_inside
         tape.enforcer.restart(adviser.ceiling())
         if record is not None or not ledger.on_card:

@@ -6,6 +6,7 @@ listed in *stages*, each from one autograd node that does so to the next.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,11 +15,14 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from ..costs import measure
 from ..ir import Buffer, Call, Layout, Output, Ref, View, Write, hold, map_leaves
 from ..ir.sizes import layout_of
+from ..offload.setting import Offload
+from ..planning.prepared import Prepared
 from .demands import Demand
 from .ledger import Block, Ledger
-from .recorded import Recorded, RecordedStep, RecordedTable
+from .recorded import RecordedStep, RecordedTable
 from .scopes import ModulePosition
 from .values import Value
 
@@ -263,7 +267,7 @@ class Record:
             if is_added:
                 del self._loose[id(block)]
 
-    def finish(self, unread: Sequence[Value]) -> Recorded:
+    def finish(self, unread: Sequence[Value], offload: Offload | None) -> Prepared:
         """The `unread` values are still saved, by nodes that backward did not reach."""
         self._end_stage()
         self._ledger.freed = None
@@ -309,10 +313,10 @@ class Record:
         demands += [[], *(stage.demands for stage in stages)]
         workspaces += [0, *(max(stage.top_bytes - stage.end_bytes, 0) for stage in stages)]
         workspaces = [each + beside for each in workspaces]
-        weights = {each.source: tensor for each, tensor in self._weights.items()}
+        weights: Any = {each.source: weakref.ref(tensor) for each, tensor in self._weights.items()}
         table = RecordedTable(step, self._sizes, demands, workspaces, dying)
         table.movable = table.movable.intersection(self.buffers.values())
-        return Recorded(table, weights)
+        return Prepared(step, table, weights, measure.environment(table.device), offload, "live")
 
 
 def _leaves_behind(buffers: list[Buffer | None], forward: list[Call]) -> set[Buffer]:

@@ -1,28 +1,27 @@
 """A recorded step in the form that the planner, the summary and the figures take a captured one."""
 
 import hashlib
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 
-from ..costs import measure, rates
+from ..costs import rates
 from ..costs.kernel import indexed
 from ..costs.table import Costs, Prices, Table
 from ..ir import Buffer, Call, Step
 from ..ir.sizes import Sizes
-from ..planning.prepared import Prepared
 from ..solvers import HostPool, Operator, Problem
-from ..stored.planfile import LIVE
 from .demands import Demand
 
 
 @dataclass(frozen=True, eq=False)
 class RecordedStep(Step):
-    """The `lasting` buffers outlive the step, and the sources in `weights` are parameters."""
+    """A step as the tape saw it run.
+
+    The `lasting` buffers outlive it, and the sources in `weights` are parameters.
+    """
 
     lasting: frozenset[Buffer] = frozenset()
     weights: frozenset[int] = frozenset()
@@ -36,7 +35,7 @@ class RecordedStep(Step):
 
 
 class RecordedTable(Table):
-    """Its prices were observed as the step ran. `dying` has what each stage of backward frees."""
+    """The prices that were seen as a step ran. `dying` has what each stage of backward frees."""
 
     host_slowdown = 5  # each call passes the tape
 
@@ -93,22 +92,3 @@ class RecordedTable(Table):
 
     def chooses_by_trial(self) -> bool:
         return False
-
-
-class Recorded(Prepared):
-    mode = "live"
-
-    def __init__(self, table: RecordedTable, weights: Mapping[Any, Any]) -> None:
-        self.step = self.eager = table.step
-        self.table = self.eager_table = table
-        self.abstract, self.volatile, self.replayed = False, frozenset(), ()
-        self.weights = {source: weakref.ref(each) for source, each in weights.items()}
-        self.environment = measure.environment(self.table.device)
-
-    @property
-    def can_be_timed(self) -> bool:
-        """A card runs behind the host, and a live step never waits for it."""
-        return not self.table.cards
-
-    def fingerprint(self, sizes: Sizes) -> str:
-        return LIVE + super().fingerprint(sizes)

@@ -74,8 +74,7 @@ class LiveStep:
         """Refuse a step that is known not to fit, before its backward begins."""
         guide = self.match
         if guide is not None and guide.refusal and len(guide.trail) == len(self.trail):
-            error = guide.refusal
-            raise type(error)(str(error), error.smallest_found, error.proved_impossible)
+            raise guide.refusal.error()
 
     def turn(self, backward: int) -> None:
         self.backward, self.has_turned, earlier = backward, True, self.match

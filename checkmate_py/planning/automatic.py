@@ -1,21 +1,83 @@
 """`budget="auto"`: the largest budget at which training does not run the device out of memory."""
 
-import contextlib
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 from typing import Literal
 
-from ..budget import format_bytes
+import torch
+
+from ..budget import Budget, format_bytes
 from ..costs.rehearsal import Rehearsal, loss_temporaries
-from ..errors import BudgetError
+from ..errors import BudgetWarning
+from ..notices import Notice
+from . import footprint, hopeless
+from .candidates import walk
 from .floor import advice
 from .history import History
+from .job import Job
 from .room import Room
-from .solution import Solution
+from .solution import Miss, Solution, or_miss
 
 _SURELY_FITS = 0.4  # of the budget; a plan with a lower peak is not rehearsed
 _WELL_BELOW = 0.9  # of what was needed in a rehearsal that got through
 _SEARCHES = 7
 _CLOSE_ENOUGH = 1.06  # a budget that failed, over one that served
+
+
+def plan(job: Job) -> Solution | Miss:
+    """Walk the candidates at one size of budget after another, until a rehearsal gets through.
+
+    Free memory is read before the optimizer's state has come to take its part, and again only on
+    another device or when more weights are trained.
+    """
+    prepared, sizes, request, tiles = job.prepared, job.sizes, job.request, job.may_tile
+    step, known, needs = prepared.step, request.known, request.optimizer
+    earlier = known.room if known.room and known.room.device == prepared.table.device else None
+    trained = sum(sizes(step.sources[each].layout.nbytes) for each in step.trained)
+    if earlier and trained > earlier.gradient_bytes:
+        earlier = needs = None  # both were read while these weights were frozen
+    room = earlier or Room.of(prepared, sizes, needs, request.budget.card)
+    if miss := hopeless.by_results(room, prepared, sizes):
+        return miss
+    is_unfused_graph = prepared.mode == "graph" and not request.fuse
+    if is_unfused_graph and (miss := hopeless.by_operators(room, prepared, sizes, tiles)):
+        return miss
+    free_bytes = room.free.total_bytes
+    is_near = cache(lambda: footprint.is_in_reach(prepared, sizes, free_bytes))
+    is_new_card = earlier is None and bool(prepared.table.cards)
+    if is_new_card and (not tiles or is_near()):
+        # CUDA loads each kernel's code at its first run. One that does not fit is met again below.
+        or_miss(lambda: job.as_run(prepared).table.price(sizes, "estimate"))
+        room = Room.of(prepared, sizes, needs, request.budget.card)
+    budget = known.budget_bytes if earlier and known.budget_bytes else room.first_budget
+    is_open = earlier is None and request.given is None
+
+    def fitted(tiles: bool) -> Solution | Miss:
+        def within(limit: int | Literal["min"]) -> Solution | Miss:
+            nonlocal known
+            if limit == "min":
+                asked = replace(request.for_lowest(tiles), given=request.given)
+            else:
+                exact = request.exact if tiles else True
+                asked = replace(
+                    request, budget=Budget(limit), exact=exact, known=known, reuses=not is_open
+                )
+            if isinstance(found := walk(Job(prepared, sizes, asked)), Solution):
+                known = known.after(prepared, found)
+            return found
+
+        return _fit_or_lowest(room, budget, within, tries_higher=is_open)
+
+    if tiles and request.exact is None and not job.known_tiles(prepared) and is_near():
+        found = _exact_or_tiled(room, fitted)
+    else:
+        found = fitted(tiles)
+    if isinstance(found, Miss):
+        return found
+    if is_new_card:
+        torch.cuda.empty_cache()  # the rehearsal began with none of what measuring has cached
+    return replace(found, room=room, searches=known.searches - request.known.searches)
 
 
 def rehearsal_of(plan: Solution) -> Rehearsal:
@@ -40,8 +102,11 @@ def _overflow(room: Room, plan: Solution) -> int:
 
 
 def fit(
-    room: Room, budget: int, plan_within: Callable[[int], Solution], tries_higher: bool = False
-) -> Solution:
+    room: Room,
+    budget: int,
+    plan_within: Callable[[int], Solution | Miss],
+    tries_higher: bool = False,
+) -> Solution | Miss:
     """Lower `budget` until its plan gets through a rehearsal.
 
     With `tries_higher`, go on towards the largest budget that does. That can be above the first,
@@ -49,12 +114,8 @@ def fit(
     """
     served, failed, first = None, None, budget
     for attempt in range(_SEARCHES):
-        try:
-            plan = plan_within(budget)
-        except BudgetError:
-            if served is None:
-                raise
-            return served
+        if isinstance(plan := plan_within(budget), Miss):
+            return served or plan
         if overflow := _overflow(room, plan):
             failed = plan.peak_bytes
         else:
@@ -68,55 +129,52 @@ def fit(
         if highest < _CLOSE_ENOUGH * served.budget_bytes:
             return served
         budget = (served.budget_bytes + failed) // 2 if failed else highest
-    if served is None:
-        raise BudgetError("the allocator's fragments leave too little memory", plan.peak_bytes)
-    return served
+    return served or Miss("the allocator's fragments leave too little memory", plan.peak_bytes)
 
 
-def fit_or_lowest(
+def _fit_or_lowest(
     room: Room,
     budget: int,
-    plan_within: Callable[[int | Literal["min"]], Solution],
+    plan_within: Callable[[int | Literal["min"]], Solution | Miss],
     tries_higher: bool,
-) -> tuple[Solution, str | None]:
-    """A plan, and a warning if it is not sure to fit. It is refused only if it is sure not to."""
-    doubt = None
-    if not room.fits_the_optimizers_step:
-        doubt = (
-            f"the step of {room.optimizer.name} may run out of memory, since it takes"
-            f" {format_bytes(sum(room.optimizer.temporaries))} of temporaries. Make the optimizer"
-            " with fused=True, and pass it as optimizer="
-        )
-    try:
-        return fit(room, budget, plan_within, tries_higher), doubt
-    except BudgetError:
-        plan = plan_within("min")
-    rehearsal, peak = rehearsal_of(plan), format_bytes(plan.peak_bytes)
-    if not room.overflow(rehearsal):
-        return plan, doubt
-    if not room.overflow(rehearsal, micro_batches=(1,)):
-        cause = "may run out of memory, above all under gradient accumulation"
-    elif plan.peak_bytes <= room.most_bytes:
-        cause = "leaves too little for the allocator's fragments, so it may run out of memory"
-    else:
-        raise BudgetError(
-            f"{room.shortfall(plan.peak_bytes)}. {advice(plan)}{room.ways_round}",
-            plan.peak_bytes,
-        )
-    return plan, f"even the lowest peak, {peak}, {cause}. {advice(plan)}{room.ways_round}"
+) -> Solution | Miss:
+    """A plan, with a notice if it is not sure to fit. It is a miss only if it is sure not to."""
+    if isinstance(plan := fit(room, budget, plan_within, tries_higher), Miss):
+        if isinstance(plan := plan_within("min"), Miss):
+            return plan
+        if room.overflow(rehearsal := rehearsal_of(plan)):
+            ways = f"{advice(plan)}{room.ways_round}"
+            if not room.overflow(rehearsal, micro_batches=(1,)):
+                cause = "may run out of memory, above all under gradient accumulation"
+            elif plan.peak_bytes <= room.most_bytes:
+                cause = (
+                    "leaves too little for the allocator's fragments, so it may run out of memory"
+                )
+            else:
+                return Miss(f"{room.shortfall(plan.peak_bytes)}. {ways}", plan.peak_bytes)
+            peak = format_bytes(plan.peak_bytes)
+            return _may_run_out(plan, f"even the lowest peak, {peak}, {cause}. {ways}")
+    if room.fits_the_optimizers_step:
+        return plan
+    return _may_run_out(
+        plan,
+        f"the step of {room.optimizer.name} may run out of memory, since it takes"
+        f" {format_bytes(sum(room.optimizer.temporaries))} of temporaries. Make the optimizer with"
+        " fused=True, and pass it as optimizer=",
+    )
 
 
-def exact_or_tiled(
-    room: Room, fitted: Callable[[bool], tuple[Solution, str | None]]
-) -> tuple[Solution, str | None]:
+def _may_run_out(plan: Solution, why: str) -> Solution:
+    return plan.noting(Notice(BudgetWarning, "may run out", f"checkmate_py: {why}."))
+
+
+def _exact_or_tiled(room: Room, fitted: Callable[[bool], Solution | Miss]) -> Solution | Miss:
     """`fitted` plans with or without tiles. They serve only if no exact plan is sure to fit."""
-    try:
-        plan, doubt = fitted(False)
-    except BudgetError:
+    if isinstance(exact := fitted(False), Miss):
         return fitted(True)
-    if doubt and room.overflow(rehearsal_of(plan)):
-        with contextlib.suppress(BudgetError):  # the exact plan may yet fit, and says so
-            other, other_doubt = fitted(True)
-            if not room.overflow(rehearsal_of(other)):
-                return other, other_doubt
-    return plan, doubt
+    is_unsure = any(each.kind is BudgetWarning for each in exact.notices)
+    if is_unsure and room.overflow(rehearsal_of(exact)):
+        tiled = fitted(True)
+        if isinstance(tiled, Solution) and not room.overflow(rehearsal_of(tiled)):
+            return tiled
+    return exact

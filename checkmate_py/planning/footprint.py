@@ -12,6 +12,7 @@ from ..costs.table import Table
 from ..ir.sizes import Sizes
 from ..solvers import Schedule
 from ..solvers.problem import FETCH, transfer_at
+from .prepared import Prepared
 
 SURELY_OVER = 1.25
 """Bytes from shapes alone can be a little high, where a fake tensor is larger than the real one."""
@@ -20,6 +21,8 @@ _MOST_KEPT = 16  # for one step
 
 
 class _Footprint:
+    """How many buffers of each size a schedule holds during each run."""
+
     def __init__(self, table: Table, schedule: Schedule) -> None:
         counted = (each for each in table.buffers if each.layout.device.type == table.device.type)
         self._expressions = list(dict.fromkeys(each.nbytes for each in counted))
@@ -60,3 +63,12 @@ def peak_bytes(table: Table, schedule: Schedule, sizes: Sizes) -> int:
         for old in list(known)[:-_MOST_KEPT]:
             del known[old]
     return known[schedule].peak_bytes(sizes)
+
+
+def is_in_reach(prepared: Prepared, sizes: Sizes, budget: int) -> bool:
+    """Whether some schedule may fit. If none can, the step is not even measured, since one of its
+    operators may not fit the device."""
+    plain = tuple(range(len(prepared.step.calls)))
+    if sizes.symbols and peak_bytes(prepared.table, plain, sizes) <= budget:
+        return True  # far quicker than finding the floor
+    return prepared.floor_bytes(sizes) <= SURELY_OVER * budget

@@ -11,8 +11,9 @@ from .solution import Solution
 
 
 class Run(NamedTuple):
-    """`origin` is the operator's index, and `stage` that of the first run that it leads up to.
+    """One entry of a schedule: an operator that runs, or a transfer.
 
+    `origin` is the operator's index, and `stage` that of the first run that it leads up to.
     A transfer has its buffer's maker as `origin`, and the time that it waits as its cost.
     """
 
@@ -40,7 +41,10 @@ class Life(NamedTuple):
 
 
 class History:
-    """`turn` is the position at which forward has ended and backward has not begun."""
+    """A plan, run by run, for reports and advice.
+
+    `turn` is the position at which forward has ended and backward has not begun.
+    """
 
     def __init__(self, plan: Solution) -> None:
         self._step, self._table = plan.prepared.step, plan.prepared.table

@@ -1,10 +1,9 @@
 """Refuse, with no measuring and no search, a step that cannot fit the device under any plan."""
 
 import weakref
-from typing import Any, NoReturn
+from typing import Any
 
 from ..budget import format_bytes
-from ..errors import BudgetError
 from ..ir import Buffer, Call, Step
 from ..ir.descriptions import describe
 from ..ir.sizes import Sizes
@@ -13,6 +12,7 @@ from .floor import GRADIENTS_ADVICE, SMALLER_ADVICE
 from .footprint import SURELY_OVER
 from .prepared import Prepared
 from .room import Room
+from .solution import Miss
 from .tiled import restated
 
 _Operands = dict[tuple[Any, ...], Call]
@@ -22,12 +22,12 @@ _all = weakref.WeakKeyDictionary[Prepared, _Operands]()
 _never_tiled = weakref.WeakKeyDictionary[Prepared, _Operands]()
 
 
-def check_results(room: Room, prepared: Prepared, sizes: Sizes) -> None:
+def by_results(room: Room, prepared: Prepared, sizes: Sizes) -> Miss | None:
     """Every plan ends with the gradients and the outputs in hand."""
     step = prepared.step
     made = {each for each in step.results if _counts(each, prepared)}
     if (needed := sum(sizes(each.layout.nbytes) for each in made)) <= room.most_bytes:
-        return
+        return None
     gradients = made & {step.gradients[each].buffer for each in step.trained}
     gradient_bytes = sum(sizes(each.layout.nbytes) for each in gradients)
     advice = GRADIENTS_ADVICE
@@ -37,10 +37,10 @@ def check_results(room: Room, prepared: Prepared, sizes: Sizes) -> None:
         f"{format_bytes(gradient_bytes)} of the weights' gradients and"
         f" {format_bytes(needed - gradient_bytes)} of other results"
     )
-    _refuse(room, needed, held, advice)
+    return _miss(room, needed, held, advice)
 
 
-def check_operators(room: Room, prepared: Prepared, sizes: Sizes, tiles: bool) -> None:
+def by_operators(room: Room, prepared: Prepared, sizes: Sizes, tiles: bool) -> Miss | None:
     """An unfused graph holds each operator's tensors at once, unless `tiles` can cut them."""
 
     def too_large(operands: _Operands) -> tuple[int, Call] | None:
@@ -55,10 +55,11 @@ def check_operators(room: Room, prepared: Prepared, sizes: Sizes, tiles: bool) -
         if prepared not in _never_tiled:
             _never_tiled[prepared] = _operands(restated(prepared), prepared, skips_tiled=True)
         found = too_large(_never_tiled[prepared])
-    if found:
-        needed, call = found
-        where = printable(call.scope) or "the module itself"
-        _refuse(room, needed, f"the tensors of {call.label} in {where}", SMALLER_ADVICE)
+    if not found:
+        return None
+    needed, call = found
+    where = printable(call.scope) or "the module itself"
+    return _miss(room, needed, f"the tensors of {call.label} in {where}", SMALLER_ADVICE)
 
 
 def _operands(step: Step, prepared: Prepared, skips_tiled: bool = False) -> _Operands:
@@ -78,7 +79,6 @@ def _counts(buffer: Buffer, prepared: Prepared) -> bool:
     return buffer.source is None and buffer.layout.device.type == prepared.table.device.type
 
 
-def _refuse(room: Room, needed: int, held: str, advice: str) -> NoReturn:
+def _miss(room: Room, needed: int, held: str, advice: str) -> Miss:
     shortfall = room.shortfall(needed, "at least ")
-    message = f"{shortfall}. Any plan holds {held}. {advice}{room.ways_round}"
-    raise BudgetError(message, needed, proved_impossible=True)
+    return Miss(f"{shortfall}. Any plan holds {held}. {advice}{room.ways_round}", needed, True)

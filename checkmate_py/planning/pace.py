@@ -5,7 +5,6 @@ never above the longer of the two, so what bounds it from below bounds the step 
 starts on the side that binds with no reruns, and moves only if the plan is then bound by the other.
 """
 
-import contextlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -24,7 +23,7 @@ _TRANSFER_CALLS = 2  # a copy's start and its wait are four together: events, wa
 
 
 class Times(NamedTuple):
-    """The card's includes its waits for copies."""
+    """How long a step takes the GPU, with its waits for copies, and how long it takes the host."""
 
     card_ns: int
     host_ns: int
@@ -35,16 +34,31 @@ class Times(NamedTuple):
 
 
 class Effort(NamedTuple):
+    """Which solver searches, and for how many seconds."""
+
     solver: str
     time_limit: float
     seed: int
 
+    def without_proof(self, share: float) -> "Effort":
+        """For a trial, which gets this `share` of the time. Only the last plan is worth a proof."""
+        solver = "anneal" if self.solver in ("cpsat", "cbc") else self.solver
+        return Effort(solver, share * self.time_limit, self.seed)
+
+
+class Shortfall(NamedTuple):
+    """A search that did not meet its budget: the lowest that it found, and whether none can."""
+
+    lowest: Result
+    is_proved: bool
+
 
 @dataclass(frozen=True)
 class Pace:
-    """`problem` has the card's times, and `host_ns` the host's for each of its operators.
+    """Times and solves a problem by whichever of the GPU and the host is the slower.
 
-    On a CPU, whose times include the host's, those are all zero.
+    `problem` has the GPU's times, and `host_ns` the host's for each of its operators. On a CPU,
+    whose times include the host's, those are all zero.
     """
 
     problem: Problem
@@ -74,27 +88,33 @@ class Pace:
         cost = max(found.cost, self._host_time(schedule))
         return Result(schedule, found.peak, cost, max(self.plain), solver, found.host_peak)
 
-    def solve(self, budget: int | Literal["min"], effort: Effort, hint: Schedule | None) -> Result:
+    def solve(
+        self, budget: int | Literal["min"], effort: Effort, hint: Schedule | None
+    ) -> Result | Shortfall:
         """As `solvers.solve`, for the longer of the two times."""
         if self.problem.host is None:
             return self._balanced(budget, effort, hint)
         # Only the card's times say which copies are hidden.
         found = self._weighted(0, budget, effort, hint)
+        if isinstance(found, Shortfall):
+            return found
         if not self.times(found.schedule).is_host_bound or found.gap <= SMALL_GAP:
             return found
         bare = replace(self, problem=replace(self.problem, host=None))
         start = hint if hint and max(hint) < len(self.host_ns) else None
-        with contextlib.suppress(BudgetError):  # it may fit only with copies
-            other = bare.solve(found.peak if budget == "min" else budget, effort, start)
-            # Its own bound does not cover plans that offload.
-            found = _quicker(found, replace(other, lower_bound=0))
-        return found
+        other = bare.solve(found.peak if budget == "min" else budget, effort, start)
+        if isinstance(other, Shortfall):  # it fits only with copies
+            return found
+        return _quicker(found, replace(other, lower_bound=0))  # that bound leaves out offload
 
     def _balanced(
         self, budget: int | Literal["min"], effort: Effort, hint: Schedule | None
-    ) -> Result:
+    ) -> Result | Shortfall:
         weight = _WHOLE if self.plain.is_host_bound else 0
-        best = found = self._weighted(weight, budget, effort, hint)
+        found = self._weighted(weight, budget, effort, hint)
+        if isinstance(found, Shortfall):
+            return found
+        best = found
         limit, tried = best.peak if budget == "min" else budget, {weight}
         brief = effort._replace(time_limit=effort.time_limit / 2)
         while best.gap > SMALL_GAP and len(tried) < _MOST_SEARCHES and any(self.host_ns):
@@ -105,17 +125,15 @@ class Pace:
             if not 0 <= weight <= _WHOLE:
                 break
             tried.add(weight)
-            try:
-                found = self._weighted(weight, limit, brief, best.schedule)
-            except BudgetError:  # a method that ignores hints can miss what it has met
+            found = self._weighted(weight, limit, brief, best.schedule)
+            if isinstance(found, Shortfall):  # a method that ignores hints can miss what it has met
                 break
-            methods = found.solver.replace("hint", best.solver).split("+")
-            best = _quicker(best, replace(found, solver="+".join(dict.fromkeys(methods))))
+            best = _quicker(best, credited(found, best))
         return best
 
     def _weighted(
         self, weight: int, budget: int | Literal["min"], effort: Effort, hint: Schedule | None
-    ) -> Result:
+    ) -> Result | Shortfall:
         problem = self.problem
         if weight:
             operators = tuple(
@@ -123,21 +141,31 @@ class Pace:
                 for each, host_ns in zip(problem.operators, self.host_ns, strict=True)
             )
             problem = replace(problem, operators=operators)
-        found = solvers.solve(
-            problem,
-            budget if budget == "min" else max(budget, 1),
-            effort.solver,
-            time_limit=effort.time_limit,
-            seed=effort.seed,
-            hint=hint,
-            progress=progress.report,
-        )
+        try:
+            found = solvers.solve(
+                problem,
+                budget if budget == "min" else max(budget, 1),
+                effort.solver,
+                time_limit=effort.time_limit,
+                seed=effort.seed,
+                hint=hint,
+                progress=progress.report,
+            )
+        except BudgetError as error:
+            assert error.schedule is not None
+            return Shortfall(self.run(error.schedule, effort.solver), error.proved_impossible)
         result = self.run(found.schedule, found.solver)
         return replace(result, lower_bound=max(result.lower_bound, found.lower_bound))
 
     def _host_time(self, schedule: Schedule) -> int:
         own, count = self.host_ns, len(self.host_ns)
         return sum(own[index] if index < count else self.transfer_ns for index in schedule)
+
+
+def credited(found: Result, start: Result) -> Result:
+    """`found`, naming the methods behind `start` for whatever that contributed as a hint."""
+    methods = found.solver.replace("hint", start.solver).split("+")
+    return replace(found, solver="+".join(dict.fromkeys(methods)))
 
 
 def _quicker(first: Result, second: Result) -> Result:

@@ -1,7 +1,8 @@
 """A captured step, rewritten and ready to be priced, scheduled and lowered at any size."""
 
 import hashlib
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Literal
 
@@ -20,6 +21,8 @@ from ..passes import pipeline
 from ..passes.tiles import Tiling
 from ..solvers import Schedule, simulate
 from ..solvers.bounds import least_peak
+from ..stored.planfile import LIVE
+from .pace import Pace
 
 _EXECUTABLES = 10
 # Copies are small up to this size plus this share of the weights' gradients. That takes in the
@@ -27,59 +30,103 @@ _EXECUTABLES = 10
 _SMALL_BYTES, _SMALL_SHARE = 2**14, 1 / 64
 
 
+@dataclass(frozen=True, eq=False)
 class Prepared:
-    """One captured step with all that does not depend on a budget, shared by its solutions.
+    """One form of a step, with all that does not depend on a budget. Its solutions share it.
+
+    `of` gives the exact form of a captured step, and `tiled.py` and `fused.py` make others from it.
 
     Attributes:
         eager: The step as eager runs it, from which the baseline is simulated.
-        step: The step after the passes. Schedules list its calls.
-        abstract: Whether the module has no real tensors, so that no kernel can be measured.
+        table: The step after the passes, ready to be priced. Schedules list its calls.
         weights: The module's real tensors, which measuring may read.
+        environment: All else that its measurements depend on.
+        offload: The host memory in which its buffers may wait, if they may.
         superseded: The sources that forward changes and that a second forward would need as they
             were. One runs if backward brings gradients for other outputs than planned, or is
             called with `create_graph=True`.
         replayed: Those of which each step holds a copy. That is all of them if there are several
             outputs or the copies are small, and otherwise none.
         tiling: How the step is tiled, if it is.
-        fusion: How it is fused, if it is. `fused` is its fused form, once that has been made.
+        looped: The step with its tile loops, before the last passes.
+        tile_shapes: The `shapes` of the unfused step with those tiles, and without them.
+        fusion: How it is fused, if it is.
         watched: Sources that eager's backward reads and this step's may not. They too must not
             change before it.
-        offload: The host memory in which its buffers may wait, if they may.
     """
 
-    mode: Literal["graph", "live"] = "graph"
-    tiling: Tiling | None = None
-    fusion: tuple[int, ...] | None = None
-    fused: "Prepared | None" = None
-    watched: frozenset[int] = frozenset()
+    eager: Step
+    table: Table
+    weights: Weights
+    environment: str
     offload: Offload | None = None
+    mode: Literal["graph", "live"] = "graph"
+    superseded: tuple[int, ...] = ()
+    replayed: tuple[int, ...] = ()
+    tiling: Tiling | None = None
+    looped: Step | None = None
+    tile_shapes: tuple[Table, Table] | None = None
+    fusion: tuple[int, ...] | None = None
+    watched: frozenset[int] = frozenset()
 
-    def __init__(
-        self, captured: Step, volatile: frozenset[int], abstract: bool, weights: Weights
-    ) -> None:
-        self.eager = pipeline.run(replace(captured, volatile=volatile), pipeline.AS_EAGER)
-        self.volatile, self.abstract, self.weights = volatile, abstract, weights
-        self.superseded = tuple(sorted(volatile & _read_sources(self.eager))) if volatile else ()
-        is_copied = captured.differentiable > 1 or _are_small(captured, self.superseded)
-        self.replayed = self.superseded if is_copied else ()
-        self.variants: dict[Tiling, Prepared | None] = {}  # with tiles, or None if they do not suit
-        self.set_up(pipeline.run(self.eager, pipeline.PASSES))
-
-    def set_up(self, step: Step) -> None:
-        reserve = [step.sources[source].layout for source in self.replayed]
-        self.step, self.table = step, Table(step, self.abstract, reserve, self.weights)
-        if self.table.cards and not self.abstract:
+    @classmethod
+    def of(
+        cls, captured: Step, abstract: bool, weights: Weights, offload: Offload | None = None
+    ) -> "Prepared":
+        """An `abstract` module has no real tensors, so that no kernel can be measured."""
+        eager = pipeline.run(captured, pipeline.AS_EAGER)
+        volatile = captured.volatile
+        superseded = tuple(sorted(volatile & _read_sources(eager))) if volatile else ()
+        is_copied = captured.differentiable > 1 or _are_small(captured, superseded)
+        replayed = superseded if is_copied else ()
+        reserve = [eager.sources[source].layout for source in replayed]
+        table = Table(pipeline.run(eager, pipeline.PASSES), abstract, reserve, weights)
+        if table.cards and not abstract:
             allocator.refresh()
-            threads.warm_up(self.table.cards)
-        self.environment = "no device" if self.abstract else measure.environment(self.table.device)
-        self.executable = lru_cache(_EXECUTABLES)(self.compile)
+            threads.warm_up(table.cards)
+        environment = "no device" if abstract else measure.environment(table.device)
+        return cls(eager, table, weights, environment, offload, "graph", superseded, replayed)
+
+    def table_for(self, step: Step) -> Table:
+        """The table of another form of this step."""
+        return Table(step, self.abstract, self.table.reserve, self.weights)
+
+    @property
+    def step(self) -> Step:
+        return self.table.step
+
+    @property
+    def abstract(self) -> bool:
+        return self.table.abstract
+
+    @property
+    def volatile(self) -> frozenset[int]:
+        return self.eager.volatile
+
+    @cached_property
+    def can_rewind(self) -> bool:
+        """Whether forward has a call that can be rerun only by rewinding the shared generator."""
+        return self.mode == "graph" and any(map(operators.needs_rewinding, self.step.forward))
+
+    @cached_property
+    def rewinding(self) -> "Prepared":
+        """The exact form in which such calls may be rerun."""
+        eager = replace(self.eager, rewinds=True)
+        return replace(
+            self, eager=eager, table=self.table_for(pipeline.run(eager, pipeline.PASSES))
+        )
+
+    @cached_property
+    def executable(self) -> Callable[[Schedule, frozenset[int], frozenset[int]], Executable]:
+        """Gives the code of a schedule, and keeps that of the last few."""
+        return lru_cache(_EXECUTABLES)(self._compile)
 
     def lower(
         self, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
     ) -> Lowered:
         return lower(self.table, schedule, restrided, roomy, loops.executable)
 
-    def compile(
+    def _compile(
         self, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
     ) -> Executable:
         lowered = self.lower(schedule, restrided, roomy)
@@ -92,13 +139,9 @@ class Prepared:
         return self.tiling is None and self.fusion is None
 
     @property
-    def unsettled(self) -> Step:
-        """The step in which groups are made."""
-        return pipeline.run(self.eager, pipeline.BEFORE_FUSION)
-
-    @property
     def can_be_timed(self) -> bool:
-        return not self.abstract
+        """A GPU runs behind the host, and a live step never waits for it."""
+        return not (self.abstract or (self.mode == "live" and self.table.cards))
 
     def possible(self, costs: Costs) -> Costs:
         """A step with no real tensors can only be estimated."""
@@ -106,11 +149,16 @@ class Prepared:
 
     @cached_property
     def eager_table(self) -> Table:
-        return Table(self.eager, self.abstract, weights=self.weights)
+        """The step without tiles may be too large for the device, so a tiled form never runs it."""
+        if self.eager is self.step:
+            return self.table
+        return Table(self.eager, self.abstract or self.tiling is not None, weights=self.weights)
 
     @cached_property
     def shapes(self) -> Table:
         """The step's table with no kernel run, which is safe at any size."""
+        if self.tile_shapes is not None and self.fusion is None:
+            return self.tile_shapes[0]
         return Table(self.step, abstract=True)
 
     def floor_bytes(self, sizes: Sizes) -> int:
@@ -125,12 +173,18 @@ class Prepared:
             return None
         if costs != "profile" or self.abstract:
             return self.offload.estimated_link(self.table.device, costs)
-        trial_bytes = max(prices.buffer_bytes, default=0) * self.can_be_timed
+        trial_bytes = max(prices.buffer_bytes, default=0) if self.can_be_timed else 0
         return self.offload.link(self.table.device, trial_bytes)
 
     def time_of_tiles(self, sizes: Sizes, costs: Costs) -> float:
         """The estimated time of the step with no reruns, over that of the same without tiles."""
-        return 1.0
+        if self.tile_shapes is None:
+            return 1.0
+        own, whole = (
+            max(Pace.of(each, sizes, costs, each.unmeasured(sizes, costs)).plain)
+            for each in self.tile_shapes
+        )
+        return own / max(whole, 1)
 
     def baseline_memory(self, sizes: Sizes) -> tuple[int, ...]:
         """What eager holds during each of its operators."""
@@ -152,7 +206,8 @@ class Prepared:
             sizes.layout(buffer.layout) for buffer in (*self.step.sources, *self.table.buffers)
         )
         rows = [(each.shape, each.dtype, each.device.type) for each in layouts]
-        return hashlib.sha256(repr((self.structure, rows)).encode()).hexdigest()
+        digest = hashlib.sha256(repr((self.structure, rows)).encode()).hexdigest()
+        return LIVE + digest if self.mode == "live" else digest
 
 
 def _read_sources(step: Step) -> set[int | None]:

@@ -6,13 +6,12 @@ measured at the new size, since its workspace may be larger for a smaller input.
 the one that measuring everything gives. Times are only scaled, so no search uses these prices.
 """
 
-import copy
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,10 +19,8 @@ from ..costs.memory import block_bytes
 from ..costs.table import Costs, Prices, Table
 from ..ir import Buffer, Call, Step
 from ..ir.sizes import Sizes
-from ..solvers import Result
 from .prepared import Prepared
-from .searching import Priced
-from .solution import Solution
+from .search import Priced
 
 T = TypeVar("T", bound=Hashable)
 
@@ -38,18 +35,19 @@ def priced(prepared: Prepared, sizes: Sizes, costs: Costs) -> Priced:
     """`Priced.of`, for telling whether a schedule in hand will do."""
     if not (sizes.symbols and prepared.table.cards and prepared.mode == "graph"):
         return Priced.of(prepared, sizes, costs)
-    table, known = prepared.table, _known.setdefault(prepared, [])
+    table, known = prepared.table, _measured.setdefault(prepared, [])
     if near := [each for each in known if each[0].distance(sizes) <= _FARTHEST]:
         nearest, time_of_tiles = min(near, key=lambda each: each[0].distance(sizes))
         if derive := nearest.at(sizes):
-            values = _fields_of(Priced.of(prepared, sizes, costs, derive()))
-            return _Resized(**values, derive=derive, time_of_tiles=time_of_tiles)
+            # The tiles' share of the time is the known size's, since it takes pricing two steps.
+            found = Priced.of(prepared, sizes, costs, derive())
+            return replace(found, derive=derive, time_of_tiles=time_of_tiles)
     found = Priced.of(prepared, sizes, costs)
     table_of = partial(
         _Part, abstract=table.abstract, reserve=table.reserve, weights=prepared.weights
     )
     known.insert(
-        0, (_Known(table, sizes, found.prices, table_of), prepared.time_of_tiles(sizes, costs))
+        0, (_Measured(table, sizes, found.prices, table_of), prepared.time_of_tiles(sizes, costs))
     )
     del known[_MOST_KEPT:]
     return found
@@ -71,14 +69,14 @@ class _ResizedBody(Table):
     def __init__(self, body: Step, table_of: Callable[[Step], Table]) -> None:
         super().__init__(body, abstract=True)
         self._table_of, self._whole = table_of, table_of(body)
-        self._first: _Known | None = None
+        self._first: _Measured | None = None
 
     def price(self, sizes: Sizes, costs: Costs) -> Prices:
         if self._first is not None and (derive := self._first.at(sizes)):
             return derive()
         prices = self._whole.price(sizes, costs)
         if self._first is None and self.cards:
-            self._first = _Known(self, sizes, prices, self._table_of)
+            self._first = _Measured(self, sizes, prices, self._table_of)
         return prices
 
 
@@ -99,7 +97,7 @@ def _is_steady(call: Call, sizes: Sizes) -> bool:
     return is_named or torch.Tag.pointwise in call.op.tags
 
 
-class _Known:
+class _Measured:
     """A step's prices at one size. `unsteady` is the part that each new size measures."""
 
     def __init__(
@@ -199,36 +197,9 @@ class _Known:
         return tuple([math.ceil(ns * scales[kind]) for ns, kind in pairs])
 
 
-_known = weakref.WeakKeyDictionary[Prepared, list[tuple[_Known, float]]]()  # and `time_of_tiles`
-
-
-@dataclass(frozen=True)
-class _Resized(Priced):
-    derive: Callable[[], Prices] = field(kw_only=True)
-    time_of_tiles: float = field(kw_only=True)
-
-    def solution(self, result: Result, budget: int | Literal["min"]) -> Solution:
-        """The tiles' share of the time is the known size's, since it takes pricing two steps."""
-        pinned = copy.copy(self.prepared)
-        vars(pinned)["time_of_tiles"] = lambda *_: self.time_of_tiles
-        found = Priced.solution(replace(self, prepared=pinned), result, budget)
-        values = _fields_of(replace(found, prepared=self.prepared))
-        return _ResizedSolution(**values, derive=self.derive)
-
-
-@dataclass(frozen=True, eq=False)
-class _ResizedSolution(Solution):
-    """Each step reads its prices, which must not measure after all what was spared."""
-
-    derive: Callable[[], Prices] = field(kw_only=True)
-
-    @property
-    def prices(self) -> Prices:
-        return self.derive()
-
-
-def _fields_of(value: Priced | Solution) -> dict[str, Any]:
-    return {each.name: getattr(value, each.name) for each in fields(value)}
+_measured = weakref.WeakKeyDictionary[
+    Prepared, list[tuple[_Measured, float]]
+]()  # and `time_of_tiles`
 
 
 def _numbered(values: Iterable[T]) -> tuple[list[T], list[int]]:

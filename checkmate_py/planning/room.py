@@ -4,6 +4,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice, product
 
+import torch
+
 from ..budget import format_bytes
 from ..costs import allocator, available, pools
 from ..costs.optimizer import Needs, of_adam
@@ -30,6 +32,7 @@ class Room:
     kind of plan has needed in a rehearsal that it got through.
     """
 
+    device: torch.device
     place: str
     free: available.Available
     optimizer: Needs
@@ -48,7 +51,7 @@ class Room:
         if card is not None:
             free = available.Available(max(card - _CONTEXT_BYTES - sum(held), 0))
             place = f"a card of {format_bytes(card)} beside its context, the weights and the inputs"
-            return cls(place, free, needs, gradient_bytes, allocator.current())
+            return cls(table.device, place, free, needs, gradient_bytes, allocator.current())
         if prepared.abstract:
             raise InputError(
                 'budget="auto" needs a real device, and this module has no memory: give a size, or'
@@ -68,7 +71,7 @@ class Room:
             dropped -= max(pool.limit_bytes - pool.size_bytes, 0)
         free = free._replace(whole_bytes=max(free.whole_bytes + dropped, 0))
         rules = allocator.current() if table.cards else None
-        return cls(str(table.device), free, needs, gradient_bytes, rules)
+        return cls(table.device, str(table.device), free, needs, gradient_bytes, rules)
 
     @property
     def has_segments(self) -> bool:
@@ -151,6 +154,6 @@ class Room:
 
     @property
     def ways_round(self) -> str:
-        ways = ["pass optimizer= if yours keeps less state"] * (self.optimizer.name == "Adam")
-        ways += [f"set {EXPANDABLE}"] * self.has_segments
-        return "".join(f", or {way}" for way in ways)
+        ways = ", or pass optimizer= if yours keeps less state"
+        ways = ways if self.optimizer.name == "Adam" else ""
+        return f"{ways}, or set {EXPANDABLE}" if self.has_segments else ways

@@ -1,16 +1,19 @@
-"""`Solution`: a schedule for one step at one size, and what it costs."""
+"""What planning answers: a `Solution` that fits, or a `Miss` that says why there is none."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, ParamSpec, TypeVar
 
 from ..costs import rates
 from ..costs.link import Link
 from ..costs.table import Costs, Prices
+from ..errors import BudgetError
 from ..ir.sizes import Sizes
 from ..lowering.arrival import arrival
 from ..lowering.codegen import Executable
+from ..notices import Notice
 from ..offload.calls import calls_of
 from ..offload.pool import Pool
 from ..solvers import Result, simulate
@@ -18,6 +21,9 @@ from ..stored.planfile import StoredPlan
 from .pace import Pace
 from .prepared import Prepared
 from .room import Room
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Besides(NamedTuple):
@@ -30,7 +36,7 @@ class Besides(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """What the planner chose. `Plan` shows it to users.
+    """A schedule for one step at one size, and what it costs. `Plan` shows it to users.
 
     Attributes:
         restrided: The buffers that are copied to their captured strides, as in `Prices`.
@@ -38,6 +44,9 @@ class Solution:
         known_baseline: Eager's peak, if it need not be simulated.
         room: What an "auto" budget was taken from.
         link: The one that its copies were priced by, if it could offload.
+        derive: Gives its prices, if they follow from those at another size with little measuring.
+        searches: How many times a solver was called on to make it.
+        notices: What the user should be warned of.
     """
 
     prepared: Prepared
@@ -51,10 +60,16 @@ class Solution:
     known_baseline: int | None = None
     room: Room | None = None
     link: Link | None = None
+    derive: Callable[[], Prices] | None = None
+    searches: int = 0
+    notices: tuple[Notice, ...] = ()
 
     @property
     def peak_bytes(self) -> int:
         return self.result.peak
+
+    def noting(self, *notices: Notice) -> "Solution":
+        return replace(self, notices=(*self.notices, *notices))
 
     @cached_property
     def baseline_peak_bytes(self) -> int:
@@ -76,6 +91,8 @@ class Solution:
 
     @property
     def prices(self) -> Prices:
+        if self.derive is not None:
+            return self.derive()
         table = self.prepared.table
         return self.kept_prices or replace(table.price(self.sizes, self.costs), link=self.link)
 
@@ -139,3 +156,42 @@ class Solution:
             self.budget_bytes, self.baseline_peak_bytes, kernels=prepared.table.kernels_hash(sizes),
             tiling=prepared.tiling, fused=prepared.fusion,
         )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Miss:
+    """Why there is no plan. Only the outermost call turns one into an error.
+
+    Attributes:
+        peak_bytes: The least that the step was found to need. None if nothing was learnt of that,
+            as when the cache has no entry.
+        is_proved: Whether no schedule of Checkmate's form can fit.
+        lowest: The schedule with that peak, if one was found.
+        notices: What the user should be warned of if another candidate fits.
+    """
+
+    reason: str
+    peak_bytes: int | None = None
+    is_proved: bool = False
+    lowest: Solution | None = None
+    notices: tuple[Notice, ...] = ()
+
+    def advising(self, advice: str) -> "Miss":
+        return replace(self, reason=f"{self.reason} {advice}")
+
+    def error(self) -> BudgetError:
+        return BudgetError(self.reason, self.peak_bytes or 0, self.is_proved)
+
+
+def or_miss(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | Miss:
+    """Call what measures kernels. It is a miss if one does not fit the device even alone."""
+    try:
+        return function(*args, **kwargs)
+    except BudgetError as error:
+        return Miss(str(error), error.smallest_found)
+
+
+def or_raise(found: Solution | Miss) -> Solution:
+    if isinstance(found, Miss):
+        raise found.error()
+    return found

@@ -9,13 +9,14 @@ that, each loop's tiles grow into whatever memory the schedule leaves around it.
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import starmap
 from typing import Literal, NamedTuple
 
 from ..costs import loops as loop_costs
 from ..costs.table import Table
-from ..errors import BudgetError, UnsupportedError
+from ..errors import UnsupportedError
 from ..ir import Call, Step
 from ..ir.loops import Loop
 from ..ir.sizes import Sizes
@@ -25,10 +26,12 @@ from ..passes.tiles import Tiling
 from ..solvers import Result, simulate
 from ..solvers.bounds import least_peak
 from . import progress
-from .pace import Effort
+from .pace import Shortfall
 from .prepared import Prepared
-from .searching import Options, Priced
-from .tiled import Tiled, restated
+from .request import Request
+from .search import Priced
+from .solution import Miss, or_miss
+from .tiled import restated, with_tiles
 
 # The share of the budget that the tiles of one loop may take: at first, then coarser, then finer.
 _FIRST, _COARSE, _FINE = 1 / 12, 1 / 4, 1 / 48
@@ -42,7 +45,10 @@ _log = logging.getLogger("checkmate_py")
 
 
 class Trial(NamedTuple):
-    """`result` may be over the budget. It `is_hopeless` if no schedule of these tiles can fit."""
+    """One tiling, and what a short search made of it.
+
+    `result` may be over the budget. It `is_hopeless` if no schedule of these tiles can fit.
+    """
 
     priced: Priced
     result: Result
@@ -50,19 +56,18 @@ class Trial(NamedTuple):
 
 
 class _Level(NamedTuple):
+    """Which buffers are tiled, and the step with those loops, before its tiles have lengths."""
+
     tiling: Tiling
     step: Step
 
 
 class TileSearch:
-    """The tilings of one step at one size. It keeps what it finds, for other budgets."""
+    """Tries the tilings of one step at one size."""
 
-    def __init__(self, whole: Prepared, sizes: Sizes, options: Options) -> None:
-        self._whole, self._sizes, self._options = whole, sizes, options
-        self._costs = whole.possible(options.costs)
-        self._found: list[_Level] = []
-        self._pending: Iterator[tuple[Tiling, Step]] | None = None
-        self._floors: dict[Tiling, int] = {}
+    def __init__(self, whole: Prepared, sizes: Sizes, request: Request) -> None:
+        self._whole, self._sizes, self._effort = whole, sizes, request.effort
+        self._costs = whole.possible(request.costs)
         self._prices: dict[tuple[Loop, int, bool], tuple[int, int]] = {}
 
     def best(self, budget: int | Literal["min"]) -> Trial | None:
@@ -70,7 +75,7 @@ class TileSearch:
         best: tuple[_Level, Trial] | None = None
         lowest: tuple[int, _Level] | None = None
         for level in self._levels(budget):
-            floor = self.floor(level)
+            floor = self._floor(level)
             lowest = (floor, level) if lowest is None or floor < lowest[0] else lowest
             goal = (1 - _WORTH_A_LEVEL) * best[1].result.peak if best else math.inf
             if floor > (goal if budget == "min" else budget):
@@ -85,13 +90,15 @@ class TileSearch:
         if best is None:
             return lowest and self._try(lowest[1], budget, _FINE, lowest[0])
         level, trial = best
-        for share in (_COARSE, _FINE) if budget != "min" and trial.result.peak <= budget else ():
+        if budget == "min":
+            return self._filled(level, trial, trial.result.peak)
+        if trial.result.peak > budget:
+            return trial
+        for share in (_COARSE, _FINE):
             other = self._try(level, budget, share, 0, trial)
             if other and _is_better(other, trial, budget, share):
-                trial = other
-                break
-        limit = trial.result.peak if budget == "min" else budget
-        return self._filled(level, trial, limit) if trial.result.peak <= limit else trial
+                return self._filled(level, other, budget)
+        return self._filled(level, trial, budget)
 
     def _filled(self, level: _Level, trial: Trial, limit: int) -> Trial:
         """The same schedule, with each loop's tiles as large as the memory around it allows."""
@@ -103,14 +110,9 @@ class TileSearch:
         ):
             call = run.repeats or run
             held[call] = max(held[call], amount)
-        try:
-            loops = tiles.loops_of(priced.prepared.step)
-            lengths = tuple(self._longer(call, limit - held[call]) for call in loops)
-            if lengths == tuple(call.args[0] for call in loops):
-                return trial
-            other = Priced.of(self._variant(level, lengths), self._sizes, self._costs)
-        except (BudgetError, UnsupportedError) as error:
-            _log.info("cannot use larger tiles: %s", error)
+        loops = tiles.loops_of(priced.prepared.step)
+        longer = (self._longer(call, limit - held[call]) for call in loops)
+        if (other := self._priced(level, longer, trial)) is None:
             return trial
         again = other.run(result.schedule, result.solver)
         return Trial(other, again, False) if again.peak <= limit else trial
@@ -128,30 +130,44 @@ class TileSearch:
     def least_floor(self, budget: int) -> int | None:
         """The first floor within `budget`, or else the lowest. No kernel is run."""
         found = None
-        for floor in map(self.floor, self._levels(budget)):
+        for floor in map(self._floor, self._levels(budget)):
             if (found := min(floor, found or floor)) <= budget:
                 break
         return found
 
-    def floor(self, level: _Level) -> int:
-        if level.tiling not in self._floors:
-            finest = self._variant(level, tuple(map(self._shortest, tiles.loops_of(level.step))))
-            self._floors[level.tiling] = finest.floor_bytes(self._sizes)
-        return self._floors[level.tiling]
+    def _floor(self, level: _Level) -> int:
+        finest = tuple(map(self._shortest, tiles.loops_of(level.step)))
+        return self._form(level, finest).floor_bytes(self._sizes)
 
     def _levels(self, budget: int | Literal["min"]) -> Iterator[_Level]:
-        if self._pending is None:
-            scale = self._whole.floor_bytes(self._sizes)
-            least = int(_SMALLEST_LEVEL * (scale / 4 if budget == "min" else min(budget, scale)))
-            self._pending = tiles.tilings(restated(self._whole), self._sizes, least)
-        yield from list(self._found)
         progress.report("looking for tiles")
-        for found in self._pending:
-            self._found.append(_Level(*found))
-            yield self._found[-1]
+        scale = self._whole.floor_bytes(self._sizes)
+        least = int(_SMALLEST_LEVEL * (scale / 4 if budget == "min" else min(budget, scale)))
+        return starmap(_Level, tiles.tilings(restated(self._whole), self._sizes, least))
 
-    def _variant(self, level: _Level, lengths: tuple[int, ...]) -> Tiled:
-        return Tiled(self._whole, replace(level.tiling, lengths=lengths), level.step)
+    def _form(self, level: _Level, lengths: tuple[int, ...]) -> Prepared:
+        return with_tiles(self._whole, replace(level.tiling, lengths=lengths), level.step)
+
+    def _priced(self, level: _Level, lengths: Iterable[int], last: Trial | None) -> Priced | None:
+        """None if it is no different from `last`, or one of its kernels cannot be measured.
+
+        Working out the `lengths` measures kernels too.
+        """
+
+        def measured() -> Priced | None:
+            chosen = tuple(lengths)
+            if last and last.priced.prepared.tiling == replace(level.tiling, lengths=chosen):
+                return None
+            return Priced.of(self._form(level, chosen), self._sizes, self._costs)
+
+        try:
+            found = or_miss(measured)
+        except UnsupportedError as error:
+            found = Miss(str(error))
+        if isinstance(found, Miss):
+            _log.info("cannot use %d bands of tiles: %s", len(level.tiling.bands), found.reason)
+            return None
+        return found
 
     def _try(
         self,
@@ -161,30 +177,20 @@ class TileSearch:
         floor: int,
         start: Trial | None = None,
     ) -> Trial | None:
-        """None if it is no different from `start`, or one of its kernels cannot be measured."""
+        """A short search, from `start`, with tiles that take this `share` of the budget."""
         room = share * (floor if budget == "min" else max(budget, floor))
-        try:
-            lengths = tuple(self._length(call, room) for call in tiles.loops_of(level.step))
-            if start and start.priced.prepared.tiling == replace(level.tiling, lengths=lengths):
-                return None
-            priced = Priced.of(self._variant(level, lengths), self._sizes, self._costs)
-        except (BudgetError, UnsupportedError) as error:
-            _log.info("cannot use %d bands of tiles: %s", len(level.tiling.bands), error)
+        lengths = (self._length(call, room) for call in tiles.loops_of(level.step))
+        if (priced := self._priced(level, lengths, start)) is None:
             return None
-        options, problem = self._options, priced.problem
-        solver = "anneal" if options.solver in ("cpsat", "cbc") else options.solver
-        is_hopeless = budget != "min" and least_peak(problem) > budget
+        is_hopeless = budget != "min" and least_peak(priced.problem) > budget
         if is_hopeless and start:
             return None
-        try:
-            effort = Effort(solver, options.time_limit * _TRIAL_SHARE, options.seed)
-            result = priced.pace.solve(budget, effort, start.result.schedule if start else None)
-        except BudgetError as error:
-            assert error.schedule is not None
-            result = priced.run(error.schedule, solver)
+        effort = self._effort.without_proof(_TRIAL_SHARE)
+        found = priced.pace.solve(budget, effort, start.result.schedule if start else None)
+        result = found.lowest if isinstance(found, Shortfall) else found
         if start and "hint" in result.solver:
-            result = replace(result, solver=solver)
-        _log.info("tiles of %s rows: peak %d, cost %d", set(lengths), result.peak, result.cost)
+            result = replace(result, solver=effort.solver)
+        _log.info("a trial of tiles has peak %d and cost %d", result.peak, result.cost)
         return Trial(priced, result, is_hopeless)
 
     def _shortest(self, call: Call) -> int:

@@ -7,7 +7,6 @@ once, and is stopped if it comes to a trained weight before it has delegated. Ca
 over, and stops in turn if the function calls an earlier forward after all.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -20,10 +19,13 @@ from torch import nn
 from .. import _torch
 from ..capture.sandbox import capturing
 from ..capture.trace import capture
-from ..errors import InputError, UnsupportedError
+from ..errors import BudgetWarning, InputError, UnsupportedError
 from ..guards.guard import Invocation
 from ..ir import leaves, operators
+from ..notices import Notice
 from ..tracing.tree import flatten
+from .graphs import Graphs
+from .routing import State
 from .runner import Runner
 
 
@@ -78,7 +80,7 @@ class _Lookout(_torch.TorchDispatchMode):
         kwargs = kwargs or {}
         reads = not self._trained.isdisjoint(map(id, leaves((args, kwargs))))
         # A graph runs its operators with gradients off.
-        if reads and torch.is_grad_enabled() and not self._base.live.running:
+        if reads and torch.is_grad_enabled() and not self._base.live_forwards:
             if self._may_stop and self._base.calls == self._calls:
                 raise _IsReplacement
             self.has_trained_outside = True
@@ -106,45 +108,24 @@ class Assigned(nn.Module):
         return result
 
 
-class _SharingRunner(Runner):
-    """It plans within the budget of `base`, and shows its plans there."""
-
-    def __init__(self, module: nn.Module, base: Runner) -> None:
-        self._base, last = base, base.graph_plan
-        super().__init__(module, base.planner, base.live)
-        base.graph_plan = last
-
-    def run_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A wrapper's result is its own: the forward inside has already left outputs out."""
-        calls = self._base.calls
-        result = self.module.forward(*args, **kwargs)
-        return result if self._base.calls != calls else self.wanted_of(result, args)
-
-    graph_plan = property(
-        lambda self: self._base.graph_plan,
-        lambda self, plan: setattr(self._base, "graph_plan", plan),
-    )
-
-
-class Route:
+class Assignee:
     """Sends each call of one assigned function through a plan: its own, or an earlier one."""
 
     def __init__(self, base: Runner, function: Callable[..., Any]) -> None:
-        self._base = base
-        self.runner = _SharingRunner(Assigned(base.module, function), base)
+        self._base, self.graphs = base, Graphs(Assigned(base.module, function), base.planner)
         self._only_wraps: dict[tuple[Any, ...], bool] = {}  # by the kind of call
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        kind, failure, live = self._kind(args, kwargs), None, self._base.live
-        if live.reason:
-            return self.runner(args, kwargs)
-        if kind not in self._only_wraps and not live.may_change:  # it may run a part twice
+        kind, failure, state = self._kind(args, kwargs), None, self._base.router.state
+        if state is State.LIVE:
+            return self._base(args, kwargs, self.graphs)
+        if kind not in self._only_wraps and state is State.GRAPH_ONLY:  # it may run a part twice
             with suppress(_IsReplacement):
                 return self._run_outside(kind, args, kwargs, may_stop=True)
         if not self._only_wraps.get(kind):
             try:
                 with _trying(self._base) as trial:
-                    result = self.runner(args, kwargs)
+                    result = self._base(args, kwargs, self.graphs)
                 self._only_wraps[kind] = False
                 return result
             except _IsWrapper:
@@ -166,7 +147,7 @@ class Route:
         calls = self._base.calls
         lookout = None if kind in self._only_wraps else _Lookout(self._base, may_stop)
         with lookout or nullcontext():
-            result = self.runner.module.forward(*args, **kwargs)
+            result = self.graphs.module.forward(*args, **kwargs)
         if self._base.calls != calls:
             self._only_wraps.setdefault(kind, True)
             if lookout and lookout.has_trained_outside:
@@ -177,16 +158,19 @@ class Route:
 
     def _trained_outside(self) -> None:
         outcome = "steps may be over the budget. Put both parts in one module, and plan that"
-        if self._base.live.may_change:
-            self._base.live.turn_on("the forward that was assigned uses weights outside the plan")
+        if self._base.router.state is not State.GRAPH_ONLY:
+            self._base.router.go_live("the forward that was assigned uses weights outside the plan")
             outcome = (
                 "this step may be over the budget. Later steps run live, and are counted whole"
             )
-        warnings.warn(
-            "checkmate_py: the forward that was assigned to this module calls the planned one, and"
-            f" also uses weights itself. That part is not planned or counted, so {outcome}",
-            stacklevel=2,
+        self._warn(
+            "calls the planned one, and also uses weights itself. That part is not planned or"
+            f" counted, so {outcome}"
         )
+
+    def _warn(self, what: str) -> None:
+        message = f"checkmate_py: the forward that was assigned to this module {what}"
+        self._base.planner.warner.warn(Notice(BudgetWarning, message, message))
 
     def _kind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Only the switches, since a wrapper may take text or a step count that never repeats."""
@@ -197,23 +181,22 @@ class Route:
         self._only_wraps[kind] = False
         if failure is not None:
             raise failure
-        warnings.warn(
-            "checkmate_py: the forward that was assigned to this module did not call the"
-            " planned one, so this step may be over the budget. Later steps are planned",
-            stacklevel=2,
+        self._warn(
+            "did not call the planned one, so this step may be over the budget. Later steps are"
+            " planned"
         )
 
     def plans_itself(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether the function replaces the earlier forward for this call. It is not run."""
-        if self._base.live.reason:
+        if self._base.router.state is State.LIVE:
             return True
         if self._only_wraps.get(self._kind(args, kwargs)):
             return False
-        if self.runner.has_captured(args, kwargs):
+        if self.graphs.has_captured(args, kwargs):
             return True
         try:
             with _trying(self._base) as trial:
-                capture(self.runner.module, Invocation.of(args, kwargs))
+                capture(self.graphs.module, Invocation.of(args, kwargs))
         except _IsWrapper:
             return False
         except (UnsupportedError, InputError):

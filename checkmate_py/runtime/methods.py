@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -13,7 +12,9 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..capture.sandbox import capturing
+from ..errors import BudgetWarning
 from ..live.watching import is_live
+from ..notices import Notice, warn
 
 _FEW_NODES = 8  # a method that returns no tensor, and makes fewer, is not running the model
 
@@ -83,12 +84,12 @@ def _watched(function: Any) -> Any:
             outer += [made] if is_outside else spans
         if is_outside and not has_warned:
             has_warned = True
-            warnings.warn(
+            message = (
                 f"checkmate_py: {function.__qualname__} uses the module's weights without going"
                 " through forward, so that part is not planned and may be over the budget. Call it"
-                " under checkmate_py.within(budget), which covers any code.",
-                stacklevel=2,
+                " under checkmate_py.within(budget), which covers any code."
             )
+            warn(Notice(BudgetWarning, function.__qualname__, message))
         return result
 
     return method

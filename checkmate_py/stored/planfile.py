@@ -16,8 +16,7 @@ from ..solvers import Result
 from .upgrades import VERSION, PlanBody, upgraded
 
 FORMAT = "checkmate_py plan"
-# How the fingerprint of a live plan begins: one from a recorded step, and one from a capture.
-LIVE, FORECAST = "live:", "live:forecast:"
+LIVE = "live:"  # how the fingerprint of a live plan begins
 MAX_FILE_BYTES = 64 * 2**20
 
 _TEXTS = ("fingerprint", "kernels", "environment", "costs", "solver")
@@ -55,13 +54,6 @@ class StoredPlan:
     tiling: Tiling | None = None
     fused: tuple[int, ...] | None = None
     may_be_stale: bool = False
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Releases up to 0734b76 pickled this class itself, with no version."""
-        vars(self).update(state)
-        if "may_be_stale" not in state:
-            body = upgraded(_to_body(self), 4 if self.kernels else 1)
-            vars(self).update(vars(_from_body(body, self.origin)))
 
     @property
     def mode(self) -> str:

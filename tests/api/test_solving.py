@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import checkmate_py
 from checkmate_py import BudgetError, CheckmateError
-from checkmate_py.planning.planner import SOLVERS
+from checkmate_py.planning.request import SOLVERS
 from tests.support import (
     assert_like_eager,
     differences,

@@ -6,7 +6,8 @@ from torch import nn
 
 import checkmate_py
 from checkmate_py.api import tradeoff
-from checkmate_py.runtime import runner
+from checkmate_py.planning import job
+from checkmate_py.runtime import graphs
 from tests import support
 
 QUICK = {"solver": "anneal", "costs": "estimate", "time_limit": 20}
@@ -44,9 +45,9 @@ def test_each_point_runs_within_its_peak_with_eagers_results(plans):
 
 def test_it_captures_once_and_starts_each_search_from_a_neighbour(monkeypatch):
     model, calls, hints = support.mlp(), [], []
-    capture, search = runner.capture, tradeoff.search
-    monkeypatch.setattr(runner, "capture", lambda *args: calls.append(1) or capture(*args))
-    monkeypatch.setattr(tradeoff, "search", lambda *args: hints.append(args[3:]) or search(*args))
+    capture, search = graphs.capture, job.search
+    monkeypatch.setattr(graphs, "capture", lambda *args: calls.append(1) or capture(*args))
+    monkeypatch.setattr(job, "search", lambda *args: hints.append(args[3]) or search(*args))
     state = torch.get_rng_state()
     checkmate_py.frontier(model, support.rows(), points=4, **QUICK)
     assert len(calls) == 1 and len(hints) >= 3 and all(hints[1:])
@@ -66,14 +67,14 @@ def test_a_step_with_nothing_to_save_has_one_point():
 
 
 def test_the_searches_share_the_time_limit(monkeypatch):
-    clock, search = [0.0], tradeoff.search
+    clock, search = [0.0], job.search
 
     def slow(priced, budget, options, *hint):
         clock[0] += options.time_limit
         return search(priced, budget, options, *hint)
 
     monkeypatch.setattr(tradeoff, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
-    monkeypatch.setattr(tradeoff, "search", slow)
+    monkeypatch.setattr(job, "search", slow)
     checkmate_py.frontier(support.mlp(3), support.rows(), points=7, **QUICK)
     assert 0 < clock[0] <= QUICK["time_limit"]
 

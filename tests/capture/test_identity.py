@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from checkmate_py.runtime.module import runner_of
+from checkmate_py.runtime.planned import runner_of
 from tests.support import rows, solve
 
 pytestmark = pytest.mark.usefixtures("brief_annealing")
@@ -87,7 +87,7 @@ def test_an_argument_stays_itself(name):
     for _ in range(3):
         batch = {"ids": torch.ones(2), "meta": OBJECTS[name]()}
         assert planned(rows(), batch)[1] is batch["meta"] and planned.batch is batch
-    assert name == "bare" or len(runner_of(planned)._entries) == 1
+    assert name == "bare" or len(runner_of(planned).graphs._entries) == 1
 
 
 @pytest.mark.parametrize("name", OBJECTS)

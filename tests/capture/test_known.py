@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from checkmate_py import InputError
-from checkmate_py.runtime.module import runner_of
+from checkmate_py.runtime.planned import runner_of
 from tests.cuda_stub import counters
 from tests.support import Function, assert_like_eager, peak_bytes, solve, solve_auto
 
@@ -55,7 +55,7 @@ def like_eager(module, batches, budget="1GiB", **options):
 
 
 def answers(planned):
-    return sorted(entry.capture.answers for entry in runner_of(planned)._entries)
+    return sorted(entry.capture.answers for entry in runner_of(planned).graphs._entries)
 
 
 def has_dense_mask(plan):
@@ -135,7 +135,10 @@ def test_tiles_serve_both_kinds_of_batch():
 def test_a_plan_for_the_other_kind_of_batch_is_made_again(tmp_path):
     """Earlier releases gave every batch the plan of a padded one."""
     solve_auto(model(), "1GiB", example_kwargs=batch(16, 3)).plan.save(path := tmp_path / "p.json")
-    assert runner_of(like_eager(model(), [batch(16, 5)], plan=path)).planner.searches == 0
+    assert (
+        runner_of(like_eager(model(), [batch(16, 5)], plan=path)).planner.request.known.searches
+        == 0
+    )
     with pytest.warns(UserWarning, match="replaces the plan file"):
         assert like_eager(model(), [batch()], plan=path).plan.mode == "graph"
     with pytest.raises(InputError, match="another graph"):

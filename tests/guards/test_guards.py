@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from checkmate_py import BudgetError
-from checkmate_py.runtime import runner as runner_module
-from checkmate_py.runtime.module import runner_of
+from checkmate_py.runtime import graphs
+from checkmate_py.runtime.planned import runner_of
 from tests.support import (
     assert_like_eager,
     mlp,
@@ -143,7 +143,7 @@ def test_replanning_warns_once_and_the_cache_is_bounded():
             module.temperature = 1.0 + step
             train_step(planned, rows(8))
     assert ["Configurable.temperature" in str(each.message) for each in caught] == [True]
-    assert len(runner_of(planned)._entries) == runner_module._MOST_CAPTURES
+    assert len(runner_of(planned).graphs._entries) == graphs._MOST_CAPTURES
 
 
 class Sequence(nn.Module):
@@ -183,14 +183,14 @@ def test_new_lengths_need_no_capture_and_keep_the_same_bytes(monkeypatch):
     planned = solve(Sequence(), "60%", tokens(8, 36))
     budget = planned.plan.budget_bytes
     train_step(planned, tokens(8, 35))
-    monkeypatch.delattr(runner_module, "capture")
-    searches = runner_of(planned).planner.searches
+    monkeypatch.delattr(graphs, "capture")
+    searches = runner_of(planned).planner.request.known.searches
     for length in (34, 32, 28, 8):
         assert step_peak(planned, tokens(8, length)) <= planned.plan.budget_bytes == budget
         assert bool(recomputed(planned.plan)) == (length > 8)
-    assert runner_of(planned).planner.searches == searches
+    assert runner_of(planned).planner.request.known.searches == searches
     assert step_peak(planned, tokens(8, 40)) <= budget
-    assert runner_of(planned).planner.searches == searches + 1
+    assert runner_of(planned).planner.request.known.searches == searches + 1
 
 
 def test_a_batch_too_large_for_the_budget_is_refused_and_the_module_lives_on():
@@ -227,4 +227,4 @@ def test_resizing_leaves_sizes_free(options):
 
     module = nn.Sequential(nn.Conv2d(2, 2, 3), nn.Upsample(**options))
     planned = assert_like_eager(module, (), use, "1GiB", tolerance=0)
-    assert len(runner_of(planned)._entries) == 2
+    assert len(runner_of(planned).graphs._entries) == 2

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from checkmate_py import UnsupportedError
-from checkmate_py.runtime.module import runner_of
+from checkmate_py.runtime.planned import runner_of
 from checkmate_py.tracing.code import is_users
 from tests.support import assert_like_eager, mlp, rows, solve, train_step
 
@@ -126,7 +126,7 @@ def test_a_recurrent_state_needs_no_new_capture():
         return [train_step(module, x) for _ in range(5)]
 
     planned = assert_like_eager(Stateful(32, 32), (rows(8)[:, None],), use, "1GiB")
-    assert len(runner_of(planned)._entries) == 2
+    assert len(runner_of(planned).graphs._entries) == 2
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])

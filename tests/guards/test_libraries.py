@@ -20,7 +20,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations, parametrize
 
 from checkmate_py import UnsupportedError
-from checkmate_py.runtime.module import runner_of
+from checkmate_py.runtime.planned import runner_of
 from tests.guards.test_audit import accepts, captured
 from tests.support import (
     Function,
@@ -187,7 +187,7 @@ def test_a_backward_that_is_awaited_is_no_change():
     made = captured(module, x)
     (first + planned(x)).sum().backward()
     del first
-    assert accepts(made, x) and len(runner_of(planned)._entries) == 1
+    assert accepts(made, x) and len(runner_of(planned).graphs._entries) == 1
 
 
 def test_a_class_wide_setting_is_guarded():
@@ -476,4 +476,4 @@ def test_an_ordinary_graph_module_is_captured_once(trace):
     planned = solve(trace(convolutional(), x), "1GiB", mode="auto")
     for _ in range(3):
         train_step(planned, x)
-    assert planned.plan.mode == "graph" and len(runner_of(planned)._entries) == 1
+    assert planned.plan.mode == "graph" and len(runner_of(planned).graphs._entries) == 1

@@ -6,7 +6,7 @@ import random
 import torch
 from torch import nn
 
-from checkmate_py.runtime.module import runner_of
+from checkmate_py.runtime.planned import runner_of
 from tests.support import Function, differences, mlp, snapshot, solve, step_peak, train_step
 
 WIDTH = 192
@@ -66,7 +66,7 @@ def random_network(seed):
 
 
 def pool_of(planned):
-    return runner_of(planned).planner.offload.pool(next(planned.parameters()).device)
+    return runner_of(planned).planner.request.offload.pool(next(planned.parameters()).device)
 
 
 def planned_like_eager(module, x, budget, use=train_step, steps=2, **options):

@@ -289,7 +289,9 @@ def overflow_in_1000_mib(*moves):
         return pool.overflow_bytes
 
     free = available.Available(1000 * MIB)
-    room = Room("a card", free, optimizer.of_adam([]), 0, allocator.Allocator())
+    room = Room(
+        torch.device("cuda"), "a card", free, optimizer.of_adam([]), 0, allocator.Allocator()
+    )
     return room.overflow(types.SimpleNamespace(play=play)) // MIB
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from checkmate_py.runtime.module import runner_of
+from checkmate_py.runtime.planned import runner_of
 from checkmate_py.tracing import code
 from tests.support import differences, recomputed, snapshot, solve, step_peak
 
@@ -106,4 +106,4 @@ def test_a_large_code_base_of_the_users_own_can_be_watched(monkeypatch):
     planned = solve(llama(), "60%")
     for _ in range(3):
         planned(tokens, labels=tokens).loss.backward()
-    assert recomputed(planned.plan) and len(runner_of(planned)._entries) == 1
+    assert recomputed(planned.plan) and len(runner_of(planned).graphs._entries) == 1

@@ -11,9 +11,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations
 
 from checkmate_py import UnsupportedError
-from checkmate_py.runtime import runner
-from checkmate_py.runtime.liveness import Liveness
+from checkmate_py.runtime import graphs, runner
 from checkmate_py.runtime.replay import Replay
+from checkmate_py.runtime.routing import Router
 from tests import support
 from tests.support import Function, assert_like_eager, mlp, peak_bytes, rows, step_peak
 
@@ -28,10 +28,10 @@ solve = functools.partial(support.solve, mode="auto")
 @pytest.fixture(autouse=True)
 def stay_a_graph(monkeypatch):
     """Whatever the audit finds in these modules, each step begins as a graph."""
-    plain = runner.capture_call
-    monkeypatch.setattr(runner, "capture_call", lambda *a: plain(*a[:4], False, *a[5:]))
-    monkeypatch.setattr(runner.Runner, "_check_staying", lambda *_: None)
-    monkeypatch.setattr(Liveness, "turn_on", lambda *_: None)
+    plain = graphs.capture
+    monkeypatch.setattr(graphs, "capture", lambda *a: plain(*a[:3], False, *a[4:]))
+    monkeypatch.setattr(Router, "_why_leave", lambda *_: None)
+    monkeypatch.setattr(Router, "go_live", lambda *_: None)
 
 
 def slope_of(output, x):

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +11,9 @@ import torch
 from torch import nn
 
 from checkmate_py import BudgetError, CheckmateError, solvers
+from checkmate_py.budget import Budget
 from checkmate_py.costs import measure
-from checkmate_py.stored import planfile
+from checkmate_py.stored import old_pickles, planfile
 from tests.support import assert_like_eager, mlp, rows, solve, step_peak
 
 
@@ -129,8 +129,10 @@ def test_an_old_fused_plan_for_a_card_keeps_its_choices(plan):
 
 def test_a_plan_that_an_earlier_release_pickled_is_upgraded(plan):
     old = replace(plan.solution.stored(), fused=(1, 0, 1))
-    del vars(old)["may_be_stale"]
-    assert pickle.loads(pickle.dumps(old)) == as_version_4(old)
+    held = {name: value for name, value in vars(old).items() if name != "may_be_stale"}
+    given, options = old_pickles.StoredPlan(**held), old_pickles.Options()
+    limit = old_pickles.Within(old_pickles.Planner(budget=Budget(), options=options, _given=given))
+    assert limit._planner.request.given == as_version_4(old)
 
 
 def edited(**changes):

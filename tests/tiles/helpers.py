@@ -11,8 +11,8 @@ from torch import nn
 import checkmate_py
 from checkmate_py.api.steps import prepare
 from checkmate_py.passes import tiles
-from checkmate_py.planning.searching import Priced
-from checkmate_py.planning.tiled import Tiled, restated
+from checkmate_py.planning.search import Priced
+from checkmate_py.planning.tiled import restated, with_tiles
 from checkmate_py.runtime.plan import Plan
 from tests.support import snapshot
 
@@ -27,7 +27,7 @@ def tiled_plans(module, args, length):
     whole, sizes = prepare(module, args, {})
     for tiling, step in tiles.tilings(restated(whole), sizes, 1):
         lengths = tuple(length() for _ in tiles.loops_of(step))
-        yield plain_plan(Tiled(whole, replace(tiling, lengths=lengths), step), sizes)
+        yield plain_plan(with_tiles(whole, replace(tiling, lengths=lengths), step), sizes)
 
 
 def following(plan, module):

@@ -13,7 +13,7 @@ from checkmate_py import BudgetError, InputError
 from checkmate_py.cli import main
 from checkmate_py.costs import measure
 from checkmate_py.report import page
-from checkmate_py.runtime.module import runner_of
+from checkmate_py.runtime.planned import runner_of
 from checkmate_py.stored import planfile
 from tests import support
 from tests.support import differences, step_peak
@@ -105,13 +105,13 @@ def test_one_plan_serves_every_length():
     for length in 150, 140:
         planned(tokens(length))
     runner, tiling = runner_of(planned), planned.plan.solution.prepared.tiling
-    before = runner.planner.searches, len(runner._entries)
+    before = runner.planner.request.known.searches, len(runner.graphs._entries)
     for length in 149, 129, 128, 65, 37:
         assert_like_eager(planned, (tokens(length),))
         assert planned.plan.solution.prepared.tiling == tiling
     assert_like_eager(planned, (tokens(5),))
     assert planned.plan.exact
-    assert (runner.planner.searches, len(runner._entries)) == before
+    assert (runner.planner.request.known.searches, len(runner.graphs._entries)) == before
 
 
 @pytest.mark.slow
@@ -129,7 +129,10 @@ def test_a_saved_plan_comes_back_with_no_search(planned, tmp_path):
     planned.plan.save(path := tmp_path / "plan.json")
     loaded = solve(Language(), BUDGET, tokens(), plan=path)
     assert json.loads(path.read_text())["version"] == planfile.VERSION
-    assert str(loaded.plan) == str(planned.plan) and not runner_of(loaded).planner.searches
+    assert (
+        str(loaded.plan) == str(planned.plan)
+        and not runner_of(loaded).planner.request.known.searches
+    )
     assert_like_eager(loaded, (tokens(),))
     with pytest.raises(InputError, match="has tiles"):
         solve(Language(), BUDGET, plan=path, exact=True)
@@ -161,7 +164,7 @@ def test_a_file_with_other_tiles_is_refused(planned, tmp_path, change):
 
 def test_a_cache_gives_tiles_only_to_those_who_allow_them(tmp_path):
     first, second = (solve(Language(), BUDGET, tokens(), cache_dir=tmp_path) for _ in range(2))
-    assert [runner_of(each).planner.searches for each in (first, second)] == [1, 0]
+    assert [runner_of(each).planner.request.known.searches for each in (first, second)] == [1, 0]
     with pytest.raises(BudgetError):
         solve(Language(), BUDGET, tokens(), cache_dir=tmp_path, exact=True)
 
@@ -169,7 +172,10 @@ def test_a_cache_gives_tiles_only_to_those_who_allow_them(tmp_path):
 def test_a_copy_and_a_pickle_keep_their_tiles(planned):
     for twin in copy.deepcopy(planned), pickle.loads(pickle.dumps(planned)):
         assert_like_eager(twin, (tokens(),))
-        assert runner_of(twin).planner.searches == runner_of(planned).planner.searches
+        assert (
+            runner_of(twin).planner.request.known.searches
+            == runner_of(planned).planner.request.known.searches
+        )
 
 
 def test_the_reports_show_the_loops(planned):

@@ -8,7 +8,6 @@ import copy
 import functools
 import inspect
 import types
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
@@ -17,30 +16,39 @@ import torch
 from torch import nn
 
 from .. import _torch
-from ..errors import UnsupportedError
-from ..planning.planner import Planner
+from ..errors import BehaviorWarning, UnsupportedError
+from ..notices import Notice, warn
+from ..planning.request import Request
+from ..stored import pickles
 from . import fusing
-from .assigned import Route, note_call
+from .assigned import Assignee, note_call
+from .graphs import Graphs
 from .methods import watched_methods
-from .runner import Runner, is_planned_call
+from .routing import Way, why_plain
+from .runner import Runner
 
 M = TypeVar("M", bound=nn.Module)
 
-_RUNNER, _OVERRIDE, _ROUTES = "_checkmate_runner", "_checkmate_forward", "_checkmate_routes"
+_RUNNER, _OVERRIDE, _ASSIGNEES = "_checkmate_runner", "_checkmate_forward", "_checkmate_assignees"
 _DESCRIPTIVE = ("__name__", "__qualname__", "__code__", "__annotations__", "__defaults__")
 # Not an attribute of each function, which `functools.wraps` would copy to its wrappers.
-_ASSIGNMENTS: "weakref.WeakKeyDictionary[Any, weakref.ref[_Assignment]]" = (
+_ASSIGNMENTS: "weakref.WeakKeyDictionary[Any, weakref.ref[Assignment]]" = (
     weakref.WeakKeyDictionary()
 )
 
 
-def wrap(module: M, planner: Planner) -> M:
+def wrap(module: M, request: Request) -> M:
     planned: Any = object.__new__(_subclass(type(module)))
     object.__setattr__(planned, "__dict__", vars(module))
-    object.__setattr__(planned, _RUNNER, Runner(module, planner))
+    object.__setattr__(planned, _RUNNER, Runner(module, request))
     object.__setattr__(planned, _OVERRIDE, None)
-    object.__setattr__(planned, _ROUTES, weakref.WeakKeyDictionary())
+    object.__setattr__(planned, _ASSIGNEES, weakref.WeakKeyDictionary())
     return cast(M, planned)
+
+
+def restored(module: M, fields: dict[str, Any]) -> M:
+    """A planned module from what was pickled or copied."""
+    return wrap(module, Request.from_fields(fields))
 
 
 def runner_of(module: object) -> Runner | None:
@@ -48,30 +56,28 @@ def runner_of(module: object) -> Runner | None:
     return getattr(module, _RUNNER) if hasattr(type(module), _RUNNER) else None
 
 
-def runner_for(module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Runner | None:
-    """Like `runner_of`, but the runner of an assigned forward if that is what this call plans."""
-    if (runner := runner_of(module)) is None:
-        return None
-    forward = _assignment(getattr(module, _OVERRIDE))
+def graphs_for(planned: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graphs:
+    """Those of the forward that this call would plan: an assigned one, or the module's own."""
+    forward = _assignment(getattr(planned, _OVERRIDE))
     while forward is not None:
-        if (route := forward.route(module)).plans_itself(args, kwargs):
-            return route.runner
+        if (assignee := forward.assignee(planned)).plans_itself(args, kwargs):
+            return assignee.graphs
         forward = None if forward.earlier is None else forward.earlier()
-    return runner
+    return getattr(planned, _RUNNER).graphs
 
 
 def warn_of_dropped_forward(planned: nn.Module) -> None:
     """An assigned forward belongs to one planned module, whose earlier forward it may call."""
     if getattr(planned, _OVERRIDE) is not None:
-        warnings.warn(
+        message = (
             "checkmate_py: the forward that was assigned to the planned module is left behind, and"
-            " the result runs its class's own. Assign it again there",
-            stacklevel=2,
+            " the result runs its class's own. Assign it again there"
         )
+        warn(Notice(BehaviorWarning, "left behind", message))
 
 
-class _Assignment:
-    """What `planned.forward` gives for an assigned function: that function, behind its `Route`.
+class Assignment:
+    """What `planned.forward` gives for an assigned function: that function, behind its `Assignee`.
 
     With no `owner` it is a method's function and takes the module first, since Accelerate takes
     methods apart and a copy of the module binds them anew.
@@ -79,7 +85,9 @@ class _Assignment:
 
     __slots__ = ("__weakref__", "_holder", "earlier", "owner")
 
-    def __init__(self, function: Callable[..., Any], owner: nn.Module | None, earlier: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Any], owner: nn.Module | None, earlier: Any = None
+    ) -> None:
         # Capture hears each read of a module, so an outer plan comes to watch the function too.
         self._holder, self.owner = nn.Module(), owner
         vars(self._holder)["forward"] = function
@@ -91,33 +99,33 @@ class _Assignment:
     def __wrapped__(self) -> Callable[..., Any]:
         return self._holder.forward
 
-    def route(self, planned: Any) -> Route:
-        routes, function = getattr(planned, _ROUTES), self.__wrapped__
-        if self not in routes:
+    def assignee(self, planned: Any) -> Assignee:
+        known, function = getattr(planned, _ASSIGNEES), self.__wrapped__
+        if self not in known:
             bound = types.MethodType(function, planned) if self.owner is None else function
-            routes[self] = Route(getattr(planned, _RUNNER), bound)
-        return routes[self]
+            known[self] = Assignee(getattr(planned, _RUNNER), bound)
+        return known[self]
 
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         planned, rest = (args[0], args[1:]) if self.owner is None else (self.owner, args)
         if runner := runner_of(planned):
             note_call(runner)
-            if is_planned_call(rest):
-                return self.route(planned)(rest, kwargs)
+            if not why_plain(rest):
+                return self.assignee(planned)(rest, kwargs)
         return self.__wrapped__(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        # With `__func__` and its kind, Accelerate and torch.compile would go round the route.
+        # With `__func__` and its kind, Accelerate and torch.compile would go round the plan.
         if name.startswith(("__", "_torch")) and name not in _DESCRIPTIVE:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Assignment, (self.__wrapped__, self.owner, None)
+        return pickles.reduced("assigned forward", None, self.__wrapped__, self.owner)
 
 
-def _as_function(assignment: _Assignment) -> Callable[..., Any]:
+def _as_function(assignment: Assignment) -> Callable[..., Any]:
     """torch.compile takes a method only if a true function is behind it."""
 
     @torch.compiler.disable
@@ -128,11 +136,11 @@ def _as_function(assignment: _Assignment) -> Callable[..., Any]:
     return functools.update_wrapper(forward, assignment.__wrapped__, updated=())
 
 
-def _assignment(forward: Any) -> _Assignment | None:
+def _assignment(forward: Any) -> Assignment | None:
     if isinstance(forward, types.MethodType) and inspect.isfunction(forward.__func__):
         known = _ASSIGNMENTS.get(forward.__func__)
         return None if known is None else known()
-    return forward if isinstance(forward, _Assignment) else None
+    return forward if isinstance(forward, Assignment) else None
 
 
 class _Forward:
@@ -143,7 +151,7 @@ class _Forward:
         def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             runner = getattr(self, _RUNNER)
             note_call(runner)
-            return runner(args, kwargs)
+            return runner(args, kwargs, runner.graphs)
 
         self._function = functools.update_wrapper(forward, base.forward, updated=())
 
@@ -158,12 +166,12 @@ class _Forward:
         if getattr(value, "__module__", None) == torch.cuda.graphs.__name__:
             pass  # `make_graphed_callables` has recorded the planned step, and this replays it
         elif not isinstance(value, types.MethodType) or value.__self__ is not planned:
-            if not (isinstance(value, _Assignment) and value.owner is planned):
-                value = _Assignment(value, planned, earlier)
+            if not (isinstance(value, Assignment) and value.owner is planned):
+                value = Assignment(value, planned, earlier)
         elif value.__func__ is self._function:
             value = None
         elif _assignment(value) is None:
-            function = _as_function(_Assignment(value.__func__, None, earlier))
+            function = _as_function(Assignment(value.__func__, None, earlier))
             value = types.MethodType(function, planned)
         object.__setattr__(planned, _OVERRIDE, value)
 
@@ -181,16 +189,17 @@ def _subclass(base: type[nn.Module]) -> type:
     def reduce(self: nn.Module, protocol: object = None) -> tuple[Any, ...]:
         runner = getattr(self, _RUNNER)
         warn_of_dropped_forward(self)
-        return wrap, (runner.module, runner.planner)
+        return pickles.reduced("planned module", runner.planner.request.as_fields(), runner.module)
 
     def deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
         runner = getattr(self, _RUNNER)
-        parts = copy.deepcopy((runner.module, runner.planner), memo)
+        module, request = copy.deepcopy(runner.module, memo), runner.planner.request
+        parts = module, pickles.loads(pickles.dumps(request.as_fields()))
         # An attribute may lead back here, and then the copy is already made.
-        twin = memo[id(self)] if id(self) in memo else memo.setdefault(id(self), wrap(*parts))
+        twin = memo[id(self)] if id(self) in memo else memo.setdefault(id(self), restored(*parts))
         assigned = getattr(self, _OVERRIDE)
         # A bare function cannot be copied, and would go on calling this module, not its twin.
-        is_bare = isinstance(assigned, _Assignment) and inspect.isfunction(assigned.__wrapped__)
+        is_bare = isinstance(assigned, Assignment) and inspect.isfunction(assigned.__wrapped__)
         if not is_bare:
             object.__setattr__(twin, _OVERRIDE, copy.deepcopy(assigned, memo))
         else:
@@ -206,9 +215,9 @@ def _subclass(base: type[nn.Module]) -> type:
         """A live step takes in the module's own hooks, in which FSDP gathers its weights."""
         plain_call = _torch.attribute(base, _torch.MODULE_CALL)
         if not torch.compiler.is_dynamo_compiling() and vars(self)[_torch.FORWARD_PRE_HOOKS]:
-            live = getattr(self, _RUNNER).live
-            if is_planned_call(args) and (reason := live.reason_now()):
-                return live.run(reason, plain_call, (self, *args), kwargs)
+            runner = getattr(self, _RUNNER)
+            if (route := runner.router.without_capture(args)) and route.way is Way.LIVE:
+                return runner.run_live(route.reason, plain_call, (self, *args), kwargs)
         return plain_call(self, *args, **kwargs)
 
     def fuse(self: nn.Module, *args: Any, backend: Any = "inductor", **kwargs: Any) -> None:
@@ -220,7 +229,7 @@ def _subclass(base: type[nn.Module]) -> type:
     members = {
         **watched_methods(base, lambda self: getattr(self, _RUNNER).module),
         _torch.MODULE_CALL: call,
-        "__slots__": (_RUNNER, _OVERRIDE, _ROUTES),
+        "__slots__": (_RUNNER, _OVERRIDE, _ASSIGNEES),
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,

@@ -16,11 +16,13 @@ from ..costs import threads
 from ..costs.table import Costs
 from ..errors import InputError
 from ..live.limit import Limit
-from ..planning.planner import Planner
+from ..planning.plans import Planner
+from ..planning.request import Request
 from ..runtime.methods import accounted
 from ..runtime.plan import Plan, Shown
+from ..stored import pickles
 from ..tracing.cleanup import call_inside
-from .solving import make_planner, measure_cards
+from .solving import measure_cards, read_request
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,8 +31,9 @@ T = TypeVar("T")
 class Within:
     """What `within` returns: a context manager and a decorator, to be used at every step."""
 
-    def __init__(self, planner: Planner) -> None:
-        self._planner, self._limit, self._shown = planner, Limit(planner), Shown()
+    def __init__(self, request: Request) -> None:
+        self._planner = Planner(request)
+        self._limit, self._shown = Limit(self._planner), Shown()
         self._thread = threading.local()
 
     @property
@@ -86,7 +89,12 @@ class Within:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds one can be copied and pickled. The copy plans anew."""
-        return Within, (self._planner,)
+        return pickles.reduced("limit", self._planner.request.as_fields())
+
+
+def restored(fields: dict[str, Any]) -> Within:
+    """A limit from what was pickled or copied."""
+    return Within(Request.from_fields(fields))
 
 
 def within(
@@ -112,11 +120,11 @@ def within(
         BudgetError: From the code inside, as soon as it is known that the step cannot fit. If that
             is learnt only in backward, there is a warning instead.
     """
-    options = solver, costs, time_limit, seed, plan, cache_dir, optimizer, offload
-    planner = make_planner(budget, "live", *options)
+    options = {"solver": solver, "costs": costs, "time_limit": time_limit, "seed": seed}
+    request = read_request(budget, optimizer, plan, cache_dir, offload, mode="live", **options)
     if torch.cuda.is_initialized():
         present = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
         cards = list(filter(torch.cuda.memory_allocated, present))  # any other is left alone
         threads.warm_up(cards)
-        measure_cards(planner, cards)
-    return Within(planner)
+        measure_cards(request, cards)
+    return Within(request)

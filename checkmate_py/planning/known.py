@@ -1,23 +1,56 @@
-"""The schedules that have been found, which often serve the same step at other sizes."""
+"""`Known`: what earlier plans have shown, which often serves the same step at other sizes."""
 
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 from ..ir.sizes import Sizes
+from ..passes.tiles import Tiling
 from ..solvers import Result, Schedule
 from . import footprint
 from .prepared import Prepared
-from .searching import Priced
+from .room import Room
+from .search import Priced
 from .solution import Solution
 
-_MOST_KEPT = 8
+_MOST_SCHEDULES, _MOST_TILINGS = 8, 4
 
 
-class Schedules(list[tuple[str, Result]]):
-    """Each with the structure of the steps that can run it, the newest first."""
+@dataclass(frozen=True)
+class Known:
+    """What the plans of one module or limit hand on to the next.
+
+    Attributes:
+        schedules: The newest first, each with the structure of the steps that can run it.
+        tilings: Likewise, each with the structure of the step without tiles.
+        budget_bytes: What a share has come to, or "auto" in this `room`.
+        room: What the device had free before the optimizer's state came to take its part.
+        searches: How many times a solver has been called on.
+    """
+
+    schedules: tuple[tuple[str, Result], ...] = ()
+    tilings: tuple[tuple[str, Tiling], ...] = ()
+    budget_bytes: int | None = None
+    room: Room | None = None
+    searches: int = 0
+
+    def after(self, prepared: Prepared, plan: Solution) -> "Known":
+        """With the schedule and the tiles of a `plan` for `prepared`."""
+        schedules, tilings, result = self.schedules, self.tilings, plan.result
+        is_new = all(each.schedule != result.schedule for each in self.of(plan.prepared))
+        if is_new and result.solver != "none":
+            schedules = ((plan.prepared.structure, result), *schedules)[:_MOST_SCHEDULES]
+        if plan.prepared.tiling is not None:
+            newest = prepared.structure, plan.prepared.tiling
+            tilings = tuple(dict.fromkeys((newest, *tilings)))[:_MOST_TILINGS]
+        searches = self.searches + plan.searches
+        return replace(self, schedules=schedules, tilings=tilings, searches=searches)
 
     def of(self, prepared: Prepared) -> list[Result]:
-        return [result for structure, result in self if structure == prepared.structure]
+        return [result for structure, result in self.schedules if structure == prepared.structure]
+
+    def tilings_of(self, prepared: Prepared) -> list[Tiling]:
+        return [tiling for structure, tiling in self.tilings if structure == prepared.structure]
 
     def longest(self, prepared: Prepared) -> Result | None:
         return max(reversed(self.of(prepared)), key=lambda each: len(each.schedule), default=None)
@@ -48,11 +81,6 @@ class Schedules(list[tuple[str, Result]]):
                 unchanged = (new.peak, new.cost) == (old.peak, old.cost)
                 return priced.solution(old if unchanged else new, budget)
         return None
-
-    def add(self, solution: Solution) -> None:
-        known = [result.schedule for result in self.of(solution.prepared)]
-        if solution.result.solver != "none" and solution.result.schedule not in known:
-            self[:] = [(solution.prepared.structure, solution.result), *self][:_MOST_KEPT]
 
 
 def _is_over(

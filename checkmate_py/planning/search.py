@@ -1,56 +1,38 @@
 """Run a solver on a priced step, and say what to do next if it finds no plan."""
 
-import math
-import numbers
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
-from pathlib import Path
 from typing import Literal
 
-from .. import solvers
 from ..budget import Budget, format_bytes
-from ..costs import rates
 from ..costs.table import Costs, Prices
-from ..errors import BudgetError, InputError
+from ..errors import InputError
 from ..ir.sizes import Sizes
 from ..solvers import Problem, Result, Schedule, reruns
+from ..solvers.bounds import least_peak
 from . import progress
 from .floor import advice
-from .pace import Effort, Pace
+from .pace import Effort, Pace, Shortfall, credited
 from .prepared import Prepared
-from .solution import Solution
-
-SOLVERS = (*solvers.SOLVERS, "marks")
-
-
-@dataclass(frozen=True)
-class Options:
-    solver: str = "cpsat"
-    costs: Costs = "profile"
-    time_limit: float = 30
-    seed: int = 0
-    cache_dir: Path | None = None
-
-    def __post_init__(self) -> None:
-        if self.solver not in SOLVERS:
-            raise InputError(f"unknown solver {self.solver!r}: choose one of {', '.join(SOLVERS)}")
-        rates.check(self.costs)
-        if not isinstance(self.time_limit, numbers.Real) or not 0 < self.time_limit < math.inf:
-            raise InputError(f"time_limit must be seconds above zero, not {self.time_limit!r}")
-        if not isinstance(self.seed, numbers.Integral):
-            raise InputError(f"seed must be a whole number, not {self.seed!r}")
+from .solution import Miss, Solution
 
 
 @dataclass(frozen=True)
 class Priced:
-    """A step at one size, as the solvers see it. Its results cost what the whole step takes."""
+    """A step at one size, as the solvers see it. Its results cost what the whole step takes.
+
+    `derive` and `time_of_tiles` are given where the prices follow from those at another size.
+    """
 
     prepared: Prepared
     sizes: Sizes
     costs: Costs
     prices: Prices
     problem: Problem
+    derive: Callable[[], Prices] | None = None
+    time_of_tiles: float | None = None
 
     @classmethod
     def of(
@@ -77,46 +59,48 @@ class Priced:
         prepared, sizes, prices = self.prepared, self.sizes, self.prices
         firsts = [not call.repeats for call in prepared.step.calls]
         once = max(*(sum(compress(ns, firsts)) for ns in (prices.cost_ns, self.pace.host_ns)), 1)
-        overhead = result.cost / once * prepared.time_of_tiles(sizes, self.costs) - 1
+        time_of_tiles = self.time_of_tiles or prepared.time_of_tiles(sizes, self.costs)
+        overhead = result.cost / once * time_of_tiles - 1
         limit, kept = result.peak if budget == "min" else budget, None if sizes.symbols else prices
         return Solution(
             prepared, sizes, self.costs, result, limit, overhead, prices.restrided, kept,
-            link=prices.link,
+            link=prices.link, derive=self.derive,
         )  # fmt: skip
 
 
 def search(
     priced: Priced,
     budget: int | Literal["min"],
-    options: Options,
+    effort: Effort,
     start: Result | None = None,
     asked: Budget | None = None,
-) -> Solution:
+) -> Solution | Miss:
     """Run the solver from `start`, whose methods are credited for whatever it contributes.
 
-    `asked` is the budget as the user gave it, so that an error can answer in the same units.
+    `asked` is the budget as the user gave it, so that a miss can answer in the same units.
     """
-    if options.solver == "marks":
+    if effort.solver == "marks":
         return _follow_marks(priced, budget, asked)
-    try:
-        effort = Effort(options.solver, options.time_limit, options.seed)
-        result = priced.pace.solve(budget, effort, start.schedule if start else None)
-    except BudgetError as error:
-        verdict = (
-            f"is proved impossible by {means_of(priced.prices)}"
-            if error.proved_impossible
-            else f"was not reached by {options.solver}, though a longer time_limit or another"
-            " solver may reach it"
-        )
-        assert error.schedule is not None
-        lowest = priced.solution(priced.run(error.schedule, options.solver), "min")
-        refusal = over_budget(budget, asked, verdict, lowest, error.proved_impossible)
-        refusal.schedule = error.schedule
-        raise refusal from None
-    if start is not None:
-        methods = result.solver.replace("hint", start.solver).split("+")
-        result = replace(result, solver="+".join(dict.fromkeys(methods)))
-    return priced.solution(result, budget)
+    found = priced.pace.solve(budget, effort, start.schedule if start else None)
+    if not isinstance(found, Shortfall):
+        return priced.solution(credited(found, start) if start else found, budget)
+    verdict = (
+        f"is proved impossible by {means_of(priced.prices)}"
+        if found.is_proved
+        else f"was not reached by {effort.solver}, though a longer time_limit or another solver"
+        " may reach it"
+    )
+    return over_budget(
+        budget, asked, verdict, priced.solution(found.lowest, "min"), found.is_proved
+    )
+
+
+def tighter(plan: Solution, spare_bytes: int, effort: Effort) -> Solution | Miss:
+    """A plan for the same step that leaves `spare_bytes` of its budget unused."""
+    priced = Priced.of(plan.prepared, plan.sizes, plan.costs, plan.prices)
+    if (budget := plan.budget_bytes - spare_bytes) < (floor := least_peak(priced.problem)):
+        return Miss("no schedule leaves that much of the budget unused.", floor, is_proved=True)
+    return search(priced, budget, effort, plan.result if plan.saves_memory else None)
 
 
 def means_of(prices: Prices) -> str:
@@ -125,7 +109,9 @@ def means_of(prices: Prices) -> str:
     return f"recomputing and offloading up to {format_bytes(prices.link.capacity_bytes)}"
 
 
-def _follow_marks(priced: Priced, budget: int | Literal["min"], asked: Budget | None) -> Solution:
+def _follow_marks(
+    priced: Priced, budget: int | Literal["min"], asked: Budget | None
+) -> Solution | Miss:
     table = priced.prepared.table
     if not table.step.marked:
         raise InputError(
@@ -135,7 +121,7 @@ def _follow_marks(priced: Priced, budget: int | Literal["min"], asked: Budget | 
     kept = [table.index[buffer] for buffer in table.step.marked if buffer in table.index]
     result = priced.run(reruns.complete(priced.problem, kept), "marks")
     if budget != "min" and result.peak > budget:
-        raise over_budget(
+        return over_budget(
             budget, asked, "was not reached by these marks", priced.solution(result, "min")
         )
     return priced.solution(result, budget)
@@ -143,7 +129,7 @@ def _follow_marks(priced: Priced, budget: int | Literal["min"], asked: Budget | 
 
 def over_budget(
     budget: int | str, asked: Budget | None, verdict: str, lowest: Solution, proved: bool = False
-) -> BudgetError:
+) -> Miss:
     assert isinstance(budget, int)
     asked, peak = asked or Budget(budget), lowest.peak_bytes
     enough = asked.enough_for(peak, 0 if asked.share is None else lowest.baseline_peak_bytes)
@@ -151,10 +137,11 @@ def over_budget(
     if (link := lowest.link) is not None:
         used, allowed = map(format_bytes, (lowest.result.host_peak, link.capacity_bytes))
         host = f", with {used} on the host of the {allowed} allowed"
-    return BudgetError(
+    return Miss(
         f"the budget of {format_bytes(budget)} {verdict}. The smallest peak found is"
         f' {format_bytes(peak)} ({peak} bytes){host}, so a budget of "{enough}" would do.'
         f" {advice(lowest)}.",
         peak,
         proved,
+        lowest,
     )

@@ -1,32 +1,37 @@
-"""Keep real training to what the rehearsal of an "auto" budget assumed, or say that it is not."""
+"""What a step under an "auto" budget must watch for, since it has all of the free memory."""
 
-import warnings
 import weakref
 
 import torch
 from torch import Tensor
 
 from .. import _torch
+from ..errors import BudgetWarning
+from ..notices import Notice, Warner
 from ..planning.room import Room
 from ..planning.solution import Solution
 from .chain import Execution
 
 _MOST_CLEARINGS = 256  # in case no optimizer ever steps
+_SECOND_FORWARD = Notice(
+    BudgetWarning,
+    "second forward",
+    'checkmate_py: "auto" gave one step all the free memory, and this forward begins while another'
+    " awaits its backward, so it may run out. Make both calls in one module's forward and plan"
+    " that, or give each a size.",
+)
 
 _waiting: weakref.WeakKeyDictionary[Execution, int] = weakref.WeakKeyDictionary()  # their peaks
 # The weights' versions when a room was first used, and how many steps have cleared the cache since.
 _clearings: weakref.WeakKeyDictionary[Room, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
-def admit(execution: Execution, solution: Solution, room: Room, sources: list[Tensor]) -> None:
+def admit(
+    execution: Execution, solution: Solution, room: Room, sources: list[Tensor], warner: Warner
+) -> None:
     others = (peak for each, peak in list(_waiting.items()) if each.awaits_backward_on(execution))
     if (beside := sum(others)) and beside + solution.peak_bytes > solution.budget_bytes:
-        warnings.warn(
-            'checkmate_py: "auto" gave one step all the free memory, and this forward begins while'
-            " another awaits its backward, so it may run out. Make both calls in one module's"
-            " forward and plan that, or give each a size.",
-            stacklevel=2,
-        )
+        warner.warn(_SECOND_FORWARD)
     _waiting[execution] = solution.peak_bytes
     # The optimizer's state comes at its first step, and stays. In a large cached segment it would
     # keep the whole segment from ever being given back, so until then backward leaves none cached.
