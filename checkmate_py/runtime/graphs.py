@@ -187,7 +187,8 @@ class Graphs:
                 plan = self.put(slot, or_raise(self._planner.lowest(*self.step(slot))))
                 self._warn_of_other_outputs(
                     plan.peak_bytes,
-                    f"and that step needs {format_bytes(plan.peak_bytes)}, which is over the budget",
+                    f"and that step needs {format_bytes(plan.peak_bytes)}, which is over the"
+                    " budget",
                 )
             elif (peak := _peak_of_second_forward(plan.solution)) > plan.budget_bytes:
                 self._warn_of_other_outputs(
