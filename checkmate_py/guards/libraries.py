@@ -18,6 +18,7 @@ from torch import Tensor
 from . import trusted
 from .probes import MISSING, Probes, same, versions_of
 from .reach import GLOBALS, Place, Reach, is_special
+from .undoing import differs
 
 _DEFINITION = attrgetter("__code__", "__defaults__")
 _CONTENTS = vars(types.CellType)["cell_contents"].__get__
@@ -99,14 +100,17 @@ class _Table:
         now = place.before
         self._counters = {key for key in now if _counts(earlier.get(key), now[key])}
         self.was_empty = not dict.__len__(self.entries)
-        self._expected, self.scratch = self._present(), []
+        self._accepted: list[Any] = []  # a class's keys and values, when they last passed
+        self._expected, self.scratch = self._present(self._copy()), []
         for key, value in self._expected.items():
             if type(value) is dict and not value and earlier.get(key) is not value:
                 self._expected[key] = {}
                 self.scratch.append(value)
 
-    def _present(self) -> dict[Any, Any]:
-        entries = dict(list(dict.items(self.entries)))
+    def _copy(self) -> dict[Any, Any]:
+        return dict(list(dict.items(self.entries)))
+
+    def _present(self, entries: dict[Any, Any]) -> dict[Any, Any]:
         keys = entries.keys() - self._counters
         if self._names is None:
             return {key: entries[key] for key in keys}
@@ -120,7 +124,12 @@ class _Table:
     def change(self) -> str | None:
         if self.was_empty and not dict.__len__(self.entries):
             return None
-        present, expected = self._present(), self._expected
+        entries = self._copy()
+        # Our patches of `Tensor` give its table a new version in every step, and leave it the same.
+        found = [*entries, *entries.values()] if isinstance(self._owner, type) else []
+        if found and not self.holds_a_copy and not differs(found, self._accepted):
+            return None
+        present, expected, self._accepted = self._present(entries), self._expected, []
         self.holds_a_copy = False
         for key in expected | present:
             now, then = present.get(key, MISSING), expected.get(key, MISSING)
@@ -130,6 +139,7 @@ class _Table:
                 self.holds_a_copy |= isinstance(now, (list, dict, set))
             elif then is not MISSING or not self._may_gain(key, now):
                 return f"{self._label}.{key}" if isinstance(key, str) else self._label
+        self._accepted = found
         return None
 
     def _may_gain(self, key: Any, value: Any) -> bool:
