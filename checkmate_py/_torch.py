@@ -9,13 +9,13 @@ that the change is never made.
 import contextlib
 import importlib.util
 import inspect
+import logging
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
-from unittest import mock
 
 import torch
 import torch.utils.checkpoint
@@ -151,7 +151,8 @@ _ConstantSource = _find("_dynamo.source.ConstantSource")
 
 _VERSION = operator.attrgetter("_version")
 
-FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
+# It logs each error that it raises.
+QUIET_FAKES = logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True
 SIGNS_OF_FAKES = (
     "faketensor",
     "fake tensor",
@@ -501,31 +502,6 @@ def undisturbed() -> Iterator[None]:
             hooks._push_saved_tensors_default_hooks(*pair)
 
 
-@contextlib.contextmanager
-def intercept_functions(intercept: Callable[..., Any]) -> Iterator[None]:
-    """Send each `autograd.Function.apply` through `intercept(cls, apply, args, kwargs)`."""
-    original = vars(torch.autograd.Function)["apply"]
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return intercept(cls, original.__get__(None, cls), args, kwargs)
-
-    with mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)):
-        yield
-
-
-@contextlib.contextmanager
-def checkpoint_passes_through(applies: Callable[[], bool]) -> Iterator[None]:
-    """Make the non-reentrant `torch.utils.checkpoint` a plain call wherever `applies()`."""
-    name = checkpoint_generator_name()
-    original = attribute(torch.utils.checkpoint, name)
-
-    def around_forward(*args: Any, **kwargs: Any) -> Any:
-        return (None for _ in range(1)) if applies() else original(*args, **kwargs)
-
-    with mock.patch.object(torch.utils.checkpoint, name, around_forward):
-        yield
-
-
 @needs("autograd._disable_profiler_legacy")
 def cpu_allocations(function: Callable[[], Any]) -> tuple[Any, list[int]]:
     """Call `function`; return its result and the CPU allocator's events, frees being negative.
@@ -605,10 +581,10 @@ def identity(tensor: torch.Tensor) -> int:
 DATA: Any = inspect.getattr_static(torch.Tensor, "data")
 
 
-def checkpoint_generator_name() -> str:
-    """The generator that stands round forward in the non-reentrant `torch.utils.checkpoint`."""
-    name = "_checkpoint_without_reentrant_generator"
-    return f"{name}_impl" if hasattr(torch.utils.checkpoint, f"{name}_impl") else name
+# The generator that stands round forward in the non-reentrant `torch.utils.checkpoint`.
+_AROUND = "_checkpoint_without_reentrant_generator"
+_AROUND = f"{_AROUND}_impl" if hasattr(torch.utils.checkpoint, f"{_AROUND}_impl") else _AROUND
+CHECKPOINT_GENERATOR = torch.utils.checkpoint, _AROUND
 
 
 def node_number(node: Any) -> int:

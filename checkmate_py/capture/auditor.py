@@ -3,7 +3,6 @@
 import builtins
 import contextlib
 import enum
-import functools
 import logging
 import os
 import threading
@@ -11,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +26,7 @@ from ..guards.reach import Started
 from ..guards.state import Watcher
 from ..ir import leaves
 from ..ir.sizes import SYMBOLIC
+from ..tracing.patching import patched
 from ..tracing.tree import unopened_in
 from .recorder import Recorder
 
@@ -84,9 +83,12 @@ class Auditor:
         with diverted, listener.listening(partial(self._on_start, ran)):
             if self._careful and listener.has_missed:
                 raise Stopped(Finding(_UNOBSERVED))
-            muted = _print_muted() if self._careful else contextlib.nullcontext()
-            with muted, mock.patch.object(watcher, "after_read", self._take_care):
-                yield
+            watcher.after_read = self._take_care
+            try:
+                with _print_muted() if self._careful else contextlib.nullcontext():
+                    yield
+            finally:
+                watcher.after_read = None
 
     def _take_care(self, code: CodeType | None = None) -> None:
         """`code` is about to run for the first time, or else a module's attribute to be read."""
@@ -261,15 +263,14 @@ class Auditor:
             audit.probes.summaries.add(partial(_any_has, names, reads), "a tensor's attributes")
 
 
-def _print_muted() -> Any:
-    thread, plain = threading.get_ident(), builtins.print
+def _print_muted() -> contextlib.AbstractContextManager[None]:
+    thread = threading.get_ident()
 
-    @functools.wraps(plain)
-    def muted(*args: Any, **kwargs: Any) -> None:
+    def muted(plain: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         if threading.get_ident() != thread:
             plain(*args, **kwargs)
 
-    return mock.patch.object(builtins, "print", muted)
+    return patched((builtins, "print", muted))
 
 
 def _as_finding(error: Exception) -> Finding:

@@ -5,14 +5,12 @@ before the capture is used at other sizes. Others follow from inputs, such as a 
 Transformers may look at those, where it chooses a kernel, and the guard asks again at each call.
 """
 
-import contextlib
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
-from unittest import mock
 
 from torch import Tensor, nn
 
@@ -21,6 +19,7 @@ from ..guards.questions import Question
 from ..guards.shapes import Shapes
 from ..ir import Buffer, Call, Ref, Step, operators
 from ..ir.descriptions import describe
+from ..tracing.patching import Replacement
 
 _MOST_BYTES = 2**26  # for one answer, so that planning stays small
 _CHECKS = "transformers.utils.import_utils"
@@ -103,23 +102,16 @@ def _asker() -> CodeType | None:
     return None
 
 
-@contextlib.contextmanager
-def shown_as_real(is_known: Callable[[Any], bool]) -> Iterator[None]:
+def shown_as_real(is_known: Callable[[Any], bool]) -> Iterator[Replacement]:
     """Transformers avoids looking at a fake tensor, and then builds a dense attention mask that
     eager does without. Let it look at the ones that we can answer for."""
-    checks = sys.modules.get(_CHECKS)
-    is_fake = vars(checks).get("is_fake_tensor") if checks else None
-    if is_fake is None:
-        yield
-        return
+    checks, thread = sys.modules.get(_CHECKS), threading.get_ident()
 
-    thread = threading.get_ident()
-
-    def is_hidden(value: Any) -> bool:
+    def is_hidden(is_fake: Callable[[Any], bool], value: Any) -> bool:
         if threading.get_ident() != thread or not isinstance(value, Tensor):
             return bool(is_fake(value))
         # A line in the log is not worth a capture for each answer.
         return getattr(_asker(), "co_name", None) == _ONLY_LOGS or not is_known(value)
 
-    with mock.patch.object(checks, "is_fake_tensor", is_hidden):
-        yield
+    if checks and "is_fake_tensor" in vars(checks):
+        yield checks, "is_fake_tensor", is_hidden

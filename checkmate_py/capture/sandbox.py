@@ -7,12 +7,10 @@ functions, and `nn.Module` is patched, for this thread alone, to report what for
 import contextlib
 import gc
 import inspect
-import logging
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.utils.checkpoint
@@ -21,10 +19,12 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _torch
 from ..guards.caches import clear_lru_caches
+from ..guards.listening import Listener
 from ..guards.reach import LRU_CACHE
 from ..guards.state import Watcher
-from ..ir import leaves, map_leaves
+from ..ir import leaves, map_leaves, streams
 from ..tracing import labels
+from ..tracing.patching import Replacement, patched
 from ..tracing.tensors import WithHistory
 from . import formulas, quantiles, recurrent, resizing
 from .known import shown_as_real
@@ -96,20 +96,11 @@ def sandbox(recorder: Recorder, watcher: Watcher, fake_parameters: bool = False)
         stack.enter_context(_torch.autograd_on())
         stack.enter_context(recorder.keeping_switches())
         stack.callback(recorder.randomness.restore)
-        for generator in (torch.default_generator, *torch.cuda.default_generators):
+        for generator in streams.shared_generators():
             recorder.randomness.watch(generator)
         stack.callback(setattr, _THREAD, "capturing", capturing())
         _THREAD.capturing = True
-        log = logging.getLogger(_torch.FAKE_TENSOR_LOGGER)  # it logs each error that it raises
-        stack.enter_context(mock.patch.object(log, "disabled", True))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(_torch.checkpoint_passes_through(capturing))
-        stack.enter_context(shown_as_real(recorder.is_known))
-        stack.enter_context(_torch.intercept_functions(_Functions(recorder, watcher)))
-        for name, method in _module_patches(recorder, watcher, fake_parameters).items():
-            stack.enter_context(mock.patch.object(nn.Module, name, method))
-        for owner, name, method in _other_patches(recorder):
-            stack.enter_context(mock.patch.object(owner, name, method))
+        stack.enter_context(patched(*_replacements(recorder, watcher, fake_parameters)))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         # Autocast's cache of cast weights would otherwise keep fakes for the user's next step.
@@ -151,78 +142,87 @@ def _substituted(recorder: Recorder, args: Any, kwargs: Any) -> Any:
     return map_leaves(recorder.stand_in, (args, kwargs))
 
 
-class _Functions:
-    """Stands before `autograd.Function.apply`, which function modes do not see."""
+def reported_reads(watcher: Watcher, listener: Listener) -> Replacement:
+    """Tells `watcher` of each attribute that this thread reads off a module."""
+    thread = threading.get_ident()
 
-    def __init__(self, recorder: Recorder, watcher: Watcher) -> None:
-        self.recorder, self.watcher = recorder, watcher
+    def read(plain: Any, module: nn.Module, name: str) -> Any:
+        if threading.get_ident() == thread:
+            listener.unobserved(watcher.on_read, module, name)
+        return plain(module, name)
 
-    def __call__(self, kind: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return nn.Module, "__getattribute__", read
+
+
+def _replacements(
+    recorder: Recorder, watcher: Watcher, fake_parameters: bool
+) -> Iterator[Replacement]:
+    def apply(plain: Any, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        """Function modes do not see `autograd.Function.apply`."""
         if not capturing() or kind is WithHistory:
-            return apply(*args, **kwargs)
+            return plain(kind, *args, **kwargs)
         if kind is torch.utils.checkpoint.CheckpointFunction:
-            function, _, *inputs = args
-            tracked = any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
-            with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
-                return function(*inputs)
-        self.recorder.listener.unobserved(self.watcher.on_class, kind)
-        return apply(*map(self.recorder.stand_in, args), **kwargs)
+            return without_reentrant_checkpoint(*args)
+        recorder.listener.unobserved(watcher.on_class, kind)
+        return plain(kind, *map(recorder.stand_in, args), **kwargs)
 
-
-def _module_patches(recorder: Recorder, watcher: Watcher, fake_parameters: bool) -> dict[str, Any]:
-    plain_call, plain_lookup = (
-        _torch.attribute(nn.Module, _torch.MODULE_CALL),
-        nn.Module.__getattr__,
-    )
-    plain_write = nn.Module.__setattr__
-
-    def read(module: nn.Module, name: str) -> Any:
-        if capturing():
-            recorder.listener.unobserved(watcher.on_read, module, name)
-        return object.__getattribute__(module, name)
-
-    def write(module: nn.Module, name: str, value: Any) -> None:
-        plain_write(module, name, value)
+    def write(plain: Any, module: nn.Module, name: str, value: Any) -> None:
+        plain(module, name, value)
         if capturing():
             watcher.on_write(module, name)
 
-    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def call(plain: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not capturing():
-            return plain_call(module, *args, **kwargs)
+            return plain(module, *args, **kwargs)
         with recorder.inside(watcher.names.get(id(vars(module)), recorder.scopes[-1])):
             if _has_regions(module) and not any(getattr(module, n) for n in _torch.MODULE_HOOKS):
                 return call_forward(recorder, module, args, kwargs)
-            return plain_call(module, *args, **kwargs)
+            return plain(module, *args, **kwargs)
 
-    def look_up(module: nn.Module, name: str) -> Any:
-        value = plain_lookup(module, name)
+    def look_up(plain: Any, module: nn.Module, name: str) -> Any:
+        value = plain(module, name)
         if capturing() and isinstance(value, nn.Parameter):
             value = recorder.stand_in(value)
             _torch.pose_as_parameter(value)
         return value
 
-    patches: dict[str, Any] = {
-        "__getattribute__": read,
-        "__setattr__": write,
-        _torch.MODULE_CALL: call,
-    }
-    return patches | {"__getattr__": look_up} if fake_parameters else patches
-
-
-def _other_patches(recorder: Recorder) -> Iterator[tuple[type, str, Any]]:
-    plain_address, plain_flatten = torch.UntypedStorage.data_ptr, nn.RNNBase.flatten_parameters
-
-    def address(storage: torch.UntypedStorage) -> int:
+    def address(plain: Any, storage: torch.UntypedStorage) -> int:
         if capturing() and storage.device.type == "meta":  # as a fake tensor's is
             raise recorder.refuse(_TAKES_ADDRESS)
-        return plain_address(storage)
+        return plain(storage)
 
-    def flatten(rnn: nn.RNNBase) -> None:
+    def flatten(plain: Any, rnn: nn.RNNBase) -> None:
         if not capturing():  # a planned step flattens its own copy of the weights
-            plain_flatten(rnn)
+            plain(rnn)
 
+    yield _torch.QUIET_FAKES
+    yield _torch.eager_stance()
+    yield without_checkpoint(capturing)
+    yield from shown_as_real(recorder.is_known)
+    yield torch.autograd.Function, "apply", apply
+    yield reported_reads(watcher, recorder.listener)
+    yield nn.Module, "__setattr__", write
+    yield nn.Module, _torch.MODULE_CALL, call
+    if fake_parameters:
+        yield nn.Module, "__getattr__", look_up
     yield torch.UntypedStorage, "data_ptr", address
     yield nn.RNNBase, "flatten_parameters", flatten
+
+
+def without_checkpoint(applies: Callable[[], bool]) -> Replacement:
+    """Makes the non-reentrant `torch.utils.checkpoint` a plain call wherever `applies()`."""
+
+    def around_forward(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (None for _ in range(1)) if applies() else plain(*args, **kwargs)
+
+    return *_torch.CHECKPOINT_GENERATOR, around_forward
+
+
+def without_reentrant_checkpoint(function: Any, preserve_rng_state: Any, *inputs: Any) -> Any:
+    """The plain call that `CheckpointFunction.apply` stands for."""
+    tracked = any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
+    with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+        return function(*inputs)
 
 
 def _has_regions(module: nn.Module) -> bool:

@@ -5,11 +5,9 @@ could not undo.
 """
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +19,13 @@ from ..guards.listening import Listener
 from ..guards.state import Watcher
 from ..ir import leaves, operators, streams
 from ..ir.descriptions import describe
+from ..tracing.patching import patched
 from ..tracing.restoring import fresh_call, untouched
 from ..tracing.tensors import has_storage, whole_storage
 from ..tracing.tree import flatten, generators_in, loss_of, unflatten
 from .auditor import Auditor, Stopped
 from .formulas import nodes_behind
-from .sandbox import BEYOND_OPERATORS, ONE_AT_A_TIME
+from .sandbox import BEYOND_OPERATORS, ONE_AT_A_TIME, reported_reads
 from .trace import check_module
 
 _ONLY_READ = (Tensor.tolist, Tensor.__repr__, Tensor.grad.__get__)  # type: ignore[union-attr]
@@ -57,7 +56,7 @@ def try_step(
             stack.enter_context(_Undoing(stack))
             auditor = Auditor(listener := Listener(), (watcher, watcher), careful=True)
             audited = auditor.forward(call, copies)
-            with around(), _reporting(watcher, listener), _Stopping(stack), audited:
+            with around(), patched(reported_reads(watcher, listener)), _Stopping(stack), audited:
                 result = module.forward(*call[0], **call[1])
             outputs = tracked_outputs(result)
             del result
@@ -86,17 +85,6 @@ def _differentiate(outputs: list[Tensor], auditor: Auditor) -> bool:
     with on_this_thread, _torch.autocast_off(), auditor.backward():
         torch.autograd.grad(outputs, weights, given, allow_unused=True)
     return True
-
-
-def _reporting(watcher: Watcher, listener: Listener) -> Any:
-    thread = threading.get_ident()
-
-    def read(module: nn.Module, name: str) -> Any:
-        if threading.get_ident() == thread:
-            listener.unobserved(watcher.on_read, module, name)
-        return object.__getattribute__(module, name)
-
-    return mock.patch.object(nn.Module, "__getattribute__", read)
 
 
 class _Stopping(TorchFunctionMode):

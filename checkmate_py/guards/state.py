@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..tracing.code import is_users, names_in
+from ..tracing.patching import is_patched
 from ..tracing.refusal import MOVE_IT_OUT, refusal
 from . import caches, writers
 from .generators import Generators, is_generator, is_global_draw, is_stand_in
@@ -28,7 +29,6 @@ __all__ = ["MISSING", "Effect", "Probe", "Watcher", "check_hooks"]
 
 _OPAQUE = (logging.Logger, torch.fx.Graph, torch.Generator, nn.Module, Tensor, *_torch.OPERATORS)
 _MAX_DEPTH = 6
-_CAPTURE = "checkmate_py.capture."
 # These libraries use hooks to compute, and keep what their hooks store where we watch it.
 _TRUSTED_HOOKS = ("torch.nn.utils.", "torch.export.", "transformers.", "peft.")
 
@@ -53,7 +53,7 @@ class Watcher:
         self.names = {id(vars(module)): name for name, module in root.named_modules()}
         self.reads: list[tuple[nn.Module, str]] = []
         self.functions: list[type] = []  # the user's own `autograd.Function`s that were applied
-        self.after_read: Callable[[], None] = lambda: None
+        self.after_read: Callable[[], None] | None = None
         self.reach, self.generators = Reach(), Generators()
         self.reach.add_class(Tensor)
         self.is_transient: caches.IsTransient = lambda tensor: tensor.grad_fn is not None
@@ -77,7 +77,8 @@ class Watcher:
         self.reads.append((module, name))
         self.reach.name([name])
         self._watch_read(module, attributes, name)
-        self.after_read()
+        if self.after_read:
+            self.after_read()
 
     def _watch_read(self, module: nn.Module, attributes: dict[str, Any], name: str) -> None:
         owner = self.names.get(id(attributes)) or type(module).__name__
@@ -142,6 +143,8 @@ class Watcher:
     def _watch_attribute(self, holder: Any, name: str, depth: int = _MAX_DEPTH) -> None:
         if (id(holder), name) not in self._seen and not name.startswith("__"):
             self._seen[id(holder), name] = holder
+            if is_patched(holder, name):
+                return
             label = f"{getattr(holder, '__name__', None) or type(holder).__name__}.{name}"
             read = partial(vars(holder).get, name, MISSING)
             self._watch_variable(read, partial(_assign, holder, name), label, depth)
@@ -179,10 +182,7 @@ class Watcher:
         self, read: Callable[[], Any], write: Callable[[Any], None], label: str, depth: int
     ) -> None:
         value = read()
-        is_patch = isinstance(value, types.FunctionType) and str(value.__module__).startswith(
-            _CAPTURE
-        )
-        if is_patch or is_stand_in(value):
+        if is_stand_in(value):
             return  # one of the sandbox's own patches
         self._variables.append((Probe(read, value, label), write))
         self._watch_entry(read, label, depth)

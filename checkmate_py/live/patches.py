@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..capture import formulas, quantiles
+from ..capture.sandbox import without_checkpoint, without_reentrant_checkpoint
 from ..tracing.patching import Patches
 from ..tracing.refusal import refusal
 from .saving import unpack
@@ -35,16 +36,10 @@ def _has_our_hooks() -> bool:
     return hooks is not None and hooks[1] is unpack
 
 
-def _around_checkpointed(around: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return (None for _ in range(1)) if _has_our_hooks() else around(*args, **kwargs)
-
-
 def _reentrant_checkpoint(apply: Any, function: Any, preserve: Any, /, *inputs: Any) -> Any:
     if not _has_our_hooks():
         return apply(function, preserve, *inputs)
-    tracked = any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
-    with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
-        return function(*inputs)
+    return without_reentrant_checkpoint(function, preserve, *inputs)
 
 
 @contextlib.contextmanager
@@ -103,7 +98,7 @@ IN_FORWARD = Patches(
     (torch, "cond", _cond),
     (torch.UntypedStorage, "clone", _clone_storage),
     (nn.Module, "__call__", _call_module),
-    (torch.utils.checkpoint, _torch.checkpoint_generator_name(), _around_checkpointed),
+    without_checkpoint(_has_our_hooks),
     (torch.utils.checkpoint.CheckpointFunction, "apply", _reentrant_checkpoint),
     (torch.autograd.graph, "disable_saved_tensors_hooks", _without_hooks),
     *((holder, name, _quantile) for holder in (torch, Tensor) for name in quantiles.NAMES),

@@ -3,10 +3,8 @@
 import contextlib
 import copy
 import inspect
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +14,7 @@ from .. import _torch
 from ..errors import UnsupportedError
 from ..ir import leaves, map_leaves
 from ..ir.descriptions import describe
+from .patching import patched
 from .refusal import users_line
 from .restoring import untouched
 from .shapes_only import shapes_only
@@ -67,8 +66,7 @@ class DryRun(_torch.TorchDispatchMode):
             stack.enter_context(_torch.undisturbed())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
-            log = logging.getLogger(_torch.FAKE_TENSOR_LOGGER)  # it logs each error that it raises
-            stack.enter_context(mock.patch.object(log, "disabled", True))
+            stack.enter_context(patched(_torch.QUIET_FAKES))
             stack.enter_context(untouched(module, real=self.fake_mode is None))
             for attributes in map(vars, module.modules()):
                 attributes.update({key: self._swapped(each) for key, each in attributes.items()})

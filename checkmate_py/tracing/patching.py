@@ -1,11 +1,12 @@
 """Replace parts of torch for as long as a step needs that, and then put them back."""
 
+import contextlib
 import functools
 import inspect
 import threading
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from .. import _torch
 
 Replacement = tuple[Any, str, Any]
 """The holder, the name, and what takes its place. That is a function of the original and then its
-arguments, or a subclass of `Announced`, or a value that is not callable."""
+arguments, or a subclass of `Announced`, or a value that is not callable. For a class method of the
+holder's own, the first of those arguments is the class."""
 
 _ABSENT = object()
 _LOCK = threading.RLock()
@@ -46,6 +48,8 @@ class _Place:
         self.users: dict[Patches, Any] = {}
         if isinstance(first, type) and issubclass(first, Announced):
             self._patch: Any = first(inspect.getattr_static(holder, name))
+        elif isinstance(self._own, (classmethod, types.ClassMethodDescriptorType)):
+            self._patch = classmethod(self._around(getattr(self._own, "__func__", self._own)))
         else:
             self._patch = self._around(_torch.attribute(holder, name)) if callable(first) else first
 
@@ -63,18 +67,25 @@ class _Place:
 
         return patch
 
+    def _now(self) -> Any:
+        return vars(self._holder).get(self._name, _ABSENT)
+
+    def is_installed(self) -> bool:
+        return self._now() is self._patch
+
+    def is_covered(self) -> bool:
+        """Whether someone has put a patch of their own on top of it."""
+        return not (self.is_installed() or self._now() is self._own)
+
     def install(self) -> None:
-        if vars(self._holder).get(self._name, _ABSENT) is self._own:
+        if self._now() is self._own:
             setattr(self._holder, self._name, self._patch)
 
-    def remove(self) -> bool:
-        """False if someone has put a patch of their own on top of it."""
-        now = vars(self._holder).get(self._name, _ABSENT)
-        if now is self._patch and self._own is _ABSENT:
+    def remove(self) -> None:
+        if self.is_installed() and self._own is _ABSENT:
             delattr(self._holder, self._name)
-        elif now is self._patch:
+        elif self.is_installed():
             setattr(self._holder, self._name, self._own)
-        return now is self._patch or now is self._own
 
 
 _places: dict[tuple[int, str], _Place] = {}
@@ -95,7 +106,8 @@ class Patches:
         with _LOCK:
             self._owners[key] = weakref.ref(owner, lambda _: self._release(key))
             for holder, name, new in self._replacements:
-                if (place := _places.get((id(holder), name))) is None:
+                place = _places.get((id(holder), name))
+                if place is None or (not place.users and place.is_covered()):
                     place = _places[id(holder), name] = _Place(holder, name, new)
                 place.users[self] = new
                 place.install()
@@ -109,8 +121,31 @@ class Patches:
     def _release(self, key: int) -> None:
         with _LOCK:
             self._owners.pop(key, None)
-            for holder, name, _ in () if self.owners() else self._replacements:
+            if self.owners():
+                return
+            for holder, name, _ in self._replacements:
                 if (place := _places.get((id(holder), name))) is not None:
                     place.users.pop(self, None)
-                    if not place.users and place.remove():
+                    if not place.users and not place.is_covered():
+                        place.remove()
                         _places.pop((id(holder), name), None)
+
+
+@contextlib.contextmanager
+def patched(*replacements: Replacement) -> Iterator[None]:
+    """Have these in force for the length of a `with` block."""
+    patches = Patches(*replacements)
+    try:
+        patches.hold(patches)
+        yield
+    finally:
+        try:
+            patches.release(patches)
+        finally:
+            patches.release(patches)
+
+
+def is_patched(holder: Any, name: str) -> bool:
+    """Whether this attribute is one of our patches just now."""
+    place = _places.get((id(holder), name))
+    return place is not None and place.is_installed()

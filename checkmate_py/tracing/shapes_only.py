@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 from .. import _torch
 from ..ir import leaves, operators, streams
 from ..ir.descriptions import describe
+from .patching import patched
 
 
 def why_untried(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
@@ -29,7 +29,7 @@ def shapes_only(fake_mode: Any, op: Any, args: Any, kwargs: Any) -> Iterator[Non
     if is_stateful and not operators.has_shape_function(op):
         raise _torch.UnsupportedOperatorException(op)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(fake_mode, "allow_fallback_kernels", False))
+        stack.enter_context(patched((fake_mode, "allow_fallback_kernels", False)))
         written = operators.written_arguments(op, args, kwargs)
         for fake in leaves((args, kwargs)) if is_stateful else ():
             if getattr(fake, "constant", None) is None:
@@ -37,5 +37,5 @@ def shapes_only(fake_mode: Any, op: Any, args: Any, kwargs: Any) -> Iterator[Non
             if any(fake is each for each in written):
                 fake_mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)
             else:
-                stack.enter_context(mock.patch.object(fake, "constant", None))
+                stack.enter_context(patched((fake, "constant", None)))
         yield
