@@ -49,7 +49,8 @@ class _Place:
         if isinstance(first, type) and issubclass(first, Announced):
             self._patch: Any = first(inspect.getattr_static(holder, name))
         elif isinstance(self._own, (classmethod, types.ClassMethodDescriptorType)):
-            self._patch = classmethod(self._around(getattr(self._own, "__func__", self._own)))
+            unbound: Any = self._own  # a native one takes the class as its first argument
+            self._patch = classmethod(self._around(getattr(unbound, "__func__", unbound)))
         else:
             self._patch = self._around(_torch.attribute(holder, name)) if callable(first) else first
 
