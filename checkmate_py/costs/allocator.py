@@ -96,6 +96,8 @@ def refresh() -> None:
 
 @lru_cache(maxsize=1)
 def _read(version: str) -> Allocator:
+    if torch.cuda.get_allocator_backend() != "native":  # only a step on the GPU is refused
+        return Allocator()
     settings = _torch.allocator_settings()
 
     def named_bytes(name: str, default: int) -> int:

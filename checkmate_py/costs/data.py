@@ -47,6 +47,10 @@ def extent(layout: Layout) -> int:
     return 0 if 0 in layout.shape else 1 + sum((size - 1) * stride for size, stride in steps)
 
 
+def extent_bytes(layout: Layout) -> int:
+    return extent(layout) * layout.dtype.itemsize
+
+
 def _borrowed(operand: Operand) -> Tensor | None:
     layout, weight = operand.layout, operand.weight() if operand.weight else None
     if weight is None or (weight.dtype, weight.device) != (layout.dtype, layout.device):

@@ -1,6 +1,5 @@
 """What a call does, in FLOPs and bytes, and from that how long it takes."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,7 +47,7 @@ def work_of(kernel: Kernel, results: dict[tuple[int, ...], Layout]) -> Work:
     if not known.moves_data:
         return NO_WORK
     layouts = [*kernel.layouts, *results.values()]
-    moved = sum(math.prod(layout.shape) * layout.dtype.itemsize for layout in layouts)
+    moved = sum(layout.nbytes for layout in layouts)
     if not known.flops:
         return Work(0, moved)
     args, kwargs = kernel.arguments(lambda operand: _meta(operand.layout))

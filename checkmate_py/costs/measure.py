@@ -2,10 +2,9 @@
 
 import contextlib
 import gc
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,12 +13,11 @@ from .. import _torch
 from ..errors import BudgetError, UnsupportedError
 from ..ir import Layout, descriptions, draws, operators, streams, switches, tensors_in
 from ..ir.sizes import layout_of
-from . import allocator, data, memory, threads, timing
+from . import data, memory, store, threads, timing
 from .kernel import Kernel
 
 ALLOWANCE = 2  # the workspace of an operator that is not run, over the bytes that it moves
 
-_CACHE_SIZE = 4096
 _ROUNDS, _MOST_TIMINGS = 3, 8
 _TIMING_NS = 10_000_000  # how long to go on repeating one operator in one round
 _MOST_PROBES = 8
@@ -36,10 +34,11 @@ class Measurement:
 def measure(kernel: Kernel) -> Measurement:
     """An operator that planning may not run gets an allowance, and its outputs stay unknown."""
     if descriptions.describe(kernel.op).has_hidden_state:
-        read = sum(data.extent(each) * each.dtype.itemsize for each in kernel.layouts)
+        read = sum(map(data.extent_bytes, kernel.layouts))
         return Measurement(ALLOWANCE * read + threads.call_workspace_bound(kernel.device), {})
     thread = threads.token() if chooses_by_trial(kernel) else 0
-    return _measure(kernel, (*_settings(kernel.device), thread, kernel.op in descriptions.allowed))
+    key = _key(kernel, thread, kernel.op in descriptions.allowed)
+    return store.get_or_make(key, partial(_measure, kernel))
 
 
 def chooses_by_trial(kernel: Kernel) -> bool:
@@ -53,27 +52,26 @@ def chooses_by_trial(kernel: Kernel) -> bool:
 def times_ns(kernels: Sequence[Kernel], rounds: int = _ROUNDS) -> list[int]:
     """Each kernel's best time: noise only ever adds. The kernels take turns, so that one busy
     moment of the machine cannot spoil every timing of one of them."""
-    timings = [
-        [_time_ns(each, _settings(each.device), turn) for each in kernels] for turn in range(rounds)
-    ]
-    return list(map(min, *timings))
+    timings: list[list[int]] = [store.get_or_make(_key(each, "times"), list) for each in kernels]
+    for turn in range(rounds):
+        for kernel, known in zip(kernels, timings, strict=True):
+            if len(known) <= turn:
+                known.append(_time_ns(kernel))
+    return [min(each[:rounds]) for each in timings]
 
 
 def environment(device: torch.device) -> str:
     """All else that a measurement depends on."""
     cuda = device.type == "cuda"
     name = torch.cuda.get_device_name(device) if cuda else torch.backends.cpu.get_cpu_capability()
-    return f"torch {torch.__version__} on {name} with {_settings(device)}"
+    return f"torch {torch.__version__} on {name} with {store.settings(cuda)}"
 
 
-def _settings(device: torch.device) -> tuple[Any, ...]:
-    is_gpu = device.type == "cuda"
-    sizing = (allocator.current(), _torch.blas_workspace_settings()) if is_gpu else None
-    return torch.get_num_threads(), torch.get_default_dtype(), switches.read(), sizing
+def _key(kernel: Kernel, *more: Any) -> tuple[Any, ...]:
+    return kernel, store.settings(kernel.device.type == "cuda"), *more
 
 
-@lru_cache(maxsize=_CACHE_SIZE)
-def _measure(kernel: Kernel, settings: tuple[Any, ...]) -> Measurement:
+def _measure(kernel: Kernel) -> Measurement:
     device = kernel.device
     if kernel.op in descriptions.allowed:
         _check_draws_nothing(kernel)
@@ -116,11 +114,9 @@ def _check_draws_nothing(kernel: Kernel) -> None:
     )
 
 
-@lru_cache(maxsize=_ROUNDS * _CACHE_SIZE)
-def _time_ns(kernel: Kernel, settings: tuple[Any, ...], turn: int) -> int:
-    clock = (
-        partial(timing.cold_ns, device=kernel.device) if kernel.device.type == "cuda" else _host_ns
-    )
+def _time_ns(kernel: Kernel) -> int:
+    is_gpu = kernel.device.type == "cuda"
+    clock = partial(timing.cold_ns, device=kernel.device) if is_gpu else timing.host_ns
 
     def observe(run: Callable[[], Any]) -> int:
         timings = [clock(run)]
@@ -129,12 +125,6 @@ def _time_ns(kernel: Kernel, settings: tuple[Any, ...], turn: int) -> int:
         return max(min(timings), 1)
 
     return _on_made_up_data(kernel, observe)
-
-
-def _host_ns(run: Callable[[], Any]) -> int:
-    start = time.perf_counter_ns()
-    run()
-    return time.perf_counter_ns() - start
 
 
 def _on_made_up_data(kernel: Kernel, observe: Callable[[Callable[[], Any]], Any]) -> Any:
@@ -153,18 +143,19 @@ def _attempts(kernel: Kernel, observe: Callable[[Callable[[], Any]], Any]) -> An
             with _apart(kernel), _call_of(kernel, integer) as call:
                 return observe(partial(_run, *call))
         except torch.OutOfMemoryError as error:
-            needed = sum(data.extent(layout) * layout.dtype.itemsize for layout in kernel.layouts)
+            needed = sum(map(data.extent_bytes, kernel.layouts))
             message = f"{kernel.op.__name__} does not fit on {kernel.device} even alone"
             raise BudgetError(
                 f"{message}: use a smaller batch, or free memory on it", needed
             ) from error
         except (RuntimeError, IndexError, ValueError) as error:
             failure = error
-    lost = isinstance(failure, torch.AcceleratorError)
+    is_lost = isinstance(failure, torch.AcceleratorError)
+    advice = " The error was on the device: restart the process." if is_lost else ""
     raise UnsupportedError(
         f"cannot plan this step: {kernel.op} fails on made-up data, so its memory cannot be"
         f" measured ({(str(failure).splitlines() or [repr(failure)])[0]}). Plan a submodule that"
-        f" does not use it.{' The error was on the device: restart the process.' * lost}"
+        f" does not use it.{advice}"
     ) from failure
 
 

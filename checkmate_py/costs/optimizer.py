@@ -30,9 +30,9 @@ class Needs:
     temporaries: tuple[int, ...]
 
 
-def of_adam(weight_bytes: Iterable[int], name: str = "Adam") -> Needs:
+def of_adam(weight_bytes: Iterable[int]) -> Needs:
     sizes = tuple(weight_bytes)
-    return Needs(name, tuple(size for size in sizes for _ in range(2)), sizes)
+    return Needs("Adam", tuple(size for size in sizes for _ in range(2)), sizes)
 
 
 def of(optimizer: object) -> Needs:

@@ -121,7 +121,9 @@ class Segments:
         return self._new_segment(size, is_small)
 
     def release(self) -> None:
-        for cached in () if self._rules.expandable else self._cached:
+        if self._rules.expandable:
+            return
+        for cached in self._cached:
             self.reserved_bytes -= sum(b.size for b in cached if not (b.before or b.after))
             cached[:] = [each for each in cached if each.before or each.after]
 

@@ -241,9 +241,10 @@ class Table:
                 if before in nbytes:
                     nbytes[after] = nbytes[before]
             # A result may take over a storage larger than itself, as that of a reduced loss can be.
-            for taken in call.overwrites if call.twin and not call.writes else ():
-                result = call.outputs[0].buffer
-                nbytes[result] = max(nbytes[result], nbytes.get(taken, 0))
+            if call.twin and not call.writes:
+                for taken in call.overwrites:
+                    result = call.outputs[0].buffer
+                    nbytes[result] = max(nbytes[result], nbytes.get(taken, 0))
         held = tuple(
             nbytes[each] if each in nbytes else self._held(sizes(each.nbytes), each.layout.device)
             for each in self.buffers

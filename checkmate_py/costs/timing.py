@@ -1,4 +1,4 @@
-"""Time work on a card, and from that find the card's own rates."""
+"""Time work on the host or on a card, and from that find the card's own rates."""
 
 import statistics
 import time
@@ -21,6 +21,12 @@ _TRIAL_BYTES = 2**27  # two of the largest of those matrices
 _CACHES = 4  # a copy's two ends are together this many times the size of the L2 cache
 
 _tried: set[tuple[torch.device, str]] = set()  # each card, with what float32 was run in
+
+
+def host_ns(run: Callable[[], Any]) -> int:
+    start = time.perf_counter_ns()
+    run()
+    return time.perf_counter_ns() - start
 
 
 def cold_ns(run: Callable[[], Any], device: torch.device) -> int:

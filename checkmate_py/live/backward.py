@@ -75,8 +75,9 @@ def run_backward(
         found = run()
         _torch.set_modes(modes)
         for weight, gradient in zip(args[3], found or (), strict=False):
-            for each in involved if isinstance(weight, Tensor) else ():
-                _note_gradient(each.tape, weight, [gradient], is_stored=False)
+            if isinstance(weight, Tensor):
+                for each in involved:
+                    _note_gradient(each.tape, weight, [gradient], is_stored=False)
         ended.set()
         return found
 
@@ -112,10 +113,11 @@ class _TapeFinder:
         others = next((each.tape for each in involved if each.counts_outside), None)
         self._only = others if len(involved) == 1 else None
         self._last, self._current = involved[0].tape, others
-        self._tapes = {
-            node: owner.tape if (owner := owners.get(_torch.node_number(node))) else others
-            for node in (nodes if self._only is None else ())
-        }
+        if self._only is None:
+            self._tapes = {
+                node: owner.tape if (owner := owners.get(_torch.node_number(node))) else others
+                for node in nodes
+            }
 
     def __call__(self) -> Tape | None:
         if self._only is not None:
@@ -141,6 +143,7 @@ def _watch(cleanup: Cleanup, tape: Tape) -> None:
 def _turn(pending: Pending, form: int) -> None:
     tape, contents = pending.tape, pending.tape.contents
     pending.edits.before_backward()
+    tape.read_settings()  # the switches or the threads may have changed since forward
     contents.seal()
     if (step := contents.step).opening is not None:
         step.turn(form)
@@ -179,9 +182,10 @@ def _add_hooks(
         if pending := owner(node):
             cleanup.add(node.register_prehook(partial(_count_arrivals, pending.tape)).remove)
     for pending in dict.fromkeys(owners.values()):
-        for node in weights if pending.tape.contents.step.record is not None else ():
-            hook = partial(_note_gradient, pending.tape, node.variable)
-            cleanup.add(node.register_prehook(hook).remove)
+        if pending.tape.contents.step.record is not None:
+            for node in weights:
+                hook = partial(_note_gradient, pending.tape, node.variable)
+                cleanup.add(node.register_prehook(hook).remove)
 
 
 def _count_arrivals(tape: Tape, gradients: Sequence[Tensor | None]) -> None:

@@ -15,13 +15,14 @@ from torch import Tensor, UntypedStorage
 from .. import _torch
 from ..ir import Call
 from ..notices import Warner
+from ..offload.copies import bytes_of
 from ..tracing.writes import EarlierAliases
 from .enforcer import Enforcer
 from .ledger import Block
 from .record import unseen
 from .scopes import ModulePosition
 from .step import LiveStep
-from .values import Cell, Value, whole
+from .values import Cell, Value
 
 _SMALL_SOURCE_BYTES = 4096
 
@@ -77,14 +78,14 @@ class Contents:
             block.cell = cell = Cell(self._new_source(block, size))
             if _torch.is_weight(tensor):
                 self.has_read_weights = True
-                cell.value.original = self._earlier.original(tensor, True, whole)
+                cell.value.original = self._earlier.original(tensor, True, bytes_of)
                 cell.is_shared = cell.value.original is not None
             else:
                 cell.is_small = size <= _SMALL_SOURCE_BYTES
                 # NumPy may share it, and refill it at any time.
                 cell.is_exposed = not (cell.is_small or tensor.untyped_storage().resizable())
                 if not (cell.is_small or cell.is_exposed):
-                    cell.value.original = self._earlier.original(tensor, False, whole)
+                    cell.value.original = self._earlier.original(tensor, False, bytes_of)
             return cell
         value = cell.value
         if (
@@ -149,7 +150,7 @@ class Contents:
         for block, storage in list(self._in_reach.items()):
             if storage is not None and not _torch.is_viewed(storage):
                 is_armed = (cell := block.cell) is not None and cell.value.is_armed
-                if cell and is_armed and not _torch.is_copy_on_write(whole(storage)):
+                if cell and is_armed and not _torch.is_copy_on_write(bytes_of(storage)):
                     self.found_written(cell, block)
                 del self._in_reach[block]
 
@@ -162,7 +163,7 @@ class Contents:
             value, storage = cell.value, cell.value.find()
             assert storage is not None
             self.enforcer.make_room(self.ledger.size(value.size, storage.device))
-            value.backup = whole(storage).clone()
+            value.backup = bytes_of(storage).clone()
             self.ledger.enter(value.backup.untyped_storage())
         return backed
 
@@ -170,7 +171,7 @@ class Contents:
         for cell in cells:
             value, storage = cell.value, cell.value.find()
             assert storage is not None and value.block is not None
-            if _torch.is_copy_on_write(whole(storage)):
+            if _torch.is_copy_on_write(bytes_of(storage)):
                 value.backup = None
                 value.back_up()
             else:
@@ -194,7 +195,7 @@ class Contents:
 
     def copy(self, value: Value, storage: UntypedStorage) -> None:
         self.enforcer.make_room(self.ledger.size(storage.nbytes(), storage.device))
-        copy = whole(storage).clone().untyped_storage()
+        copy = bytes_of(storage).clone().untyped_storage()
         value.move_to(block := self.ledger.enter(copy))
         if value.number < self.step.base:
             self.appear(block)
@@ -213,7 +214,7 @@ class Contents:
         if old.number < 0:
             cell.value = self._new_source(block, size)
             if cell.is_shared:
-                cell.value.original = self._earlier.original(whole(storage), True)
+                cell.value.original = self._earlier.original(bytes_of(storage), True)
             if size != old.size:
                 self.appear(block)
             return cell.value
@@ -225,7 +226,7 @@ class Contents:
         old = cell.value
         if old.backup is not None:
             copy = old.backup.untyped_storage()
-            old.move_to(self.ledger.blocks.get(_torch.key_of(copy)) or self.ledger.enter(copy))
+            old.move_to(self.ledger.block_of(copy))
             copy.data_ptr()
             self.enforcer.notice(self.ledger.held_bytes, "a tensor was copied for a raw pointer")
         elif old.producer is not None or old.is_armed:
@@ -254,8 +255,7 @@ class Contents:
             self.step.record.keep(value, is_marked)
 
     def before_resize(self, storage: UntypedStorage, nbytes: int, is_fsdps: bool) -> None:
-        block = self.ledger.blocks.get(_torch.key_of(storage))
-        block = block or self.ledger.enter(storage, counts=False)
+        block = self.ledger.block_of(storage, counts=False)
         if is_fsdps and block.cell is None and not self.enforcer.in_backward:
             block.cell = Cell(Value(-1, block, nbytes))
         if (cell := block.cell) is not None:
@@ -271,8 +271,7 @@ class Contents:
         self.enforcer.make_room(self.ledger.size(nbytes, storage.device))
 
     def after_resize(self, storage: UntypedStorage) -> None:
-        block = self.ledger.blocks.get(_torch.key_of(storage))
-        block = block or self.ledger.enter(storage, counts=False)
+        block = self.ledger.block_of(storage, counts=False)
         if block.cell is not None and block.cell.is_exposed:
             block.cell.value.size = max(block.cell.value.size, storage.nbytes())
         self.ledger.recount(block, self.ledger.size(storage.nbytes(), storage.device))
@@ -299,7 +298,7 @@ class Contents:
                 cell, storage = block.cell, block()
                 if cell is None or storage is None or not (value := cell.value).is_armed:
                     continue
-                if not _torch.is_copy_on_write(whole(storage)):
+                if not _torch.is_copy_on_write(bytes_of(storage)):
                     self.found_written(cell, block)
                     continue
                 value.disarm()

@@ -1,6 +1,7 @@
 """The memory that a call takes, learnt by watching it the first time that its kernel is met.
 
-Until then its results are foreseen on meta tensors, and its workspace is guessed generously.
+`costs/store.py` keeps what is learnt. Until then its results are foreseen on meta tensors,
+and its workspace is guessed generously.
 """
 
 import gc
@@ -14,13 +15,13 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..costs import allocator, estimate, memory, rates, threads
+from ..costs import allocator, data, estimate, memory, rates, threads
 from ..costs.kernel import indexed
 from ..costs.rates import Work
 from ..ir import draws, leaves, map_leaves, operators, tensors_in
+from ..ir.sizes import layout_of
 from .traits import Traits
 
-_MOST_KERNELS = 4096
 _CPU = torch.device("cpu")
 _WRAPPED_NUMBERS_BYTES = 64  # Python's numbers reach a kernel as small tensors
 # Workspace over the bytes read and made. A convolution may unfold its input, and a sort its keys.
@@ -45,20 +46,10 @@ class Demand:
         return self.output_bytes + self.workspace_bytes
 
 
-known: dict[Hashable, Demand] = {}
-"""By kernel. The tape makes the keys."""
-
 drew_nothing: set[Any] = set()
 """The operators given to `allow_rerun` whose last call left the shared generators alone."""
 
 _shares: dict[Hashable, float] = {}  # the highest that each kind of call has shown
-
-
-def remember(key: Hashable, demand: Demand) -> None:
-    if len(known) >= _MOST_KERNELS:
-        for old in list(known)[: _MOST_KERNELS // 4]:
-            known.pop(old, None)
-    known[key] = demand
 
 
 class FirstCall:
@@ -79,7 +70,7 @@ class FirstCall:
         made = self._foreseen_bytes()
         self._is_profiled = self.device.type == "cpu" and _torch.is_profiling()
         self._copied = self._spoilt() if self._is_profiled else []
-        self.trial_bytes = sum(map(_extent_bytes, self._copied))
+        self.trial_bytes = sum(data.extent_bytes(layout_of(each)) for each in self._copied)
         self.least_bytes = made or 0
         made = self._read_bytes if made is None else made
         workspace = int(self._share() * (self._read_bytes + made)) + self._extra_bytes()
@@ -142,7 +133,7 @@ class FirstCall:
         traits, seen = self._traits, _shares.get(self._kind)
         is_hungry = any(part in traits.op.__name__ for part in _HUNGRY)
         if seen is not None:  # such a kernel may choose another method at another size
-            return max(seen * _MARGIN, _USUAL_GUESS * (is_hungry or traits.varies))
+            return max(seen * _MARGIN, _USUAL_GUESS if is_hungry or traits.varies else 0)
         if is_hungry or traits.varies or not traits.known.is_pure:
             return _LARGE_GUESS
         is_plain = self._is_uniform and all(each.is_contiguous() for each in self._tensors)
@@ -150,9 +141,9 @@ class FirstCall:
 
     def _extra_bytes(self) -> int:
         if self.device.type == "cuda":
-            return allocator.LARGEST_SMALL * (not self._traits.is_pointwise)
+            return 0 if self._traits.is_pointwise else allocator.LARGEST_SMALL
         reads_state = self._traits.known.is_random or self._traits.is_promised
-        return _WRAPPED_NUMBERS_BYTES + 2 * draws.CPU_STATE_BYTES * reads_state
+        return _WRAPPED_NUMBERS_BYTES + (2 * draws.CPU_STATE_BYTES if reads_state else 0)
 
     def run(self, call: Callable[[], Any], may_copy: bool) -> tuple[Any, Demand]:
         traits, device = self._traits, self.device
@@ -188,7 +179,8 @@ class FirstCall:
             workspace = max(workspace, in_reruns)
             growing = workspace - self._blas_bytes  # cuBLAS takes the same at every size
             _shares[self._kind] = max(_shares.get(self._kind, 0), growing / max(moved, 1))
-        workspace += self._extra_bytes() * (device.type == "cpu")
+        if device.type == "cpu":
+            workspace += self._extra_bytes()
         is_sure = peak is not None and not traits.depends_on_values(self._args)
         made = sum(memory.block_bytes(size, device) for size in sizes)
         estimate_ns = rates.of(device, "profile").ns(work)
@@ -259,11 +251,6 @@ class FirstCall:
             return estimate.NO_WORK
         moved = sum(each.nbytes for each in tensors)
         return estimate.work_of_call(self._traits.op, args, kwargs, result, moved)
-
-
-def _extent_bytes(tensor: Tensor) -> int:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.numel() and tensor.itemsize * (1 + sum((n - 1) * step for n, step in steps))
 
 
 def _timed(call: Callable[[], Any]) -> tuple[Any, int]:

@@ -7,13 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from .. import _torch
+from ..offload.copies import bytes_of
 from ..tracing.writes import Original
 from . import remaking
 from .keys import is_ordinary
 from .saving import note_new_data
 from .tape import Tape
 from .traits import Traits
-from .values import Value, whole
+from .values import Value
 
 
 class EditListener:
@@ -39,7 +40,9 @@ class EditListener:
             self._exposed.append(weakref.ref(made))
         for value in values:
             if value.original is None:
-                value.original = Original(whole(tensor.untyped_storage()), value.producer is None)
+                value.original = Original(
+                    bytes_of(tensor.untyped_storage()), value.producer is None
+                )
             yield value.original
 
     def before_assignment(self, tensor: Tensor, data: Any) -> None:

@@ -11,11 +11,11 @@ import torch
 
 from .. import _torch
 from ..budget import format_bytes
+from ..costs import store
 from ..errors import BudgetError, BudgetWarning
 from ..notices import Notice, Warner
 from ..offload.setting import Offload
 from ..tracing.refusal import users_line
-from . import demands
 from .demands import Demand, FirstCall
 from .devices import Cards
 from .eviction import Evictor
@@ -23,6 +23,8 @@ from .ledger import Ledger
 from .offloading import Offloading
 from .traits import Traits
 from .values import Value
+
+Function = Callable[..., Any]
 
 _CPU = torch.device("cpu")
 
@@ -62,7 +64,8 @@ class StepUsage:
 class Enforcer:
     """Holds one tape's steps to their ceiling, by dropping values before each call.
 
-    `now` is the number of the value that the step has come to.
+    `now` is the number of the value that the step has come to. While it `is_timing`, each kernel's
+    best time is noted.
     """
 
     def __init__(
@@ -75,28 +78,20 @@ class Enforcer:
 
     def restart(self, ceiling: Ceiling) -> None:
         self.ceiling, self.usage = ceiling, StepUsage()
-        self._is_timing, self._aim = False, self._aim_now()
+        self.is_timing, self._aim = False, self._aim_now()
 
     def offload_to(self, offload: Offload | None) -> None:
         self.offloading.offload = offload
         self._evictor.before_drop = None if offload is None else self.offloading.spill
 
-    def time_calls(self) -> None:
-        self._is_timing = True
-
     def call(
-        self,
-        traits: Traits,
-        key: Hashable,
-        call: Callable[..., Any],
-        args: Any,
-        kwargs: dict[str, Any],
+        self, traits: Traits, key: Hashable, call: Function, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Demand]:
-        demand = demands.known.get(key)
+        demand = store.entries.get(key)
         if demand is None or not demand.is_sure:
             return self._first_call(traits, key, call, args, kwargs)
         self.make_room(self.counted(demand.total_bytes, demand.device))
-        if not self._is_timing:
+        if not self.is_timing:
             return call(*args, **kwargs), demand
         start = time.perf_counter_ns()
         result = call(*args, **kwargs)
@@ -119,12 +114,7 @@ class Enforcer:
             self.ledger.take(self.cards.warm_up(card))
 
     def _first_call(
-        self,
-        traits: Traits,
-        key: Hashable,
-        call: Callable[..., Any],
-        args: Any,
-        kwargs: dict[str, Any],
+        self, traits: Traits, key: Hashable, call: Function, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Demand]:
         with _torch.modes_off():
             first = FirstCall(traits, args, kwargs)
@@ -134,8 +124,8 @@ class Enforcer:
         held = self.ledger.held_bytes
         may_copy = held + first.least_bytes + 2 * first.trial_bytes <= self.ceiling.most_bytes
         result, demand = first.run(partial(call, *args, **kwargs), may_copy)
-        demands.remember(key, demand)
-        needed = self.counted(demand.total_bytes + first.trial_bytes * may_copy, device)
+        store.put(key, demand)
+        needed = self.counted(demand.total_bytes + (first.trial_bytes if may_copy else 0), device)
         if held + hoped > self._aim:
             self._reach_floor(held + needed)
         else:

@@ -52,6 +52,10 @@ class Ledger:
         self.held_bytes += block.nbytes
         return block
 
+    def block_of(self, storage: UntypedStorage, counts: bool = True) -> Block:
+        """It is entered if it is new."""
+        return self.blocks.get(_torch.key_of(storage)) or self.enter(storage, counts)
+
     def size(self, nbytes: int, device: torch.device) -> int:
         if self.on_card:
             return block_bytes(nbytes, device) if device.type == "cuda" else 0

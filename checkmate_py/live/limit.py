@@ -159,16 +159,14 @@ class _Session:
                 key: each for key, each in tape.new_data.items() if each[1].value.saves
             }
             ledger.write_off({v.block.key for v in contents.values() if v.block is not None})
-        record = Record(ledger) if adviser.wants_record and (is_fresh or self._is_inside) else None
+        is_open = is_fresh or self.is_forward_running()
+        record = Record(ledger) if adviser.wants_record and is_open else None
         contents.begin(LiveStep(contents.count, adviser.guides, record))
-        contents.step.drops_spare, tape.forward_token = (
-            adviser.planner.request.always_recompute,
-            Token(),
-        )
-        tape.scopes, self._is_step_open = Scopes(self._limit.names), is_fresh or self._is_inside
+        contents.step.drops_spare = adviser.planner.request.always_recompute
+        tape.forward_token, tape.scopes = Token(), Scopes(self._limit.names)
+        self._is_step_open = is_open
         tape.enforcer.restart(adviser.ceiling())
-        if record is not None or not ledger.on_card:
-            tape.enforcer.time_calls()
+        tape.enforcer.is_timing = record is not None or not ledger.on_card
 
     def begin_beside(self, nbytes: int) -> None:
         contents, enforcer = self.tape.contents, self.tape.enforcer
@@ -176,10 +174,6 @@ class _Session:
         contents.begin(LiveStep(contents.count, (), None))
         enforcer.restart(replace(enforcer.ceiling, on_overflow="warn"))
         enforcer.ledger.take(nbytes)
-
-    @property
-    def _is_inside(self) -> bool:
-        return self._first_node is not None
 
     def finish(self, has_failed: bool) -> None:
         tape = self.tape
@@ -217,7 +211,7 @@ class _Session:
                 self.tape.contents.keep(self.tape.contents.cell_of(tensor).value, is_marked=True)
 
     def _close_if_idle(self, tape: Tape) -> None:
-        is_idle = not (tape.saves or tape.watchers or self._is_inside)
+        is_idle = not (tape.saves or tape.watchers or self.is_forward_running())
         if is_idle and self._home.get(self._limit) is self:
             _WHILE_PENDING.release(self)
             writes.stop_listening(self.edits)

@@ -14,14 +14,13 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .. import _torch
-from ..ir import switches
 from ..ir.descriptions import Description
 from ..offload import copies
 from ..offload.setting import Offload
 from .demands import Demand
 from .ledger import Ledger
 from .traits import Traits
-from .values import Operation, Setting, Value, whole
+from .values import Operation, Setting, Value
 
 PlannedStores = dict[int, tuple["weakref.ref[Value]", bool]]
 """By number, the values that a plan stores, and whether it also keeps each."""
@@ -141,23 +140,19 @@ class Offloading:
             if _was_written(value, storage) or not pool.has_room(value.size):
                 return False
             value.disarm()
-            copy = copies.store_bytes(whole(storage), pool)
+            copy = copies.store_bytes(copies.bytes_of(storage), pool)
         self._stores.append(copy)
         copy_ns = self.offload.estimated_link(device).copy_ns(value.size, device)
         value.producer = _fetching(value, _Fetch(copy.stored, block.nbytes, copy_ns))
         value.storage, value.witness = storage, None
-        for operation in value.live_readers():
-            operation.pins = [each for each in operation.pins if each is not storage]
+        value.unpin(storage)
         return True
 
 
 def _fetching(value: Value, fetch: _Fetch) -> Operation:
-    operation = Operation()
-    operation.traits, operation.demand = Traits(copies.fetch, fetch, Description()), fetch.demand
-    operation.args, operation.kwargs, operation.draw, operation.has_grad = [], {}, None, False
-    operation.inputs, operation.operands, operation.pins = [], [], []
-    operation.made, operation.number = [((), weakref.ref(value))], value.number + 1
-    operation.setting = Setting(switches.read(), torch.get_default_dtype(), ())
+    operation = Operation(Traits(copies.fetch, fetch, Description()), Setting.now(), [], {}, False)
+    operation.demand, operation.number = fetch.demand, value.number + 1
+    operation.made.append(((), weakref.ref(value)))
     return operation
 
 
@@ -173,7 +168,9 @@ def _is_idle_leaf(value: Value) -> bool:
 
 def _was_written(value: Value, storage: UntypedStorage) -> bool:
     """Out of the tape's sight, so that the storage no longer holds this value."""
-    return value.is_edited() or (value.is_armed and not _torch.is_copy_on_write(whole(storage)))
+    return value.is_edited() or (
+        value.is_armed and not _torch.is_copy_on_write(copies.bytes_of(storage))
+    )
 
 
 @contextlib.contextmanager

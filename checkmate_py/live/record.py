@@ -80,7 +80,7 @@ class Record:
 
     def refs(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """The arguments of a call that is about to run."""
-        self._settle()
+        self.settle()
         return map_leaves(self._ref, (args, kwargs))
 
     def _ref(self, leaf: Any) -> Any:
@@ -136,17 +136,16 @@ class Record:
             self.positions[buffer] = position, place
         outputs += [Output(self._loosen(block)) for block in loose if block.nbytes]
         rerunnable = repeats and bool(made) and not loose
-        self._leaves.update(() if rerunnable else (self.buffers[v.number] for _, v, _ in made))
+        if not rerunnable:
+            self._leaves.update(self.buffers[value.number] for _, value, _ in made)
         self._add(
             replace(call, outputs=(*outputs,), writes=(*writes,), rerunnable=rerunnable), demand
         )
 
     def may_rerun(self, value: Value) -> bool:
         """Whether a plan could have it made again, whatever the plan now followed does."""
-        return (
-            self.buffers.get(value.number) is not None
-            and self.buffers[value.number] not in self._leaves
-        )
+        buffer = self.buffers.get(value.number)
+        return buffer is not None and buffer not in self._leaves
 
     def _add(self, call: Call, demand: Demand | None = None) -> None:
         self._calls.append(call)
@@ -170,7 +169,7 @@ class Record:
         """A loose storage has been taken."""
         if not block.nbytes or block() is None:
             return
-        self._settle()
+        self.settle()
         buffer = self._loosen(block, tensor)
         if self._stages:
             self._stages[-1].made.append(buffer)
@@ -194,9 +193,10 @@ class Record:
         """It may not be made again."""
         if buffer := self.buffers.get(value.number):
             self._leaves.add(buffer)
-            self._marked.update([buffer] * is_marked)
+            if is_marked:
+                self._marked.add(buffer)
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """Note what has been let go of since the last call."""
         gone, freed = [], self._ledger.freed
         while freed:
@@ -218,7 +218,7 @@ class Record:
 
     def turn(self) -> None:
         """Backward begins. What the user holds now is taken to be held to the end."""
-        self._settle()
+        self.settle()
         self._outputs = list(self._open)
         self.stage("backward", "")
 
@@ -228,7 +228,7 @@ class Record:
 
     def _end_stage(self) -> None:
         if self._stages:
-            self._settle()
+            self.settle()
             self._stages[-1].end_bytes = self._loose_bytes
 
     def read(self, value: Value) -> None:
@@ -242,14 +242,12 @@ class Record:
             if value.block is not None:
                 self._open[buffer] = value.block
 
-    def before_call(self) -> None:
-        self._settle()
-
     def reach(self, nbytes: int, demand: Demand | None = None) -> None:
         """A call of backward has taken `nbytes`, beside what was there before it."""
         stage = self._stages[-1]
         stage.top_bytes = max(stage.top_bytes, self._loose_bytes + nbytes)
-        stage.demands += [demand] if demand else []
+        if demand:
+            stage.demands.append(demand)
 
     def arrive(self, block: Block, tensor: Tensor) -> None:
         """A gradient comes in from outside."""

@@ -11,10 +11,11 @@ from torch import UntypedStorage
 
 from .. import _torch
 from ..ir import switches
+from ..offload.copies import bytes_of
 from ..tracing.cleanup import Cleanup, with_cleanup
 from .keys import Geometry
 from .ledger import Ledger
-from .values import OnlyRead, Operation, Value, whole
+from .values import OnlyRead, Operation, Value
 
 MakeRoom = Callable[[int], None]
 
@@ -75,8 +76,8 @@ def remake(
                 last = [each for each in operation.inputs if uses[each] == 1]
                 spent = last if dying is None else [v for v in last if v.number in dying]
                 made = _rerun(operation, ledger, make_room, spent)
-                for value in made if dying is None else ():
-                    if not (value.saves or value.is_kept):
+                for value in made:
+                    if dying is None and not (value.saves or value.is_kept):
                         passing.add(value)
                         if not uses[value]:
                             value.storage = None
@@ -116,12 +117,12 @@ def _rerun(
     with _torch.modes_off():
         for each in edited:
             if each in copied:
-                storages[each] = whole(storages[each]).clone().untyped_storage()
+                storages[each] = bytes_of(storages[each]).clone().untyped_storage()
             else:
                 each.leave()
         args, kwargs = _filled(tensor, operation.args), _filled(tensor, operation.kwargs)
         # Values are still armed if forward takes a gradient of its own.
-        armed = ((each, whole(storages[each])) for each in operation.inputs if each.is_armed)
+        armed = ((each, bytes_of(storages[each])) for each in operation.inputs if each.is_armed)
         read = OnlyRead(pair for pair in armed if _torch.is_copy_on_write(pair[1]))
     try:
         result = with_cleanup(partial(_as_then, operation, args, kwargs))
@@ -136,7 +137,7 @@ def _rerun(
                     f"checkmate_py ran {operation.traits.op} a second time, and got a result of"
                     " another size. Its results must depend on its arguments alone"
                 )
-            value.move_to(ledger.blocks.get(_torch.key_of(storage)) or ledger.enter(storage))
+            value.move_to(ledger.block_of(storage))
             made.append(value)
     return made
 

@@ -8,11 +8,12 @@ from torch import Tensor
 from .. import _torch
 from ..errors import BudgetWarning
 from ..notices import Notice
+from ..offload.copies import bytes_of
 from ..tracing.tensors import witness_of
 from . import devices, remaking
 from .keys import Geometry, is_ordinary, make_geometry
 from .tape import Tape, Token
-from .values import Cell, Value, whole
+from .values import Cell, Value
 
 _UNWATCHED = Notice(
     BudgetWarning,
@@ -197,6 +198,6 @@ def _copy_for_custom_backward(
     """Fused kernels write their gradients over what they saved, which a rerun may yet read."""
     tape.enforcer.make_room(tape.ledger.size(value.size, storage.device))
     with _torch.modes_off():
-        copy = whole(storage).clone().untyped_storage()
+        copy = bytes_of(storage).clone().untyped_storage()
     tape.contents.appear(tape.ledger.enter(copy))
     return copy

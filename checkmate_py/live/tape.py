@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from ..costs import store
 from ..ir import Call, operators, streams, switches, tensors_in
 from ..ir.draws import Draw
 from ..notices import Warner
+from ..offload.copies import bytes_of
 from ..tracing.tensors import witness_of
 from . import demands, devices
 from .contents import Contents
@@ -19,7 +21,7 @@ from .keys import Arguments, is_ordinary
 from .ledger import Block
 from .scopes import Names, Scopes
 from .traits import Traits
-from .values import Cell, OnlyRead, Operation, Setting, Value, whole
+from .values import Cell, OnlyRead, Operation, Setting, Value
 
 _LIFT = torch.ops.aten.lift_fresh.default
 _CLAMP = torch.ops.aten.hardtanh_.default
@@ -66,9 +68,12 @@ class Tape:
 
     def set_modes(self, modes: tuple[Any, ...]) -> None:
         """These are the user's own modes, through which a rerun passes as its first run did."""
-        self._setting = Setting(switches.read(), torch.get_default_dtype(), modes)
-        sizing = torch.get_num_threads(), _torch.blas_workspace_settings()
-        self._setting_key = hash((repr(self._setting[:2]), *sizing))
+        self._modes = modes
+        self.read_settings()
+
+    def read_settings(self) -> None:
+        self._setting = Setting.now(self._modes)
+        self._setting_key = hash(repr(store.settings(on_gpu=True)))
 
     def is_on_side_stream(self, on_card: bool = False) -> bool:
         """`on_card` is for a call that may be the step's first there."""
@@ -81,7 +86,7 @@ class Tape:
         step, record = contents.step, contents.step.record
         is_switched = traits.minds_switches and switches.read() != setting.switches
         if is_switched or torch.get_default_dtype() is not setting.default_dtype:
-            self.set_modes(setting.modes)
+            self.read_settings()
         given = Arguments(traits, args, kwargs, self._setting_key)
         tensors, position = given.tensors, self.scopes.position(traits.name)
         with _torch.modes_off():
@@ -144,7 +149,7 @@ class Tape:
                 if new.size != old.size:
                     operation, is_planned = None, False
                 if new.number >= 0:
-                    contents.arm(cell, whole(storage) if traits.reshapes else written[cell])
+                    contents.arm(cell, bytes_of(storage) if traits.reshapes else written[cell])
                     made.append((old, new, None))
             unrepeated = 0 if edited else len(made)
             loose = self._collect(result, position, made)
@@ -195,18 +200,14 @@ class Tape:
     ) -> Operation | None:
         """How to repeat the call, unless the plan lets go of a leaf that it reads."""
         contents, step = self.contents, self.contents.step
-        for cell in inputs if step.follows else ():
-            is_leaf = cell and (value := cell.value).producer is None
-            if is_leaf and value.number >= step.base and not value.is_kept:
-                return None
-        operation = Operation()
-        operation.traits, operation.setting, operation.has_grad = (
-            traits,
-            self._setting,
-            torch.is_grad_enabled(),
+        if step.follows:
+            for cell in inputs:
+                is_leaf = cell and (value := cell.value).producer is None
+                if is_leaf and value.number >= step.base and not value.is_kept:
+                    return None
+        operation = Operation(
+            traits, self._setting, given.args, given.kwargs, torch.is_grad_enabled()
         )
-        operation.args, operation.kwargs, operation.draw = given.args, given.kwargs, None
-        operation.inputs, operation.operands, operation.pins, operation.made = [], [], [], []
         values: dict[Cell | None, Value | None] = {None: None}
         reader = weakref.ref(operation)
         for cell, tensor in zip(inputs, given.tensors, strict=True):
@@ -271,7 +272,7 @@ class Tape:
             ledger, record = self.ledger, self.contents.step.record
             given = Arguments(traits, args, kwargs, self._setting_key)
             if record is not None:
-                record.before_call()
+                record.settle()
             sizes = {_torch.storage_id(t): t.untyped_storage().nbytes() for t in given.tensors}
             if traits.op is _LIFT:
                 sizes.clear()

@@ -9,13 +9,16 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from .. import _torch
+from ..ir import switches
 from ..ir.draws import Draw
+from ..offload.copies import bytes_of
 from ..tracing.writes import Original
 from .demands import Demand
 from .ledger import Block
@@ -90,8 +93,13 @@ class Value:
         old = self.find()
         self.leave()
         self.block, self.storage = block, block()
-        for operation in self.live_readers() if old is not None else ():
-            operation.pins = [each for each in operation.pins if each is not old]
+        if old is not None:
+            self.unpin(old)
+
+    def unpin(self, storage: UntypedStorage) -> None:
+        """Its readers no longer need this storage to stay."""
+        for operation in self.live_readers():
+            operation.pins = [each for each in operation.pins if each is not storage]
 
     def become_leaf(self) -> None:
         self.producer, storage = None, self.find()
@@ -103,7 +111,7 @@ class Value:
     def back_up(self) -> None:
         """Have torch copy it before a raw pointer can write it."""
         if self.is_armed and self.backup is None and (storage := self.find()) is not None:
-            self.backup = _torch.lazy_clone(whole(storage))
+            self.backup = _torch.lazy_clone(bytes_of(storage))
 
     def disarm(self) -> None:
         self.backup = None
@@ -167,7 +175,12 @@ class Setting(NamedTuple):
     default_dtype: torch.dtype
     modes: tuple[Any, ...]
 
+    @classmethod
+    def now(cls, modes: tuple[Any, ...] = ()) -> Setting:
+        return cls(switches.read(), torch.get_default_dtype(), modes)
 
+
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Operation:
     """One call of an operator, as it can be repeated.
 
@@ -177,22 +190,18 @@ class Operation:
         pins: The storages of the leaves and the sources that it reads.
     """
 
-    __slots__ = (
-        "__weakref__", "args", "demand", "draw", "has_grad", "inputs", "kwargs", "made", "number",
-        "operands", "pins", "setting", "traits",
-    )  # fmt: skip
     traits: Traits
+    setting: Setting
     args: Any
     kwargs: dict[str, Any]
-    inputs: list[Value]
-    operands: list[Value | None]
-    made: list[tuple[tuple[int, ...] | Value, weakref.ref[Value]]]
-    pins: list[Any]
-    number: int
-    demand: Demand
-    draw: Draw | None
-    setting: Setting
     has_grad: bool
+    draw: Draw | None = None
+    inputs: list[Value] = field(default_factory=list)
+    operands: list[Value | None] = field(default_factory=list)
+    made: list[tuple[tuple[int, ...] | Value, weakref.ref[Value]]] = field(default_factory=list)
+    pins: list[Any] = field(default_factory=list)
+    number: int = field(init=False)  # these two are known once it has run
+    demand: Demand = field(init=False)
 
 
 class OnlyRead:
@@ -218,7 +227,3 @@ class OnlyRead:
                     _torch.lazy_clone(tensor)
                 if had_backup:
                     value.back_up()
-
-
-def whole(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -1,7 +1,6 @@
 """`Offload`: what `offload=` asks for, with the pool and the link that it comes to."""
 
 import os
-import time
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 
 from .. import _torch
 from ..budget import parse_budget
-from ..costs import rates
+from ..costs import rates, timing
 from ..costs.link import Link
 from ..errors import InputError
 from . import copies
@@ -103,9 +102,7 @@ def _trial(device: torch.device, nbytes: int) -> int:
             copies.Copy(flat, stored, is_store).finish()
 
     if device.type != "cuda":
-        start = time.perf_counter_ns()
-        copy()
-        return time.perf_counter_ns() - start
+        return timing.host_ns(copy)
     stream = torch.cuda.current_stream(device)
     began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     began.record(stream)

@@ -55,7 +55,7 @@ _BLOCK = _record(change="i8", rise="i8", old_change="i8", old_rise="i8", stale="
 _EDIT = _record(label="i8", run="i4", previous="i4", linked="?")
 # A rerun needs a label above `start_label`. The runs up to there own the uses below `start_use`.
 _STATE = _record(
-    cost="f8", random="u8", blocks="i8", block_bits="i8", length="i8", runs="i8", uses="i8",
+    cost="f8", random="u8", blocks="i8", block_bits="i8", runs="i8", uses="i8",
     edits="i8", stale="i8", unmade="i8", old_cost="f8", old_runs="i8", old_uses="i8", reorder="?",
     rerun_start="i8", start_label="i8", start_use="i8",
     turn="i8", turn_label="i8", host="i8", capacity="i8", stall="i8", rent="f8",
@@ -109,7 +109,7 @@ def load(line: Timeline, schedule: np.ndarray) -> None:
     state.block_bits = STEP_BITS + bits
     state.blocks = ((len(schedule) - 1) >> bits) + 1
     state.runs, state.uses = state.blocks + 1, len(line.buffers)
-    state.cost, state.length, state.stale, state.unmade = 0.0, 0, 0, 0
+    state.cost, state.stale, state.unmade = 0.0, 0, 0
     state.start_label, state.start_use = 0, state.uses
     for block in range(state.blocks + 1):
         head = runs[block]
@@ -261,7 +261,6 @@ def _link(line: Timeline, index: int, previous: int, label: int) -> None:
     runs[run.next].previous = runs[previous].next = index
     line.operators[run.operator].count += 1
     state.cost += line.operators[run.operator].cost
-    state.length += 1
     if line.operators[run.operator].host and line.operators[run.operator].count == 2:
         _store(line, run.operator, 1)
     _touch(line, label)
@@ -283,7 +282,6 @@ def _unlink(line: Timeline, index: int) -> None:
     runs[run.previous].next, runs[run.next].previous, run.linked = run.next, run.previous, False
     line.operators[run.operator].count -= 1
     state.cost -= line.operators[run.operator].cost
-    state.length -= 1
     if line.operators[run.operator].host and line.operators[run.operator].count == 1:
         _store(line, run.operator, -1)
     _touch(line, run.label)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from checkmate_py.costs import data, measure
+from checkmate_py.costs import data, store
 from checkmate_py.costs.kernel import Kernel
 from tests.support import Function, assert_like_eager, mlp, rows, solve, step_peak
 
@@ -48,7 +48,7 @@ CASES = {
 def test_the_first_try_is_valid(name, monkeypatch):
     made_up = data.arguments
     monkeypatch.setattr(data, "arguments", lambda kernel, integer: made_up(kernel, 0))
-    measure._measure.cache_clear()
+    store.entries.clear()
     function, extra = CASES[name]
     module = Function(lambda net, x, extra: function(net(x), extra), mlp(1))
     planned = assert_like_eager(module, (rows(64), extra), budget="1GiB", tolerance=0)

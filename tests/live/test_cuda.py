@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from checkmate_py import BudgetError, _torch, mark_checkpoint
-from checkmate_py.costs import threads
+from checkmate_py.costs import store, threads
 from checkmate_py.live import demands
 from tests.cuda_stub import counters
 from tests.support import Function, assert_like_eager, mlp, peak_bytes, recomputed, solve, within
@@ -104,7 +104,7 @@ def test_a_copy_on_write_leaves_no_block_behind(reader):
 
 def test_the_first_product_of_a_size_has_room_for_cublas(monkeypatch):
     """And a small product, which is nearly all workspace, does not mislead about a large one."""
-    monkeypatch.setattr(demands, "known", {})
+    monkeypatch.setattr(store, "entries", {})
     monkeypatch.setattr(demands, "_shares", {})
     x, weight = torch.ones(2**16, 16, device="cuda"), torch.ones(16, 16, device="cuda")
     threads.warm_up([x.device])
