@@ -28,7 +28,8 @@ Link = tuple[Hashable, Hashable]
 
 @dataclass(frozen=True)
 class Graph:
-    """Operator i of `problem` is node `ids[i]`, and its cost is the node's times `cost_scale`."""
+    """A problem that was read from a graph, with its nodes' names. Operator i of `problem` is node
+    `ids[i]`, and its cost is the node's times `cost_scale`."""
 
     problem: Problem
     ids: tuple[Hashable, ...]

@@ -50,7 +50,8 @@ class HostPool:
 
 
 class Transfer(NamedTuple):
-    """`STORE` or `FETCH` starts a copy, and `WAIT` ends it. The buffer is held in between."""
+    """A step of a schedule that moves a buffer. `STORE` or `FETCH` starts a copy, and `WAIT` ends
+    it. The buffer is held in between."""
 
     kind: int
     buffer: int

@@ -8,7 +8,7 @@ from .problem import FETCH, STORE, WAIT, Problem, Schedule
 
 @dataclass(frozen=True)
 class Simulation:
-    """What `simulate` returns.
+    """The memory and the cost of a schedule, as `simulate` works them out.
 
     Attributes:
         peak: The most that the schedule holds at once.
@@ -70,8 +70,8 @@ def _follow_link(problem: Problem, schedule: Schedule) -> tuple[int, tuple[tuple
     for position, index in enumerate(schedule):
         if (transfer := problem.transfer(index)) is None:
             operator = problem.operators[index]
-            unusable = operator.outputs + operator.inputs * has_turned if ends else ()
-            if any(each in ends for each in unusable):
+            unusable = operator.outputs + operator.inputs if has_turned else operator.outputs
+            if ends and any(each in ends for each in unusable):
                 raise InputError(f"the schedule runs {operator.name!r} on a buffer in transit")
             if index == problem.turn and not has_turned:
                 if ends:

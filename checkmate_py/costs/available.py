@@ -18,7 +18,8 @@ _CGROUP_FILES = {
 
 
 class Available(NamedTuple):
-    """`whole_bytes` can be had in pieces of any size. `holes` lie between tensors that exist."""
+    """The memory that a device can still give. `whole_bytes` can be had in pieces of any size, and
+    `holes` lie between tensors that exist."""
 
     whole_bytes: int
     holes: tuple[int, ...] = ()

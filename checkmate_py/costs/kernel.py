@@ -27,7 +27,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Calls that differ only in their data have equal kernels.
+    """The description of a call by which it is measured. Those that differ only in data are equal.
 
     `switches` is None where they are those in force. `in_backward` is for CUDA's kernels, whose
     libraries choose their algorithms anew on autograd's thread.

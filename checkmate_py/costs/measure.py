@@ -25,7 +25,8 @@ _MOST_PROBES = 8
 
 @dataclass(frozen=True)
 class Measurement:
-    """`outputs` gives the layout and storage bytes of each tensor, by its place in the result."""
+    """What a kernel allocated when it ran alone. `outputs` gives the layout and storage bytes of
+    each tensor, by its place in the result."""
 
     workspace_bytes: int
     outputs: dict[tuple[int, ...], tuple[Layout, int]]

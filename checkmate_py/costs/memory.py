@@ -11,7 +11,8 @@ from . import allocator
 
 
 class Usage(NamedTuple):
-    """Bytes above what was held at the start: at the highest, and at the end."""
+    """What a piece of work held, in bytes above those at its start: at the highest, and at the
+    end."""
 
     result: Any
     peak: int

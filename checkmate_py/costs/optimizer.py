@@ -23,7 +23,8 @@ _log = logging.getLogger("checkmate_py")
 
 @dataclass(frozen=True)
 class Needs:
-    """The bytes of each tensor of state, and of each temporary that one step holds at once."""
+    """The memory that an optimizer has yet to take: the bytes of each tensor of state, and of each
+    temporary that one step holds at once."""
 
     name: str
     state: tuple[int, ...]

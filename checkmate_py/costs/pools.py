@@ -22,7 +22,7 @@ _ADDRESS_SPACE = 2**60
 
 
 class Unfragmented:
-    """The host's, which returns a large block to the system as soon as it is freed."""
+    """Models the host's allocator, which returns a large block to the system once it is freed."""
 
     def __init__(self, capacity: int) -> None:
         self._left, self.overflow_bytes = capacity, 0
@@ -41,6 +41,8 @@ class Unfragmented:
 
 @dataclass(eq=False)
 class _Block:
+    """A stretch of a modelled segment, linked to its neighbours."""
+
     address: int
     size: int
     is_small: bool
@@ -54,7 +56,7 @@ def _order(block: _Block) -> tuple[int, int]:
 
 
 class Segments:
-    """Torch's caching allocator: the best fit among cached blocks, or else a new segment.
+    """Models torch's caching allocator: the best fit among cached blocks, or else a new segment.
 
     `holes` are free blocks in segments that other tensors keep reserved. Of two equal blocks the
     lower is taken, and `places` says where each new segment lies. By default it is above the last.
@@ -158,7 +160,7 @@ def _absorb(first: _Block, second: _Block) -> _Block:
 
 
 class Expandable(Segments):
-    """With expandable segments, only the pages that a live block touches need be reserved."""
+    """Models expandable segments, where only the pages that a live block touches are reserved."""
 
     def __init__(self, rules: Allocator, capacity: int) -> None:
         super().__init__(rules, capacity)

@@ -23,7 +23,8 @@ def loss_temporaries(step: Step, sizes: Sizes) -> list[int]:
 
 
 class Rehearsal:
-    """The loop is the usual one, which drops the gradients after the optimizer's step."""
+    """Plays a plan in the usual training loop, which drops the gradients after the optimizer's
+    step."""
 
     def __init__(self, table: Table, sizes: Sizes, prices: Prices, schedule: Schedule) -> None:
         step, problem = table.step, table.problem(prices)
@@ -55,8 +56,9 @@ class Rehearsal:
                 outputs = list(live.values())
                 if step == 0:
                     pool.release()
-            for size in optimizer.state if step == 0 else ():
-                pool.allocate(size)
+            if step == 0:
+                for size in optimizer.state:
+                    pool.allocate(size)
             for block in (*map(pool.allocate, optimizer.temporaries), *gradients):
                 pool.free(block)
         return pool.overflow_bytes
@@ -66,16 +68,19 @@ class Rehearsal:
     ) -> dict[int, Any]:
         live: dict[int, Any] = {}
         for position, (operator, workspace, dying) in enumerate(self._runs):
-            for block in earlier_outputs if position == self._turn else ():
-                pool.free(block)
-            scratch = list(map(pool.allocate, self._loss)) if position == self._turn else []
+            scratch = []
+            if position == self._turn:
+                for block in earlier_outputs:
+                    pool.free(block)
+                scratch = list(map(pool.allocate, self._loss))
             reused = [live.pop(each) for each in operator.overwrites if each in dying]
             for buffer in reversed(operator.outputs[len(operator.outputs) - len(reused) :]):
                 live[buffer] = reused.pop()
             for buffer in operator.outputs:
                 if buffer not in live:
                     live[buffer] = pool.allocate(self._sizes[buffer])
-            scratch += [pool.allocate(workspace)] if workspace else []
+            if workspace:
+                scratch.append(pool.allocate(workspace))
             added = self._finished.get(position, ()) if accumulates else ()
             added = [*added, *(() if keeps_outputs else self._last_read.get(position, ()))]
             for block in scratch + [live.pop(each) for each in (*dying, *added) if each in live]:

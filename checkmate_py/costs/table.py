@@ -26,9 +26,9 @@ __all__ = ["Costs", "Prices", "Table"]
 
 @dataclass(frozen=True)
 class Prices:
-    """By call, and by buffer. `restrided` buffers come from their kernels with other strides than
-    the fakes had, and are copied so that the recorded views hold. With a `link`, buffers may wait
-    in host memory."""
+    """The time and workspace of each call, and the size of each buffer. `restrided` buffers come
+    from their kernels with other strides than the fakes had, and are copied so that the recorded
+    views hold. With a `link`, buffers may wait in host memory."""
 
     cost_ns: tuple[int, ...]
     workspace_bytes: tuple[int, ...]
@@ -55,7 +55,8 @@ def _paths(call: Call) -> tuple[Any, ...]:
 
 
 class Table:
-    """With `abstract` no kernel is run, so workspace is unknown. `reserve` is held throughout."""
+    """Prices one step's calls and buffers for the solvers. With `abstract` no kernel is run, so
+    workspace is unknown. `reserve` is held throughout."""
 
     host_slowdown = 1  # what each call costs the host, over a bare launch
 
@@ -325,7 +326,7 @@ class Table:
 
 
 class _Body(Table):
-    """A loop's views and results are laid out as the fakes were, so those must have been right."""
+    """Prices a tile loop's body, which is laid out as its fakes were, so those must be right."""
 
     def _measure(
         self, call: Call, kernel: Kernel, layouts: dict[tuple[int, ...], Layout]

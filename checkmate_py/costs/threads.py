@@ -31,6 +31,8 @@ def on_autograds_thread(work: Callable[[], T], device: torch.device) -> T:
 
 
 class _Errand(torch.autograd.Function):
+    """Has autograd's own thread call a function, as the backward of an empty tensor."""
+
     @staticmethod
     def forward(ctx: Any, leaf: Tensor, work: Callable[[], None]) -> Tensor:
         ctx.work = work

@@ -104,8 +104,8 @@ def _owners(pending: Sequence[Pending], nodes: list[Any]) -> dict[int, Pending]:
 
 
 class _TapeFinder:
-    """The tape that the running node counts towards. A gradient is stored, FSDP's last work is
-    done, and a backward inside a node runs, for the tape that came before."""
+    """Finds the tape that the running node counts towards. A gradient is stored, FSDP's last work
+    is done, and a backward inside a node runs, for the tape that came before."""
 
     def __init__(
         self, owners: dict[int, Pending], involved: list[Pending], nodes: list[Any]

@@ -31,7 +31,7 @@ _HUNGRY = ("conv", "rnn", "sort", "topk", "unique", "isin", "linalg", "fft", "em
 
 @dataclass(slots=True)
 class Demand:
-    """`is_sure` if every call of the same kernel takes this much."""
+    """The memory and time that a kernel took on the tape. If it `is_sure`, every call does."""
 
     device: torch.device
     output_bytes: int
@@ -53,8 +53,8 @@ _shares: dict[Hashable, float] = {}  # the highest that each kind of call has sh
 
 
 class FirstCall:
-    """A call whose demand is not known. It needs `least_bytes`, and `safe_bytes` should do. The
-    latter includes `trial_bytes`, for copies that later calls will not need."""
+    """Runs and measures a call whose demand is not known. It needs `least_bytes`, and `safe_bytes`
+    should do. The latter includes `trial_bytes`, for copies that later calls will not need."""
 
     def __init__(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._traits, self._args, self._kwargs = traits, args, kwargs

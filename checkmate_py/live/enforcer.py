@@ -31,8 +31,9 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Ceiling:
-    """A step may not pass `most_bytes`. Until that is known, it aims at a `share` of what eager
-    would hold, or without one at the least that it can do with, but not below `aim_bytes`."""
+    """What a step is held to. It may not pass `most_bytes`. Until that is known, it aims at a
+    `share` of what eager would hold, or without one at the least that it can do with, but not below
+    `aim_bytes`."""
 
     most_bytes: float = math.inf
     share: float | None = None

@@ -19,7 +19,8 @@ _Score = tuple[bool, float]
 
 
 class Evictor:
-    """`before_drop` is told of each value that goes, and how long it would take to make again."""
+    """Chooses which value to drop next, and drops it. `before_drop` is told of each value that
+    goes, and how long it would take to make again."""
 
     def __init__(self, values: Callable[[], Iterable[Value]]) -> None:
         self._values, self._choices_left = values, 0

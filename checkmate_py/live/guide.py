@@ -11,8 +11,8 @@ from .scopes import ModulePosition
 
 
 class Move(NamedTuple):
-    """Start to fetch the `coming`. Have one of `wanted` made again, if there are any, and then let
-    go of `dying`."""
+    """One action of a plan in backward. Start to fetch the `coming`. Have one of `wanted` made
+    again, if there are any, and then let go of `dying`."""
 
     wanted: tuple[int, ...]
     dying: frozenset[int]
@@ -28,7 +28,7 @@ class Stage(NamedTuple):
 
 @dataclass(eq=False)
 class Guide:
-    """Values are numbered from the start of their step.
+    """A plan in the form that a live step follows. Values are numbered from the step's start.
 
     Attributes:
         trail: The step's signature after each event of forward, by which it is recognized.

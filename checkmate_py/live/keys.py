@@ -49,13 +49,15 @@ make_geometry = partial(tuple.__new__, Geometry)  # from a tuple, with no Python
 
 
 class Arguments:
-    """Attributes:
-    key: Equal for calls of the same kernel. Numbers that only enter arithmetic are left out,
-        since a temperature or a count of tokens is new at every step.
-    tensors: The ordinary tensors, in order.
-    args: The arguments with an `Geometry` for each of those, as `kwargs` are too.
-    has_others: Whether there is a sparse or nested tensor among them, or another odd object.
-    numbers: How many of Python's numbers there are that autograd may save as tensors.
+    """One call's arguments, taken apart for the tape.
+
+    Attributes:
+        key: Equal for calls of the same kernel. Numbers that only enter arithmetic are left out,
+            since a temperature or a count of tokens is new at every step.
+        tensors: The ordinary tensors, in order.
+        args: The arguments with a `Geometry` for each of those, as `kwargs` are too.
+        has_others: Whether there is a sparse or nested tensor among them, or another odd object.
+        numbers: How many of Python's numbers there are that autograd may save as tensors.
     """
 
     __slots__ = ("args", "has_others", "key", "kwargs", "numbers", "on_card", "tensors")

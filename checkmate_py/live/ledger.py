@@ -27,7 +27,8 @@ class Block(weakref.ref):  # type: ignore[type-arg]
 
 
 class Ledger:
-    """It counts the accelerator's memory once it has seen one, and until then the host's.
+    """Counts the memory that a step holds: the GPU's once it has seen one, and until then the
+    host's.
 
     Attributes:
         held_bytes: All that is counted now, `lasting_bytes` included.

@@ -47,7 +47,7 @@ _WHILE_PENDING = Patches(
 
 
 class Limit:
-    """It covers what is allocated inside it, and the backward of that.
+    """Holds the code that runs inside it, and the backward of that, to a budget.
 
     With a `root`, it stands for calls of that module, and a loss outside them is not counted.
     """

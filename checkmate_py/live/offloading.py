@@ -45,7 +45,7 @@ class _Fetch:
 
 
 class Offloading:
-    """One tape's copies.
+    """Moves one tape's values to host memory and back.
 
     Attributes:
         offload: None where nothing may be offloaded.

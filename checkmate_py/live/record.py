@@ -35,7 +35,8 @@ def unseen() -> None:
 
 @dataclass
 class _Stage:
-    """`top_bytes` is the most that it held beside the tape's values, and `end_bytes` the last."""
+    """A recorded stretch of backward. `top_bytes` is the most that it held beside the tape's
+    values, and `end_bytes` the last."""
 
     name: str
     scope: str
@@ -48,8 +49,8 @@ class _Stage:
 
 
 class Record:
-    """Storages that hold no value of the tape, such as gradients, are *loose*: their lives are
-    facts that no plan changes.
+    """Writes down one live step, so that it can be planned. Storages that hold no value of the
+    tape, such as gradients, are *loose*: their lives are facts that no plan changes.
 
     Attributes:
         buffers: Those of the tape's values, by number.

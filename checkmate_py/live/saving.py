@@ -24,7 +24,8 @@ _UNWATCHED = Notice(
 
 
 class Saved:
-    """`tensor` is the saved one if there is no `cell`, and otherwise a witness of its version."""
+    """What autograd holds in place of a tensor. `tensor` is the saved one if there is no `cell`,
+    and otherwise a witness of its version."""
 
     __slots__ = (
         "__weakref__", "cell", "forward", "geometry", "is_fixed", "origin", "scope", "tape",

@@ -33,7 +33,7 @@ class Names:
 
 
 class Scopes:
-    """`name` is that of the submodule now running, and `depth` is 0 outside any."""
+    """Tracks which submodule is running. `name` is its name, and `depth` is 0 outside any."""
 
     def __init__(self, names: Names) -> None:
         self._names, self.name, self.depth, self._visit = names, "", 0, 0

@@ -14,8 +14,9 @@ from .values import Value
 
 
 class LiveStep:
-    """While it is the very step that a guide was made for, it does as that says. Otherwise it
-    keeps all that fits, and the nearest guide only says what to drop first.
+    """Numbers one step's values, and decides which of them to keep. While it is the very step that
+    a guide was made for, it does as that says. Otherwise it keeps all that fits, and the nearest
+    guide only says what to drop first.
 
     Attributes:
         base: The number of its first value.

@@ -21,18 +21,20 @@ _MASKS = (torch.bool, torch.uint8)
 
 @dataclass(frozen=True, slots=True)
 class Traits:
-    """Attributes:
-    call: The quickest way to run it.
-    name: What stands for it in keys, since an operator is slow to hash.
-    is_steady: On the CPU, every call of it gives the same bits again.
-    is_promised: Only the user's word, through `allow_rerun`, says that it may be rerun.
-    writes_first: It edits its first argument, and no other.
-    minds_switches: Its results may depend on torch's switches for kernels.
-    is_free: It only makes views or answers questions, so the tape lets it pass.
-    may_write: Some call of it edits an argument.
-    reshapes: It changes a tensor's geometry or storage in place.
-    is_asynchronous: It may read or write its tensors at any later time.
-    varies: Its memory can depend on the values that it reads.
+    """What the tape needs to know of one operator.
+
+    Attributes:
+        call: The quickest way to run it.
+        name: What stands for it in keys, since an operator is slow to hash.
+        is_steady: On the CPU, every call of it gives the same bits again.
+        is_promised: Only the user's word, through `allow_rerun`, says that it may be rerun.
+        writes_first: It edits its first argument, and no other.
+        minds_switches: Its results may depend on torch's switches for kernels.
+        is_free: It only makes views or answers questions, so the tape lets it pass.
+        may_write: Some call of it edits an argument.
+        reshapes: It changes a tensor's geometry or storage in place.
+        is_asynchronous: It may read or write its tensors at any later time.
+        varies: Its memory can depend on the values that it reads.
     """
 
     op: Any

@@ -205,7 +205,7 @@ class Operation:
 
 
 class OnlyRead:
-    """Values that a call is about to read, and is known not to write.
+    """Keeps torch from copying the values that a call is about to read, and is known not to write.
 
     Some of torch's kernels, such as fused attention, take a writable pointer all the same. With a
     backup in place, torch would copy the storage, with no room made and on the default stream. So

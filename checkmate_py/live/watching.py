@@ -14,7 +14,8 @@ _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 class Watch(_torch.TorchDispatchMode):
-    """`find` gives the tape that the running code belongs to, if any."""
+    """The dispatch mode that hands each operator to its tape, which `find` gives if there is
+    one."""
 
     supports_higher_order_operators = True
 

@@ -35,7 +35,8 @@ class Stored(NamedTuple):
 
 
 class Copy:
-    """One under way. `flat` has the device's bytes until it has been waited for."""
+    """A copy to or from the host that is under way. `flat` has the device's bytes until the
+    wait."""
 
     __slots__ = ("_event", "_is_store", "_stream", "flat", "stored")
 

@@ -22,7 +22,8 @@ _rates: dict[torch.device, tuple[int, int]] = {}  # a trial's size, and its byte
 
 
 class Offload:
-    """`size` caps the host's share. A copy or a pickle has a pool of its own."""
+    """What `offload=` asks for. `size` caps the host's share. A copy or a pickle has its own
+    pool."""
 
     def __init__(self, size: int | None) -> None:
         self.size = size

@@ -30,7 +30,8 @@ Tables = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class Cooling:
-    """`effort` moves for each operator, from `heat` times the cost of a typical rerun.
+    """How one round of annealing runs. `effort` moves for each operator, from `heat` times the cost
+    of a typical rerun.
 
     The price of excess rises until the schedule fits. With `swings` it then collapses, so that the
     schedule sheds its dearest reruns and comes back within the budget by another route.

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class CachedIfPossible(Generic[T]):
-    """`function`, compiled at its first call. It must do no input or output of its own."""
+    """Compiles `function` at its first call. That must do no input or output of its own."""
 
     def __init__(self, function: Callable[..., T]) -> None:
         self._function = function

@@ -26,7 +26,8 @@ _LONGEST_LOAD = 2**50
 
 
 class OffloadAnnealer(Annealer):
-    """The tables' operators are the problem's, and then a fetch for each movable buffer."""
+    """Anneals plans that may use a host pool. The tables' operators are the problem's, and then a
+    fetch for each movable buffer."""
 
     def __init__(self, search: Search) -> None:
         problem = search.problem
@@ -93,8 +94,9 @@ class OffloadAnnealer(Annealer):
             search.offer(transfers.fitted(problem, hint.schedule, search.budget), *hint.methods)
         if not (hint and search.fits):
             schedules = [problem.plain_schedule, search.best.schedule]
-            for ends in segmentations(problem, greedy=True) if search.seconds_left else ():
-                schedules.append(complete(problem, kept_buffers(problem, ends)))
+            if search.seconds_left:
+                for ends in segmentations(problem, greedy=True):
+                    schedules.append(complete(problem, kept_buffers(problem, ends)))
             for schedule in dict.fromkeys(schedules):
                 steps = transfers.fetching_all(problem, schedule)
                 search.offer(transfers.place(problem, steps, search.budget), "anneal")

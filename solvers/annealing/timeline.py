@@ -63,7 +63,8 @@ _STATE = _record(
 
 
 class Timeline(NamedTuple):
-    """Run k heads block k, and use b heads the circular list of buffer b."""
+    """The schedule that the annealer edits. Run k heads block k, and use b heads the circular list
+    of buffer b."""
 
     operators: Records
     ports: Records

@@ -34,6 +34,8 @@ _MOST_STARTS = 16  # of the merged program's windows for stores
 
 
 class _Copy(NamedTuple):
+    """A transfer that the program may choose: a buffer, its window of cuts, and its variable."""
+
     start: int
     end: int
     buffer: int
@@ -41,8 +43,9 @@ class _Copy(NamedTuple):
 
 
 class OffloadProgram(Program):
-    """With `cuts=None` it is exact. Stalls above `longest_stall` are of no interest, and leaving
-    out their bits keeps the LP from buying them at a cost that has been capped."""
+    """Builds the integer program for a problem with a host pool. With `cuts=None` it is exact.
+    Stalls above `longest_stall` are of no interest, and leaving out their bits keeps the LP from
+    buying them at a cost that has been capped."""
 
     def __init__(
         self,

@@ -27,7 +27,7 @@ from .rows import FALSE, TRUE, RowBuilder
 
 
 class Program:
-    """The rows for one budget. With `cuts=None` the program is exact.
+    """Builds the integer program for one budget. With `cuts=None` it is exact.
 
     Building takes a while, so `proceed` is asked before each stage. If it says no, the rows so far
     are left in a program that is not `built`.

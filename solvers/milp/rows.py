@@ -15,8 +15,8 @@ FALSE, TRUE = -1, -2
 
 @dataclass(frozen=True)
 class Rows:
-    """Minimize `costs · x`. Row r says `weights[s:e] · x[columns[s:e]] ≤ limits[r]`, where s and
-    e are `starts[r]` and `starts[r + 1]`.
+    """An integer program as a back end takes it. Minimize `costs · x`. Row r says `weights[s:e] ·
+    x[columns[s:e]] ≤ limits[r]`, where s and e are `starts[r]` and `starts[r + 1]`.
 
     `cost_unit` times the objective is at most the true cost. `rounded_costs` says whether it can
     be less.

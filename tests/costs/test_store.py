@@ -33,7 +33,7 @@ def more_threads():
 
 
 def no_onednn():
-    return torch.backends.mkldnn.flags(enabled=False)
+    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
 
 
 @pytest.fixture(autouse=True)
