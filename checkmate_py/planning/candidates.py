@@ -130,7 +130,7 @@ CANDIDATES = (
         is_stored=True,
     ),
     Candidate(
-        "no reruns, or a known schedule",
+        "no search",
         lambda job, best: job.request.solver != "marks",
         lambda job, best: _in_hand(job),
     ),

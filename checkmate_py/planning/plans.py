@@ -42,11 +42,11 @@ def plan(prepared: Prepared, sizes: Sizes, request: Request) -> Solution | Miss:
 class Planner:
     """Plans the steps of one module or limit, and hands on what each plan shows to the next.
 
-    Its `request` is the only state. That is replaced, and never changed.
+    Its `request` is replaced after each plan, and never changed.
     """
 
     def __init__(self, request: Request) -> None:
-        self.request, self.warner = request, Warner()
+        self.request, self.warner, self.has_planned = request, Warner(), False
 
     def plan(self, prepared: Prepared, sizes: Sizes) -> Solution | Miss:
         with progress.shown(), self.warner.in_charge():
@@ -54,7 +54,7 @@ class Planner:
         if isinstance(found, Solution):
             for notice in found.notices:
                 self.warner.warn(notice)
-            self.request = self.request.after(prepared, found)
+            self.request, self.has_planned = self.request.after(prepared, found), True
         return found
 
     def lowest(self, prepared: Prepared, sizes: Sizes) -> Solution | Miss:

@@ -134,7 +134,7 @@ class Graphs:
             with progress.shown():
                 progress.report(progress.CAPTURING)
                 made = capture(self.module, invocation, change.earlier, audits, request.outputs)
-            if not (made.receivers or self._entries):
+            if not (made.receivers or self._planner.has_planned):
                 raise NothingToDifferentiateError
             if not isinstance(sources := made.guard.sources(invocation), str):
                 break

@@ -85,7 +85,7 @@ def check_a_random_network(seed, **settings):
     network, x = RandomNetwork(seed), rows(requires_grad=seed % 2 == 0)
     lowest = solve(network, "min", x, time_limit=0.3, **settings)
     mode = lowest.plan.mode
-    if mode == "live":  # until there has been a step, its plan is a forecast
+    if mode == "live":  # a trial is started by other gradients than a real step
         step_peak(lowest, x)
     lowest = lowest.plan
     budget = random.Random(seed).choice([0, 0.3, 0.6, 1])

@@ -27,7 +27,19 @@ def with_regions():
     return checkmate_py.apply_regions(gm)
 
 
+def store_others(folder):
+    limit = checkmate_py.within(BUDGET, **OPTIONS)
+    with limit:
+        loss = network()(batch()).sum()
+    loss.backward()
+    torch.save(limit, folder / "limit.pt")
+    planned = checkmate_py.solve(network(), BUDGET, **OPTIONS)
+    planned.forward = torch.relu
+    torch.save((planned, planned.forward), folder / "assigned.pt")
+
+
 def store(folder):
+    store_others(folder)
     example = {"example_inputs": (batch(),), **OPTIONS}
     planned = checkmate_py.solve(network(), BUDGET, **example)
     planned.plan.save(folder / "plan.json")

@@ -13,7 +13,7 @@ from checkmate_py import solvers
 from checkmate_py.stored import planfile
 from tests.marks import slow_except
 from tests.released.models import BUDGET, KINDS, OPTIONS, batch, network
-from tests.support import differences, recomputed, snapshot, step_peak, train_step
+from tests.support import differences, peak_bytes, recomputed, snapshot, step_peak, train_step
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/plan.json"))
 
@@ -117,3 +117,22 @@ def test_such_a_plan_that_no_longer_fits_is_made_again_under_its_budget(tmp_path
         planned = checkmate_py.solve(network(), "40%", plan=path, **OPTIONS)
         assert_trains_like_eager(planned, stored.budget_bytes, tolerance=1e-4)
     assert planned.plan.fused
+
+
+def test_a_pickled_limit():
+    limit = torch.load(Path(__file__).parent / "0734b76" / "limit.pt", weights_only=False)
+    module, x = network(), batch()
+
+    def step():
+        with limit:
+            loss = module(x).sum()
+        loss.backward()
+
+    assert peak_bytes(step) <= limit.plan.budget_bytes < 0.8 * step_peak(network(), x)
+
+
+def test_a_pickled_module_that_holds_an_assigned_forward():
+    held = torch.load(Path(__file__).parent / "0734b76" / "assigned.pt", weights_only=False)
+    planned, forward = held
+    x = batch().requires_grad_()
+    assert torch.equal(forward(x), x.relu()) and forward.owner is planned
