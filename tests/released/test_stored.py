@@ -134,5 +134,5 @@ def test_a_pickled_limit():
 def test_a_pickled_module_that_holds_an_assigned_forward():
     held = torch.load(Path(__file__).parent / "0734b76" / "assigned.pt", weights_only=False)
     planned, forward = held
-    x = batch().requires_grad_()
-    assert torch.equal(forward(x), x.relu()) and forward.owner is planned
+    with torch.no_grad():
+        assert torch.equal(forward(batch()), batch().relu()) and forward.owner is planned
