@@ -448,11 +448,6 @@ def run_cpu_kernel(op: Any, *args: Any) -> Any:
     return attribute(op, "_op_dk")(core.DispatchKey.CPU, *args)
 
 
-def flatten_rnn_weights(weights: list[torch.Tensor], *description: Any) -> None:
-    """Move `weights` into one new storage, in the order that cuDNN reads."""
-    private._cudnn_rnn_flatten_weight(weights, *description)
-
-
 @contextlib.contextmanager
 def autograd_on() -> Iterator[None]:
     """Undo whatever has switched autograd off for this thread, `below_autograd` included."""
@@ -713,10 +708,9 @@ def drop_saved_tensors(ctx: Any) -> None:
 
 
 backward_number: Callable[[], int] = core._current_graph_task_id
-
-
-def saved_tensor_hooks_allowed() -> bool:
-    return core._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+is_profiling = private.autograd._profiler_enabled
+saved_tensor_hooks_allowed = core._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+flatten_rnn_weights = private._cudnn_rnn_flatten_weight  # into one storage, in cuDNN's order
 
 
 @needs("_C._autograd._push_saved_tensors_default_hooks")
@@ -730,10 +724,6 @@ def saved_tensor_hooks_lifted() -> Iterator[None]:
         yield
     finally:
         hooks._push_saved_tensors_default_hooks(*pair)
-
-
-def is_profiling() -> bool:
-    return private.autograd._profiler_enabled()
 
 
 def current_streams(count: int) -> list[int]:

@@ -66,6 +66,8 @@ class Row:
 
 
 class Totals(NamedTuple):
+    """The sums of some rows of a profile."""
+
     output_bytes: int
     parameters: int
     parameter_bytes: int
@@ -220,6 +222,8 @@ class _NodeLedger(_Ledger):
         self.metadata: list[Any] = []
 
         class Describer(Interpreter):
+            """Runs the graph, and fills in a row for each node."""
+
             def run_node(self, node: Node) -> Any:
                 ledger.rows.append(Row(node.name, _module_of(node)))
                 value = super().run_node(node)

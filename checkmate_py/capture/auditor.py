@@ -17,7 +17,7 @@ from torch.autograd.function import BackwardCFunction
 
 from .. import _torch
 from ..guards import trusted
-from ..guards.audit import Audit, Finding, Precaution
+from ..guards.audit import Audit, Finding, Precaution, Stopped
 from ..guards.bytecode import Line
 from ..guards.guard import has_extras
 from ..guards.libraries import LibraryGuard
@@ -40,10 +40,6 @@ _FAST_PATHS = {
 }
 # Transformers collects hidden states through this, and sets it in the outermost model's forward.
 _COLLECTOR_GET, _COLLECTOR_SET = "CompileableContextVar.get", "CompileableContextVar.set"
-
-
-class Stopped(BaseException):
-    """Code was about to run whose effects might not be undone. No `except Exception` hides it."""
 
 
 class Auditor:
@@ -237,7 +233,9 @@ class Auditor:
         for each in unopened_in(result):
             if not _outlives_the_call(each, inner):
                 raise Finding(f"returns or stores an object of class {type(each).__name__}")
-        for reading in readings if sizes_vary else ():
+        if not sizes_vary:
+            return
+        for reading in readings:
             lines = {path.names[0]: path.line for path in reading.paths}
             if "isinstance" in lines and ("int" in lines or "float" in lines):
                 raise Finding("may ask for the class of a size that varies", lines["isinstance"])

@@ -90,6 +90,8 @@ class _UntriedError(Exception):
 
 
 class _Harmless(_torch.TorchDispatchMode):
+    """Stops a real call before any operator that would leave a trace."""
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if why_untried(op, args, kwargs):

@@ -10,7 +10,7 @@ does. If neither does, the step is refused.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -83,6 +83,14 @@ def _first_to_agree(
     raise agreement.refusal(what)
 
 
+def _needs_mode(what: str, plain: Callable[[], Any], mode: _torch.TorchDispatchMode) -> bool:
+    def ours() -> Any:
+        with mode:
+            return plain()
+
+    return bool(_first_to_agree(what, plain, {True: ours}))
+
+
 _SPECTRUM_OF = {
     aten._linalg_svd.default: "svdvals",
     aten._linalg_eigh.default: "eigvalsh",
@@ -91,6 +99,8 @@ _SPECTRUM_OF = {
 
 
 class _NoVectors(_torch.TorchDispatchMode):
+    """Has a decomposition find only its values, as eager does if no gradient is wanted."""
+
     def __init__(self, is_example: bool = False) -> None:
         super().__init__()
         self._is_example = is_example
@@ -114,15 +124,12 @@ def _needs_no_vectors(name: str, dtype: torch.dtype) -> bool:
     def plain() -> list[Tensor]:
         return [getattr(torch.linalg, name)(matrices)]
 
-    def ours() -> list[Tensor]:
-        with _NoVectors(is_example=True):
-            return plain()
-
-    return bool(_first_to_agree(f"linalg.{name}", plain, {True: ours}))
+    return _needs_mode(f"linalg.{name}", plain, _NoVectors(is_example=True))
 
 
 class _SumOfClassWeights(_torch.TorchDispatchMode):
-    """With label smoothing, the mean divides by the weights of the targets that are not ignored."""
+    """Sums cross-entropy's class weights in eager's order. With label smoothing, the mean divides
+    by the weights of the targets that are not ignored."""
 
     weights: Tensor | None = None
     ignored: Tensor | None = None
@@ -147,19 +154,15 @@ def _needs_sum_of_class_weights(dtype: torch.dtype) -> bool:
         weights = sample(dtype, 12, 9).abs()
         return [F.cross_entropy(logits, targets, each, label_smoothing=0.5) for each in weights]
 
-    def ours() -> list[Tensor]:
-        with _SumOfClassWeights():
-            return plain()
-
     what = "cross-entropy with class weights and label smoothing"
-    return bool(_first_to_agree(what, plain, {True: ours}))
+    return _needs_mode(what, plain, _SumOfClassWeights())
 
 
-def nodes_behind(roots: Iterable[Any]) -> list[Any]:
-    """The nodes of an autograd graph, in an order that depends only on its form."""
+def nodes_behind(roots: Iterable[Any], ends: Container[Any] = ()) -> list[Any]:
+    """The nodes of an autograd graph up to `ends`, in an order that depends only on its form."""
     found = list(dict.fromkeys(each for each in roots if each is not None))
     seen = {None, *found}
-    for node in found:
+    for node in (each for each in found if each not in ends):
         for following, _ in node.next_functions:
             if following not in seen:
                 seen.add(following)

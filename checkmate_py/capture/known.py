@@ -32,7 +32,8 @@ class Branch(Step):
 
 
 class KnownValues:
-    """`answers` are those that forward has been given about its inputs' values."""
+    """Works out the real values of the fake tensors that forward may branch on. `answers` are those
+    that forward has been given about its inputs' values."""
 
     def __init__(self, shapes: Shapes) -> None:
         self.answers: list[tuple[Question, bool]] = []

@@ -52,12 +52,14 @@ def hidden_bases(tracked: Sequence[Tensor], sources: dict[int, int]) -> list[Ten
 
 
 class Lineage:
-    """Attributes:
-    parents: For each output that is computed from others, the nearest of those, once for each use.
-        An output comes after its parents.
-    bases: For each output that is a view of another, or of a source, which that is.
-    custom_calls: The calls of backward that a custom `Function` made.
-    custom_results: The gradients that those functions returned.
+    """How autograd relates a step's outputs to each other, and which calls are custom.
+
+    Attributes:
+        parents: For each output that is computed from others, the nearest of those, once for each
+            use. An output comes after its parents.
+        bases: For each output that is a view of another, or of a source, which that is.
+        custom_calls: The calls of backward that a custom `Function` made.
+        custom_results: The gradients that those functions returned.
     """
 
     def __init__(self, tracked: Sequence[Tensor], recorder: Recorder) -> None:
@@ -74,10 +76,10 @@ class Lineage:
                 self.bases[index] = Base(
                     home is sources, home[id(base)], _is_editable(output, base)
                 )
-        earlier = {
-            index: {*parents, *(b.place for b in [self.bases.get(index)] if b and not b.is_source)}
-            for index, parents in self.parents.items()
-        }
+        earlier = {index: set(parents) for index, parents in self.parents.items()}
+        for index, viewed in self.bases.items():
+            if not viewed.is_source:
+                earlier[index].add(viewed.place)
         order = graphlib.TopologicalSorter(earlier).static_order()
         self.parents = {
             index: self.parents[index]

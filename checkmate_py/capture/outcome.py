@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..guards.state import MISSING, Effect
+from ..guards.probes import MISSING
+from ..guards.undoing import Effect, put
 from ..ir import Ref
 from ..ir.sizes import SYMBOLIC, Sizes, expression
 from ..tracing.results import Wanted, only, parts
@@ -131,10 +132,7 @@ class Outcome:
         ]  # fmt: skip
         result, values, edited = unflatten(self.spec, found)
         for (container, key), value in zip(self.places, values, strict=True):
-            if value is MISSING:
-                container.pop(key, None)
-            else:
-                container[key] = value
+            put(container, key, value)
         for source, value in zip(self._edited, edited, strict=True):
             sources[source].copy_(value)
         return result

@@ -41,6 +41,8 @@ def _(name: str, gradient: Tensor, x: Tensor, q: Tensor, dim: int | None, *_: An
 
 
 class _Quantile(torch.autograd.Function):
+    """A quantile whose gradient is one operator of ours."""
+
     @staticmethod
     def forward(ctx: Any, name: str, x: Tensor, q: Tensor | float, *options: Any) -> Tensor:
         ctx.save_for_backward(x, q if isinstance(q, Tensor) else x.new_full((), q))

@@ -21,6 +21,8 @@ _SETTERS = frozenset(("manual_seed", "set_state", "graphsafe_set_state", "set_rn
 
 
 class Randomness:
+    """Watches generators during a capture, for a seed that forward has set."""
+
     def __init__(self) -> None:
         self._watched: dict[int, torch.Generator] = {}
         self._seeds: dict[int, int] = {}  # that they should have
@@ -64,7 +66,7 @@ class Randomness:
 
 
 class SeedListener(Listener):
-    """Also tells `randomness` when code starts that can set a generator's state."""
+    """A listener that also tells `randomness` when code starts that can seed a generator."""
 
     def __init__(self, randomness: Randomness) -> None:
         super().__init__()

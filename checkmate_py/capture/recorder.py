@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..errors import UnsupportedError
+from ..guards.audit import Stopped
 from ..guards.shapes import Shapes
 from ..ir import (
     Buffer,
@@ -53,7 +54,10 @@ class _Place(NamedTuple):
 
 
 class Recorder(_torch.TorchDispatchMode):
-    """Sits below autograd and autocast, and so sees exactly the operators that eager runs."""
+    """Records the calls of a step as they run on fake tensors.
+
+    It sits below autograd and autocast, and so sees exactly the operators that eager runs.
+    """
 
     supports_higher_order_operators = True
 
@@ -76,7 +80,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.latest: dict[Buffer, Buffer] = {}  # the present version of each written storage
         self.refused: UnsupportedError | None = None
         self.finding: str | None = None  # why a graph of these calls may not be as good as eager
-        self.on_unmeasurable: Callable[[str], None] | None = None
+        self.is_careful = False  # whether to stop at a call that cannot be measured
         self.reads_offsets = False
         self.constant_bytes = 0  # of the copies that we keep of what `torch.tensor` made
         self.abstract = False
@@ -222,8 +226,8 @@ class Recorder(_torch.TorchDispatchMode):
             answer = self.known.answer(Call(op, *recorded), self.reals)
             if answer is not None:
                 return answer
-        if self.on_unmeasurable and not self.abstract and (cause := why_untried(op, args, kwargs)):
-            self.on_unmeasurable(cause + users_line())
+        if self.is_careful and not self.abstract and (cause := why_untried(op, args, kwargs)):
+            raise Stopped(cause + users_line())
         result = self._compute(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             self._reshape_in_place(op, args[0], *recorded)

@@ -236,13 +236,15 @@ def call_forward(recorder: Recorder, module: nn.Module, args: Any, kwargs: Any) 
     if not _has_regions(module):
         return module.forward(*args, **kwargs)
     assert isinstance(module, torch.fx.GraphModule)
-    labels.check_labels(module.graph)
+    labels.spans(module.graph)  # to check the labels
     bound = inspect.signature(module.forward).bind(*args, **kwargs)
     bound.apply_defaults()
     return _RegionInterpreter(module, recorder).run(*bound.args)
 
 
 class _RegionInterpreter(torch.fx.Interpreter):
+    """Runs a labelled graph, and tells the recorder which region each node is in."""
+
     def __init__(self, module: torch.fx.GraphModule, recorder: Recorder) -> None:
         super().__init__(module)
         self.recorder, self.outer = recorder, recorder.region

@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from .. import _torch
 from ..errors import CheckmateError, UnsupportedError
+from ..guards.audit import Stopped
 from ..guards.guard import Guard, Invocation
 from ..guards.questions import Answers
 from ..guards.shapes import Shapes
@@ -24,7 +25,7 @@ from ..tracing.refusal import MOVE_IT_OUT, refusal
 from ..tracing.results import Wanted
 from ..tracing.tree import flatten, generators_in, unflatten
 from . import interrupts
-from .auditor import Auditor, Stopped
+from .auditor import Auditor
 from .blame import Witness
 from .existing import Existing, reachable
 from .formulas import eager_backward, nodes_behind
@@ -110,11 +111,10 @@ def check_module(module: nn.Module) -> None:
         if _torch.has_fsdp_hooks(each):
             kinds.append("FSDPModule")
         for kind in filter(_WRAPPERS.__contains__, kinds):
-            wrap = "; for several devices, wrap the planned one in DistributedDataParallel"
-            raise UnsupportedError(
-                f"cannot plan a module that uses {_WRAPPERS[kind]}. Plan the plain module"
-                f"{wrap * (kind != 'ScriptModule')}."
-            )
+            advice = "Plan the plain module"
+            if kind != "ScriptModule":
+                advice += "; for several devices, wrap the planned one in DistributedDataParallel"
+            raise UnsupportedError(f"cannot plan a module that uses {_WRAPPERS[kind]}. {advice}.")
 
 
 class Capture:
@@ -148,8 +148,7 @@ class Capture:
         self._module = weakref.ref(module)
         self._recorder = recorder = Recorder(shapes)
         recorder.python_products = python_products
-        if careful:  # a live step measures the first real call, where a graph could only guess
-            recorder.on_unmeasurable = _stop
+        recorder.is_careful = careful  # a live step measures a real call, where a graph must guess
         self._marked: set[Buffer] = set()
         self._steps: dict[tuple[int, ...], Step] = {}
         watcher = Watcher(module, recorder.randomness.watch)
@@ -163,7 +162,7 @@ class Capture:
                 self._backward(self.outcome.expected, late, auditor.backward)
                 _check_no_effects(watcher)
         finally:
-            recorder.on_unmeasurable = None
+            recorder.is_careful = False
             clear_tainted_caches(recorder)
         self.copied_inputs, self.held_bytes = copied_inputs, recorder.constant_bytes
         if self.outcome.differentiable > 1:  # autograd saves Python's numbers as real tensors
@@ -291,14 +290,7 @@ class Capture:
     def _nodes(self, outputs: Sequence[int]) -> set[Any]:
         """Autograd's nodes from these outputs back to the sources, whose own nodes are included."""
         ends = {edge.node for edge in self._recorder.edges.values()}
-        pending = [edge.node for edge in self._edges(outputs)]
-        seen = set(pending)
-        while pending:
-            if (node := pending.pop()) not in ends:
-                following = {each for each, _ in node.next_functions if each is not None} - seen
-                seen |= following
-                pending += following
-        return seen
+        return set(nodes_behind((edge.node for edge in self._edges(outputs)), ends))
 
     def _find_receivers(self) -> tuple[int, ...]:
         sources = {edge.node: source for source, edge in self._recorder.edges.items()}
@@ -382,10 +374,6 @@ class Capture:
             self._inputs,
             names=outcome.names,
         )
-
-
-def _stop(cause: str) -> None:
-    raise Stopped(cause)
 
 
 def _check_no_effects(watcher: Watcher) -> None:

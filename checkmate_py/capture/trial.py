@@ -15,15 +15,17 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _torch
 from ..errors import UnsupportedError
+from ..guards.audit import Stopped
 from ..guards.listening import Listener
 from ..guards.state import Watcher
-from ..ir import leaves, operators, streams
+from ..ir import operators, streams
 from ..ir.descriptions import describe
+from ..tracing.dry_run import new_tensors
 from ..tracing.patching import patched
 from ..tracing.restoring import fresh_call, untouched
 from ..tracing.tensors import has_storage, whole_storage
 from ..tracing.tree import flatten, generators_in, loss_of, unflatten
-from .auditor import Auditor, Stopped
+from .auditor import Auditor
 from .formulas import nodes_behind
 from .sandbox import BEYOND_OPERATORS, ONE_AT_A_TIME, reported_reads
 from .trace import check_module
@@ -88,6 +90,8 @@ def _differentiate(outputs: list[Tensor], auditor: Auditor) -> bool:
 
 
 class _Stopping(TorchFunctionMode):
+    """Stops a trial at a function that it could not undo, and has `requires_grad` put back."""
+
     def __init__(self, stack: contextlib.ExitStack) -> None:
         super().__init__()
         self._stack = stack
@@ -125,9 +129,8 @@ class _Undoing(_torch.TorchDispatchMode):
                 self._safe.add(tensor.untyped_storage())
                 whole = whole_storage(tensor.data)
                 self._stack.callback(whole.copy_, whole.to("cpu", copy=True))
-        given = {_torch.storage_id(each) for each in leaves((args, kwargs)) if has_storage(each)}
         result = op(*args, **kwargs)
-        for each in filter(has_storage, leaves(result)):
-            if _torch.storage_id(each) not in given or op is torch.ops.aten.lift_fresh.default:
-                self._safe.add(each.untyped_storage())
+        is_lift = op is torch.ops.aten.lift_fresh.default
+        made = [result] if is_lift else new_tensors(args, kwargs, result)
+        self._safe.update(each.untyped_storage() for each in filter(has_storage, made))
         return result

@@ -44,8 +44,13 @@ class Finding(Exception):
         super().__init__(f"{who} {cause} ({line})" if line else f"{who} {cause}")
 
 
+class Stopped(BaseException):
+    """Code was about to run whose effects might not be undone. No `except Exception` hides it."""
+
+
 class Audit:
-    """Its methods raise `Finding`. It runs once forward's writes have been undone.
+    """Checks that the guard covers all that the user's code could have read. Its methods raise
+    `Finding`. It runs once forward's writes have been undone.
 
     Attributes:
         probes: What the guard must check besides, if no finding comes up.
@@ -315,8 +320,8 @@ class Audit:
 
 
 class Precaution(Audit):
-    """It runs before each of the user's functions does, and minds only what could have an effect
-    that the watcher would not undo."""
+    """An audit made before each of the user's functions runs. It minds only what could have an
+    effect that the watcher would not undo."""
 
     def look_only(self, finding: Finding) -> None:
         """The audit after forward will report it."""

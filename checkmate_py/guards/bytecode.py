@@ -58,12 +58,15 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
 class Line(NamedTuple):
+    """A line of source, as a message shows it."""
+
     file: str
     number: int
 
     def __str__(self) -> str:
         text = linecache.getline(self.file, self.number).strip()
-        return f"{self.file}, line {self.number}{': ' * bool(text)}{text}"
+        place = f"{self.file}, line {self.number}"
+        return f"{place}: {text}" if text else place
 
 
 class Path(NamedTuple):
@@ -75,6 +78,8 @@ class Path(NamedTuple):
 
 
 class Attribute(NamedTuple):
+    """One read or write of an attribute in a function's code."""
+
     name: str
     is_of_self: bool
     is_written: bool

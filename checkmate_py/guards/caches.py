@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .probes import MISSING, contents
 from .reach import GLOBALS, Place
+from .undoing import put, refill
 
 IsTransient = Callable[[Tensor], bool]
 """Whether a tensor belongs to the one run that we are watching, as a fake does."""
@@ -59,17 +60,13 @@ def take_back(place: Place, is_transient: IsTransient) -> bool:
     known = set(map(id, before))
     if not any(holds(item, is_transient) for item in list(held) if id(item) not in known):
         return False
-    held.clear()
-    (held.update if isinstance(held, set) else held.extend)(before)
+    refill(held, before)
     return True
 
 
 def _put(place: Place, key: Any, value: Any) -> None:
     if not isinstance(place.owner, type):
-        if value is MISSING:
-            del place.held[key]
-        else:
-            place.held[key] = value
+        put(place.held, key, value)
     elif value is MISSING:  # Python caches a class's attributes, and must be told
         type.__delattr__(place.owner, key)
     else:

@@ -28,8 +28,10 @@ _THREAD = threading.local()
 
 
 class Generators:
-    """Attributes:
-    held: The label of each generator that forward can reach as an object.
+    """Finds and undoes forward's draws from Python's and NumPy's generators.
+
+    Attributes:
+        held: The label of each generator that forward can reach as an object.
     """
 
     def __init__(self) -> None:

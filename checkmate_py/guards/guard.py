@@ -84,7 +84,7 @@ def _settings() -> tuple[Any, ...]:
 
 
 class Guard:
-    """Holds for any geometry of the arguments: that is for `Shapes` to judge.
+    """Checks that a capture holds for a call. It accepts any geometry: `Shapes` judges that.
 
     The candidates for a step's sources are the call's tensors, then those that the module holds
     now, then any constants that forward got from where no watcher sees.

@@ -28,6 +28,8 @@ _PATCHERS = ("checkmate_py.", "torch._dynamo.")
 
 
 class LibraryGuard:
+    """Checks that all which the libraries' code can name is as it was at capture."""
+
     def __init__(self, during: Reach, reach: Reach) -> None:
         """`during` was found as forward ran, and `reach` afterwards, when the sandbox's patches
         were gone and whatever a library sets up on first use was there."""
@@ -172,8 +174,6 @@ def _unpatched(owner: Any, name: str, value: Any) -> Any:
     """The entry as it would be without our own patches, which come and go."""
     if type(value) in (classmethod, staticmethod):
         value = value.__func__
-    if type(value) is property and (_is_patch(value.fget) or _is_patch(value.fset)):
-        return MISSING  # we put one only in front of a native base class's attribute
     if not _is_patch(value):
         return value
     while _is_patch(value):

@@ -18,7 +18,8 @@ _HOOKS = ((sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile))
 
 
 class Listener:
-    """`has_missed` says that others had taken all of Python's hooks, or took ours meanwhile."""
+    """Reports each Python function that starts on this thread. `has_missed` says that others had
+    taken all of Python's hooks, or took ours meanwhile."""
 
     def __init__(self) -> None:
         self.has_missed = False

@@ -35,7 +35,8 @@ class Probes:
 
 @dataclass
 class Watched:
-    """`summaries` (lengths, keys, contents) are compared by value, `entries` by identity first."""
+    """A group of probes that are checked together. `summaries` (lengths, keys, contents) are
+    compared by value, `entries` by identity first."""
 
     summaries: Probes = field(default_factory=Probes)
     entries: Probes = field(default_factory=Probes)
@@ -62,7 +63,8 @@ class Watched:
 
 @dataclass
 class StateGuard:
-    """Nearly all state is in `dicts`, whose entries need no look while their versions stand.
+    """Checks that the Python state which forward read is as it was. Nearly all state is in `dicts`,
+    whose entries need no look while their versions stand.
 
     `pinned` has the ids of the lists that the step hands on, for which an equal one will not do.
     Each of `checks` gives the name of something else that has changed, or None.

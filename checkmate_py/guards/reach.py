@@ -137,8 +137,9 @@ class Reach:
         """Bytecode does not say whose attribute is read, so each counts for every object."""
         new = set(attributes) - self.attributes
         self.attributes |= new
-        for place in list(self._objects) if new else ():
-            self._follow_entries(place, place.before.keys() & new)
+        if new:
+            for place in list(self._objects):
+                self._follow_entries(place, place.before.keys() & new)
 
     def add_value(self, value: Any, label: str) -> None:
         """Follow something that the user holds."""

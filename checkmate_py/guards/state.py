@@ -25,8 +25,6 @@ from .probes import MISSING, PLAIN, StateGuard, Watched, contents, same
 from .reach import LRU_CACHE, Place, Reach
 from .undoing import Effect, changes_in, differs, refill, revert
 
-__all__ = ["MISSING", "Effect", "Probe", "Watcher", "check_hooks"]
-
 _OPAQUE = (logging.Logger, torch.fx.Graph, torch.Generator, nn.Module, Tensor, *_torch.OPERATORS)
 _MAX_DEPTH = 6
 # These libraries use hooks to compute, and keep what their hooks store where we watch it.
@@ -34,16 +32,20 @@ _TRUSTED_HOOKS = ("torch.nn.utils.", "torch.export.", "transformers.", "peft.")
 
 
 class Probe(NamedTuple):
+    """One place that forward read: how to read it again, and what was there."""
+
     read: Callable[[], Any]
     expected: Any
     label: str
 
 
 class Watcher:
-    """Attributes:
-    reach: What the code that has run can name. Whoever sees that code start adds it.
-    is_transient: Tells the tensors that must not be left in a cache.
-    emptied: The places from which `undo` has taken such tensors.
+    """Builds the guard from what forward reads, and undoes what it writes.
+
+    Attributes:
+        reach: What the code that has run can name. Whoever sees that code start adds it.
+        is_transient: Tells the tensors that must not be left in a cache.
+        emptied: The places from which `undo` has taken such tensors.
     """
 
     def __init__(self, root: nn.Module, on_generator: Callable[[torch.Generator], object]) -> None:

@@ -16,6 +16,13 @@ class Effect(NamedTuple):
     value: Any
 
 
+def put(container: dict[Any, Any], key: Any, value: Any) -> None:
+    if value is not MISSING:
+        container[key] = value
+    elif key in container:
+        del container[key]
+
+
 def changes_in(container: dict[Any, Any], before: dict[Any, Any]) -> list[Effect]:
     values = ((key, dict.get(container, key, MISSING)) for key in before | dict(container))
     return [
@@ -26,10 +33,7 @@ def changes_in(container: dict[Any, Any], before: dict[Any, Any]) -> list[Effect
 def revert(container: dict[Any, Any], before: dict[Any, Any], changes: list[Effect]) -> None:
     """Entry by entry, since another thread may be using the others."""
     for _, key, _ in changes:
-        if key in before:
-            container[key] = before[key]
-        else:
-            del container[key]
+        put(container, key, before.get(key, MISSING))
     kept = [key for key in before if key in container]
     if changes and kept != [key for key in list(container) if key in before]:
         for key in kept:  # to put them in order again

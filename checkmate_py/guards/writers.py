@@ -4,12 +4,11 @@ No write to a list or a dict can be observed. But we know all the code that ran 
 change is another thread's if there is one, and none of that code has a way to make it.
 """
 
-import sys
-import threading
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+from ..ir import streams
 from . import bytecode, trusted
 from .reach import Started
 
@@ -20,9 +19,7 @@ _BY_COMPUTED_NAME = frozenset(
 
 def is_alone() -> bool:
     """Whether this is the only thread that runs Python, apart from any that we have started."""
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    return all(map(_is_ours, frames.values()))
+    return all(map(_is_ours, streams.other_threads().values()))
 
 
 def _is_ours(frame: FrameType | None) -> bool:

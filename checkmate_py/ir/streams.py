@@ -48,7 +48,7 @@ class Bookmark:
     """Notes where Python's, NumPy's and torch's generators and any `others` are, to rewind them."""
 
     def __init__(self, others: Iterable[torch.Generator] = ()) -> None:
-        self._threads = _other_threads()
+        self._threads = other_threads()
         self._generators = [*shared_generators(), *others]
         self._positions = positions(self._generators)
         self._rewinds: list[Callable[[], Any]] = [
@@ -63,7 +63,7 @@ class Bookmark:
     def is_alone(self) -> bool:
         """Whether every other thread has lain in one and the same wait since, as tqdm's does."""
         waits = threading.Condition.wait.__code__
-        threads = _other_threads()
+        threads = other_threads()
         return threads == self._threads and all(each.f_code is waits for each in threads.values())
 
     def rewind(self) -> None:
@@ -82,7 +82,7 @@ def _rewind(generator: torch.Generator, copy: torch.Generator) -> None:
     generator.set_state(copy.get_state())
 
 
-def _other_threads() -> dict[int, FrameType]:
+def other_threads() -> dict[int, FrameType]:
     painters = (each.ident for each in threading.enumerate() if each.name == PROGRESS_THREAD)
     ours = {threading.get_ident(), *painters}
     return {ident: frame for ident, frame in sys._current_frames().items() if ident not in ours}

@@ -4,7 +4,7 @@ The edit itself goes to the real tensor, so later readers and other views see it
 """
 
 import weakref
-from collections.abc import Callable, Set
+from collections.abc import Set
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +14,7 @@ from .. import _torch
 from ..errors import CheckmateError
 from ..ir import leaves, operators
 from ..tracing import writes
+from ..tracing.marks import record_if_traced
 from ..tracing.tensors import has_storage, whole_storage
 from ..tracing.writes import EarlierAliases, Original
 
@@ -23,6 +24,8 @@ class RerunError(CheckmateError, RuntimeError):
 
 
 class Reader(Protocol):
+    """Something that a rerun reads, and that so needs a storage as it was before an edit."""
+
     def keep_copy(self, contents: Tensor) -> None:
         """Take the storage's old contents, which other readers share."""
 
@@ -53,14 +56,6 @@ def _hand_out_copies(edited: Any) -> None:
             contents = whole_storage(tensor).clone()
             for reader in readers:
                 reader.keep_copy(contents)
-
-
-def record_if_traced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Under `symbolic_trace`, which also loads pickled graphs, make the call one node."""
-    for leaf in leaves(args):
-        if isinstance(leaf, torch.fx.Proxy):
-            return leaf.tracer.create_proxy("call_function", function, args, kwargs)
-    return None
 
 
 class EditWatcher(_torch.TorchDispatchMode):
@@ -103,7 +98,7 @@ class UnseenEdits:
 
     def before_assignment(self, tensor: Tensor, data: Any) -> None:
         """Any other tensor is held under an alias, which keeps the old data."""
-        is_same = isinstance(data, Tensor) and writes.is_same_place(tensor, data)
+        is_same = writes.is_same_place(tensor, data)
         if isinstance(tensor, torch.nn.Parameter) and self._watches(tensor) and not is_same:
             self._is_replaced = True
 

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..costs.data import extent
 from ..ir import Layout, leaves
 from ..ir.sizes import layout_of
 from ..offload import copies
+from ..tracing.marks import record_if_traced
 from ..tracing.tensors import has_storage, whole_storage
 from ..tracing.tree import flatten
-from .edits import EditWatcher, record_if_traced
+from .edits import EditWatcher
 from .saving import Saved, Saver, enclosing_saver
 
 
@@ -93,8 +95,7 @@ class Host:
 
     def pack(self, tensor: Tensor) -> Saved:
         flat, layout = whole_storage(tensor), layout_of(tensor)
-        steps = zip(layout.shape, layout.stride, strict=True)
-        start, length = layout.offset, 1 + sum((size - 1) * stride for size, stride in steps)
+        start, length = layout.offset, extent(layout)
         if 2 * length > len(flat):  # such as interleaved queries, keys and values
             start, length = 0, len(flat)
         known = self._copies.setdefault(tensor.untyped_storage(), weakref.WeakValueDictionary())
@@ -131,7 +132,8 @@ class _Blanks(EditWatcher):
 
 
 class _Offloader(Saver):
-    """`choices` says whether to offload each storage that is not an intermediate."""
+    """Saves the tensors of an offload range in host memory. `choices` says whether to offload each
+    storage that is not an intermediate."""
 
     def __init__(
         self, outer: Saver, choices: dict[int, bool], intermediates: bool, blank: set[int]

@@ -16,7 +16,8 @@ from .saving import Saved, Saver
 
 
 class KeptInputs:
-    """`args` go through `saver`, or with `offload` to the host. The tensors in `state` stay."""
+    """Keeps a region's inputs for its reruns. `args` go through `saver`, or with `offload` to the
+    host. The tensors in `state` stay."""
 
     def __init__(
         self, args: tuple[Any, ...], state: tuple[Any, ...], saver: Saver, offload: bool

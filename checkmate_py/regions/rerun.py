@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..tracing import writes
+from ..tracing.marks import record_if_traced
 from ..tracing.tensors import dense_tensors
-from .edits import EditWatcher, RerunError, record_if_traced
+from .edits import EditWatcher, RerunError
 from .inputs import KeptInputs
 from .saving import Saved, Saver, enclosing_saver
 from .surroundings import Surroundings
@@ -68,6 +69,8 @@ def _initializes_lazily(modules: Iterable[nn.Module]) -> bool:
 
 
 class _Ticket:
+    """Stands in for one tensor that a region saved, and has a rerun make it when it is needed."""
+
     def __init__(self, region: _Region, tensor: Tensor) -> None:
         self.region, self.form = region, _form(tensor)
         self.saved: Saved | None = None
@@ -83,7 +86,8 @@ class _Ticket:
 
 
 class _Region(Saver):
-    """Only its tickets hold it, so it goes when backward has passed through it.
+    """One call of a checkpointed function, which saves tickets in place of tensors. Only its
+    tickets hold it, so it goes when backward has passed through it.
 
     Regions nested in it just run during its first run. They become regions during its rerun, and
     their tickets then fill its own.
@@ -142,6 +146,8 @@ class _Filler:
 
 
 class _RerunSaver(Saver):
+    """Saves for a rerun, with a copy of each tensor that is put back once the rerun ends."""
+
     def __init__(self, filler: _Filler, surroundings: Surroundings) -> None:
         super().__init__(filler)
         self.surroundings = surroundings

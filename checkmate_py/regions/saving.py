@@ -45,6 +45,8 @@ class Saver:
 
 
 class _UsersHooks(Saver):
+    """Saves tensors through the user's own saved-tensor hooks."""
+
     def __init__(self, pack: Callable[[Tensor], object], unpack: Callable[..., Tensor]) -> None:
         super().__init__()
         self.pack, self.unpack = pack, unpack

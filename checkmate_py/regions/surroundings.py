@@ -21,7 +21,8 @@ _PARAMETERS, _BUFFERS, _ = _torch.MODULE_REGISTRIES
 
 
 class Surroundings(EditWatcher):
-    """Enter it for the first run, and `restored()` for a rerun. `inputs` are storages to skip."""
+    """Notes what a region reads besides its inputs, so that a rerun finds the same. Enter it for
+    the first run, and `restored()` for a rerun. `inputs` are storages to skip."""
 
     def __init__(self, modules: list[nn.Module], inputs: set[int], replay_random: bool) -> None:
         super().__init__()

@@ -38,6 +38,8 @@ class Visit:
 
 
 class Survey(PeakCounter):
+    """What each node of a graph makes, saves and costs in one fake step."""
+
     def __init__(self, gm: GraphModule, example: Example) -> None:
         super().__init__()
         self.steps: list[Visit] = []
@@ -52,6 +54,8 @@ class Survey(PeakCounter):
         survey = self
 
         class Stepper(Interpreter):
+            """Runs the graph, and tells the survey where each node begins and ends."""
+
             def run_node(self, node: Node) -> Any:
                 if not computes(node):
                     return super().run_node(node)

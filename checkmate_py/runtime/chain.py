@@ -53,7 +53,8 @@ class _Pass:
 
 
 class _RetainedToken(Tensor):
-    """Torch 2.11's pipeline hands back `sum([token])`, which must still carry the token's pass."""
+    """The token of a backward that retains its graph. Torch 2.11's pipeline hands back
+    `sum([token])`, which must still carry the token's pass."""
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
@@ -124,7 +125,7 @@ class Execution:
 
     def forward(self, ctx: Any) -> tuple[Tensor, ...]:
         step, sources, executable = self._step, self._sources, self._executable
-        if writes.is_heard():
+        if writes.has_listeners():
             writes.before_write(map(sources.__getitem__, self._unversioned))
         with _torch.below_autograd(), _torch.autocast_off(), storing_in(self._solution.pool):
             outputs, saved, self._states, self._record = executable.forward(
@@ -216,9 +217,10 @@ class Execution:
             saved = [each if each is None else kernels.conform(each, old) for each, old in pairs]
         is_shared = self._strides is not None or _torch.keeps_graph()
         storages = set(map(_torch.storage_id, needed_later))
-        for index in self._executable.overwritten if is_shared or storages else ():
-            if is_shared or _torch.storage_id(saved[index]) in storages:
-                saved[index] = saved[index].clone()
+        if is_shared or storages:
+            for index in self._executable.overwritten:
+                if is_shared or _torch.storage_id(saved[index]) in storages:
+                    saved[index] = saved[index].clone()
         return saved
 
     def _backward_otherwise(
@@ -312,8 +314,8 @@ def _copied(value: Any) -> Any:
 
 
 class _Outputs(torch.autograd.Function):
-    """Its backward only sets the chain going: autograd holds a node's incoming gradients until
-    the node returns."""
+    """The autograd node from which a plan's outputs come. Its backward only sets the chain going:
+    autograd holds a node's incoming gradients until the node returns."""
 
     @staticmethod
     def forward(ctx: Any, execution: Execution, token: Tensor) -> tuple[Tensor, ...]:
@@ -327,6 +329,8 @@ class _Outputs(torch.autograd.Function):
 
 
 class _Piece(torch.autograd.Function):
+    """The autograd node for one piece of backward, which hands over that piece's gradients."""
+
     @staticmethod
     def forward(ctx: Any, execution: Execution, index: int, token: Any, *sources: Tensor) -> Tensor:
         ctx.execution, ctx.index = execution, index

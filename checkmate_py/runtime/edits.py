@@ -17,8 +17,9 @@ from ..tracing.writes import EarlierAliases, Original
 
 
 class Edit(NamedTuple):
-    """`old` is what forward read, or None if that is lost. `new` is what has been written in
-    place, if anything has. One that `is_assigned` has been given another storage by `.data = `."""
+    """A change to one tensor between forward and backward. `old` is what forward read, or None if
+    that is lost. `new` is what has been written in place, if anything has. One that `is_assigned`
+    has been given another storage by `.data = `."""
 
     old: Tensor | None
     new: Tensor | None
@@ -83,8 +84,7 @@ class Edits:
         if self._indices is None:
             self._indices = {id(each): index for index, each in enumerate(self._sources)}
         index = self._indices.get(id(tensor))
-        is_same = isinstance(data, Tensor) and writes.is_same_place(tensor, data)
-        if not (index is None or index in self._own or is_same):
+        if not (index is None or index in self._own or writes.is_same_place(tensor, data)):
             self._original(index)
             self._assigned.add(index)
 

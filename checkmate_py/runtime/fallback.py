@@ -24,7 +24,9 @@ _GO_LIVE = 'Use mode="live", or call the original module for that term.'
 
 
 class Fallback:
-    """For one call of a graph. Without a `replay`, what only eager can serve is refused.
+    """Hands the backward of one graph call to eager's autograd, where the plan's cannot serve.
+
+    Without a `replay`, what only eager can serve is refused.
 
     Attributes:
         reason: Why the plan's backward has been given up for this call, if it has.

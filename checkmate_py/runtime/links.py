@@ -55,6 +55,8 @@ def release(owner: Owner) -> None:
 
 
 class _Link(torch.autograd.Function):
+    """The autograd node that leads from an output to those that it is computed from."""
+
     @staticmethod
     def forward(ctx: Any, owner: Owner, index: int, box: Any, own: Tensor, *parents: Any) -> Tensor:
         ctx.owner, ctx.output_index, ctx.parents = owner, index, len(parents)
@@ -93,6 +95,8 @@ def _note_hook(node: Any, number: int | None) -> None:
 
 
 class _Hooking(Announced):
+    """Tells an output's owner that a hook or `retain_grad()` waits for its gradient."""
+
     def announce(self, tensor: Tensor) -> None:
         with _torch.function_modes_off():
             _note_hook(tensor.grad_fn, tensor.output_nr)

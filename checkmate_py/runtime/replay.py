@@ -21,12 +21,12 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
+from ..capture.formulas import nodes_behind
 from ..capture.lineage import Lineage
 from ..capture.trace import Capture
 from ..guards.guard import Invocation
-from ..guards.probes import PLAIN
-from ..guards.state import MISSING
-from ..guards.undoing import changes_in, revert
+from ..guards.probes import MISSING, PLAIN
+from ..guards.undoing import changes_in, put, revert
 from ..ir import Step, leaves, map_leaves, operators, switches, written_sources
 from ..passes.linearity import is_linear, makes_zeros
 from ..planning.prepared import Prepared
@@ -241,7 +241,7 @@ class Replay:
             for container in {id(each): each for each, _ in self._capture.outcome.places}.values():
                 stack.callback(_put_back, container, dict(container))
             for container, key, value in self._attributes:
-                _put(container, key, value)
+                put(container, key, value)
             stack.enter_context(self._conditions.imposed(self._module))
             for generator, state in zip(generators, self._first_states, strict=True):
                 generator.set_state(state.get_state())
@@ -286,13 +286,6 @@ def _put_back(container: dict[Any, Any], before: dict[Any, Any]) -> None:
     revert(container, before, changes_in(container, before))
 
 
-def _put(container: dict[Any, Any], key: Any, value: Any) -> None:
-    if value is MISSING:
-        container.pop(key, None)
-    else:
-        container[key] = value
-
-
 def _same_state(first: torch.Generator, second: torch.Generator) -> bool:
     return torch.equal(first.get_state(), second.get_state())
 
@@ -300,15 +293,8 @@ def _same_state(first: torch.Generator, second: torch.Generator) -> bool:
 def _leads_to(outputs: list[Tensor], reals: list[Tensor], stops: Iterable[GradientEdge]) -> bool:
     """Whether the history of `outputs` comes to one of `reals` other than through `stops`."""
     ends = {get_gradient_edge(each).node for each in reals if each.requires_grad}
-    seen: set[Any] = {None, *(edge.node for edge in stops)}
-    pending: list[Any] = [each.grad_fn for each in outputs]
-    while pending:
-        if (node := pending.pop()) not in seen:
-            if node in ends:
-                return True
-            seen.add(node)
-            pending += [each for each, _ in node.next_functions]
-    return False
+    passed = {edge.node for edge in stops}
+    return not (ends - passed).isdisjoint(nodes_behind((t.grad_fn for t in outputs), passed))
 
 
 def _not_linear(step: Step, lineage: Lineage) -> str | None:

@@ -38,12 +38,15 @@ class NeedsDataError(UnsupportedError):
 
 
 class Example(NamedTuple):
+    """The arguments of one call of a module."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
 class DryRun(_torch.TorchDispatchMode):
-    """The stand-ins are fake tensors, which hold no data, or with `real` copies."""
+    """Runs a module on stand-ins for its tensors, and shows each operator to `observe`. The stand-
+    ins are fake tensors, which hold no data, or with `real` copies."""
 
     supports_higher_order_operators = True
 

@@ -15,6 +15,8 @@ OFFLOAD = "activation_offload"
 
 
 class OffloadLabel(NamedTuple):
+    """Names an offload range, and the kinds of saved tensor that it moves to the host."""
+
     number: int
     inputs: bool
     intermediates: bool
@@ -67,13 +69,11 @@ def offload_label(node: Node) -> OffloadLabel | bool:
     )
 
 
-def check_labels(graph: Graph) -> None:
-    """Raise InputError, naming the node, for a malformed label or for regions that cross."""
-    spans(graph)
-
-
 def spans(graph: Graph) -> list[Span]:
-    """All regions and offload ranges in order, each before those that it contains."""
+    """All regions and offload ranges in order, each before those that it contains.
+
+    It raises InputError, naming the node, for a malformed label or for regions that cross.
+    """
     for node in graph.nodes:
         path = region_path(node)
         if offload_label(node) is True and computes(node) and not path:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,19 +15,22 @@ listener: ContextVar[Callable[[torch.Tensor], None] | None] = ContextVar("marks"
 """Set during capture, to be told of each marked tensor."""
 
 
+def record_if_traced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Under `symbolic_trace`, which also loads pickled graphs, make the call one node."""
+    for leaf in leaves(args):
+        if isinstance(leaf, torch.fx.Proxy):
+            return leaf.tracer.create_proxy("call_function", function, args, kwargs)
+    return None
+
+
 def mark_checkpoint(x: T) -> T:
     """Return `x`, a tensor or a tuple of them, and tell `solve` to keep it for backward.
 
     Under `solver="marks"`, backward recomputes everything else from the marked values.
     """
-    items = [item for item in leaves(x) if item is not None]
-    for item in items:
-        if isinstance(item, torch.fx.Proxy):
-            marked = item.tracer.create_proxy("call_function", mark_checkpoint, (x,), {})
-            if isinstance(x, torch.fx.Proxy):
-                return marked  # type: ignore[return-value]
-            return x
-    for item in items:
+    if (marked := record_if_traced(mark_checkpoint, x)) is not None:
+        return marked if isinstance(x, torch.fx.Proxy) else x
+    for item in (each for each in leaves(x) if each is not None):
         if not isinstance(item, torch.Tensor):
             raise InputError(
                 f"mark_checkpoint takes a tensor or a tuple of them, not {type(item).__name__}"

@@ -93,7 +93,8 @@ _places: dict[tuple[int, str], _Place] = {}
 
 
 class Patches:
-    """In force, on all threads, while any owner holds them. One that is freed lets go.
+    """Replacements for parts of torch, which come and go together. They are in force, on all
+    threads, while any owner holds them. One that is freed lets go.
 
     To hold or release twice does no harm, so either may be tried again after Ctrl-C.
     """

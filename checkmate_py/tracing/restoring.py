@@ -18,7 +18,8 @@ from .tree import flatten, unflatten
 def restored(module: nn.Module, generators: Iterable[torch.Generator] = ()) -> Iterator[list[Any]]:
     """For a run that draws the step's own numbers from `generators`. It yields all that the module
     holds."""
-    with _attributes_restored(module) as values, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        values = _restore_attributes(module, stack)
         for generator in (*generators, *_generators_among(values)):
             stack.callback(generator.set_state, generator.get_state())
         yield values
@@ -32,8 +33,8 @@ def untouched(
 
     Whatever else forward does to a generator is undone only if no other thread can have drawn.
     """
-    with _attributes_restored(module) as values, contextlib.ExitStack() as stack:
-        own = [*generators, *_generators_among(values)]
+    with contextlib.ExitStack() as stack:
+        own = [*generators, *_generators_among(_restore_attributes(module, stack))]
         stack.callback(streams.Bookmark(own).rewind_if_alone)
         if real:
             stack.enter_context(streams.on_copies(own))
@@ -44,20 +45,17 @@ def _generators_among(values: list[Any]) -> list[torch.Generator]:
     return [each for each in values if isinstance(each, torch.Generator)]
 
 
-@contextlib.contextmanager
-def _attributes_restored(module: nn.Module) -> Iterator[list[Any]]:
-    """The contents of the module's tensors are left to the caller."""
+def _restore_attributes(module: nn.Module, stack: contextlib.ExitStack) -> list[Any]:
+    """Returns their values. The contents of the module's tensors are left to the caller."""
     tables = [vars(each) for each in module.modules()]
     names = *_torch.MODULE_REGISTRIES, *_torch.MODULE_HOOKS  # Transformers adds hooks on first use
     registries = (table.get(name) for table in tables for name in names)
     tables += [each for each in registries if isinstance(each, dict)]  # not TorchScript's
-    values = [value for table in tables for value in table.values()]
-    with contextlib.ExitStack() as stack:
-        stack.callback(torch.clear_autocast_cache)
-        for table in tables:
-            stack.callback(table.update, dict(table))
-            stack.callback(table.clear)
-        yield values
+    stack.callback(torch.clear_autocast_cache)
+    for table in tables:
+        stack.callback(table.update, dict(table))
+        stack.callback(table.clear)
+    return [value for table in tables for value in table.values()]
 
 
 def fresh_call(args: Any, kwargs: Any) -> Any:

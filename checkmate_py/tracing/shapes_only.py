@@ -31,8 +31,8 @@ def shapes_only(fake_mode: Any, op: Any, args: Any, kwargs: Any) -> Iterator[Non
     with contextlib.ExitStack() as stack:
         stack.enter_context(patched((fake_mode, "allow_fallback_kernels", False)))
         written = operators.written_arguments(op, args, kwargs)
-        for fake in leaves((args, kwargs)) if is_stateful else ():
-            if getattr(fake, "constant", None) is None:
+        for fake in leaves((args, kwargs)):
+            if not is_stateful or getattr(fake, "constant", None) is None:
                 continue
             if any(fake is each for each in written):
                 fake_mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)

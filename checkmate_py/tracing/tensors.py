@@ -46,6 +46,8 @@ def with_history(tensor: Tensor) -> Tensor:
 
 
 class WithHistory(torch.autograd.Function):
+    """Gives a tensor a `grad_fn`, through which no gradient passes."""
+
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, boxed: list[Tensor]) -> Tensor:
         return boxed[0]

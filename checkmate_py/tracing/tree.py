@@ -54,14 +54,16 @@ def unopened_in(spec: Any) -> Iterator[Any]:
         case ("reduced", parts):
             yield from unopened_in(parts)
         case (("sequence" | "dict") as form, keys, items):
-            yield from keys if form == "dict" else ()
+            if form == "dict":
+                yield from keys
             for item in items:
                 yield from unopened_in(item)
 
 
 @dataclass
 class _Walk:
-    """`opened` holds each object that was taken apart, in the order that `unflatten` builds."""
+    """What has been found so far in taking one value apart. `opened` holds each object that was
+    taken apart, in the order that `unflatten` builds."""
 
     is_whole: Callable[[Any], bool] | None = None
     found: list[Any] = field(default_factory=list)

@@ -189,6 +189,8 @@ def _counted_apart(weight: Tensor, aliases: list[Tensor]) -> list[Tensor]:
 
 
 class Listener(Protocol):
+    """A forward that awaits its backward, and must be told of writes to what it has read."""
+
     def originals(self, tensor: Tensor) -> Iterable[Original]:
         """Those of all that it may need of the storage under `tensor`."""
 
@@ -199,27 +201,29 @@ class Listener(Protocol):
         """An optimizer has written these weights, perhaps without moving their versions."""
 
 
-def is_same_place(tensor: Tensor, data: Tensor) -> bool:
+def is_same_place(tensor: Tensor, data: Any) -> bool:
     """Whether `tensor.data = data` changes nothing, as in `module.to` on its own device."""
-    is_alike = _torch.is_ordinary(data) and (tensor.dtype, tensor.device) == (
-        data.dtype,
-        data.device,
-    )
-    return is_alike and tensor.is_set_to(data)
+    if not (isinstance(data, Tensor) and _torch.is_ordinary(data)):
+        return False
+    return (tensor.dtype, tensor.device) == (data.dtype, data.device) and tensor.is_set_to(data)
 
 
-def _originals(tensor: Tensor) -> Iterator[Original]:
-    if _torch.is_ordinary(tensor) and tensor.numel():
+def _originals(tensor: Tensor | None) -> Iterator[Original]:
+    if tensor is not None and _torch.is_ordinary(tensor) and tensor.numel():
         for listener in _PATCHES.owners():
             yield from listener.originals(tensor)
 
 
 class _Shared(Announced):
+    """Announces a method that hands a tensor's memory to code that counts no version."""
+
     def announce(self, tensor: Tensor) -> None:
         before_write([tensor])
 
 
 class _Data(Announced):
+    """Announces each alias that `.data` gives, and each assignment to it."""
+
     @torch.compiler.disable
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
         alias = self.__wrapped__.__get__(tensor, owner)
@@ -232,8 +236,9 @@ class _Data(Announced):
     @torch.compiler.disable
     def __set__(self, tensor: Tensor, data: Any) -> None:
         with _torch.modes_off(), _torch.function_modes_off():
-            for listener in _PATCHES.owners() if _torch.is_ordinary(tensor) else ():
-                listener.before_assignment(tensor, data)
+            if _torch.is_ordinary(tensor):
+                for listener in _PATCHES.owners():
+                    listener.before_assignment(tensor, data)
         self.__wrapped__.__set__(tensor, data)
 
 
@@ -241,7 +246,7 @@ def before_write(tensors: Iterable[Tensor | None]) -> None:
     """Say that these may be written from now on by code that moves no version."""
     with _torch.modes_off(), _torch.function_modes_off():
         for tensor in tensors:
-            for each in () if tensor is None else _originals(tensor):
+            for each in _originals(tensor):
                 each.share()
 
 
@@ -261,15 +266,15 @@ _PATCHES = Patches(
 def listen(listener: Listener, reads_statistics: bool) -> None:
     """Until `stop_listening`, or for as long as `listener` lives.
 
-    One that `reads_statistics`, as a norm in eval mode does, also is told of norms in training.
+    One that `reads_statistics`, as a norm in eval mode does, is also told of norms in training.
     """
     if reads_statistics:
         _OF_NORMS.hold(listener)
-    _hear_optimizers()
+    _watch_optimizers()
     _PATCHES.hold(listener)
 
 
-def is_heard() -> bool:
+def has_listeners() -> bool:
     return bool(_PATCHES.owners())
 
 
@@ -279,7 +284,7 @@ def stop_listening(listener: Listener) -> None:
 
 
 @functools.cache
-def _hear_optimizers() -> None:
+def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 

@@ -477,3 +477,13 @@ def test_an_ordinary_graph_module_is_captured_once(trace):
     for _ in range(3):
         train_step(planned, x)
     assert planned.plan.mode == "graph" and len(runner_of(planned).graphs._entries) == 1
+
+
+def test_a_class_is_still_guarded_after_its_table_has_passed():
+    made = captured(mlp(1))
+    for _ in range(2):
+        with swapped(nn.Linear, "forward", nn.Linear.forward):
+            assert accepts(made)
+        with swapped(nn.Linear, "forward", doubled(nn.Linear.forward)):
+            assert not accepts(made) and not accepts(made)
+        assert accepts(made)

@@ -44,7 +44,7 @@ def branching(body, x):
     return y.sin() if y.sum() > 0 else y.cos()
 
 
-def test_what_can_be_vouched_for_stays_a_graph():
+def test_what_the_guard_covers_stays_a_graph():
     assert solve_auto(mlp(), "60%", rows()).plan.mode == "graph"
     traced = torch.fx.symbolic_trace(mlp())
     assert solve_auto(traced, "90%", rows()).plan.mode == "graph"
