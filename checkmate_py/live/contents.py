@@ -94,7 +94,7 @@ class Contents:
             and not value.saves
             and _torch.is_weight(tensor)
         ):
-            self._disown(cell, block)  # FSDP has gathered it
+            self._disown(cell)  # FSDP has gathered it
         elif value.is_armed:
             if not _torch.is_copy_on_write(tensor):
                 self.found_written(cell, block)
@@ -240,7 +240,7 @@ class Contents:
             call = Call(unseen, ())
             self.step.record.call(call, False, None, None, [(old, new, None)])
 
-    def _disown(self, cell: Cell, block: Block) -> None:
+    def _disown(self, cell: Cell) -> None:
         old = cell.value
         old.disarm()
         if self.step.record is not None:
@@ -260,7 +260,7 @@ class Contents:
             block.cell = Cell(Value(-1, block, nbytes))
         if (cell := block.cell) is not None:
             if is_fsdps and cell.value.producer is None and not cell.value.saves:
-                self._disown(cell, block)
+                self._disown(cell)
                 self._sources.pop(block.key, None)  # backward refills it with the same weights
                 cell.is_lent, cell.value.size = True, max(cell.value.size, nbytes)
                 if not nbytes:
