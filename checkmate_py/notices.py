@@ -4,10 +4,12 @@ import contextlib
 import os
 import sys
 import sysconfig
+import threading
 import traceback
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
+from types import FrameType
 from typing import NamedTuple
 
 from .errors import CheckmateWarning
@@ -42,7 +44,10 @@ class Warner:
         key = notice.kind, notice.topic
         told = self._told.get(key)
         if told is None or notice.taken_bytes > _CLEARLY_MORE * told:
-            warnings.warn(notice.message, notice.kind, stacklevel=_users_level())
+            frame = _users_frame()
+            place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
+            registry = frame.f_globals.setdefault("__warningregistry__", {})
+            warnings.warn_explicit(notice.message, notice.kind, *place, registry)
             self._told[key] = notice.taken_bytes  # not if a filter has made it an error
 
     def forget(self, kind: type[CheckmateWarning]) -> None:
@@ -70,14 +75,16 @@ def warn(notice: Notice) -> None:
     current_warner().warn(notice)
 
 
-def _users_level() -> int:
-    """The caller's `stacklevel` for the innermost line of the user's, or else of a library's."""
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))]
-    files = [each for each in files if "importlib._bootstrap" not in each]  # as `warnings` counts
-    others = [
-        (level, file) for level, file in enumerate(files, start=1) if not file.startswith(_OURS)
-    ]
-    for level, file in others:
+def _users_frame() -> FrameType:
+    """The innermost of the user's own, or else of a library's.
+
+    On a GPU backward has a thread of its own, while the user's waits at the line that started it.
+    """
+    tops = sys._getframe(), sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = [frame for top in filter(None, tops) for frame, _ in traceback.walk_stack(top)]
+    others = [each for each in frames if not each.f_code.co_filename.startswith(_OURS)]
+    for frame in others:
+        file = frame.f_code.co_filename
         if _INSTALLED.isdisjoint(file.split(os.sep)) and not file.startswith(_PYTHONS):
-            return level
-    return others[0][0] if others else 1
+            return frame
+    return (others or frames)[0]

@@ -35,8 +35,8 @@ def default_device(request):
 
 @pytest.fixture(autouse=True, scope="session")
 def lint_after_each_pass():
-    from checkmate_py.ir.lint import linted
     from checkmate_py.passes import pipeline
+    from tests.ir.lint import linted
 
     with pytest.MonkeyPatch.context() as patch:
         for name in "AS_EAGER", "PASSES", "SETTLING", "AFTER_FUSION":

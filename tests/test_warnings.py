@@ -1,22 +1,30 @@
 """Each warning has a class of ours and its old base class, names the user's line and comes once."""
 
+import copy
+import functools
 import importlib
 import inspect
 import sys
+import tempfile
 import threading
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 from numba.core import caching
 from torch import nn
 
-from checkmate_py import solvers, within
+import checkmate_py
+from checkmate_py import BehaviorWarning, StoredPlanWarning, solvers, within
 from checkmate_py.errors import BudgetWarning, CheckmateWarning, SolverWarning, SpeedWarning
 from checkmate_py.notices import Notice, Warner
 from checkmate_py.offload.pool import Pool
 from checkmate_py.solvers.annealing.compiling import CachedIfPossible
 from tests.solvers.graphs import training_problem
+from tests.support import Function, mlp, rows
+
+solve = functools.partial(checkmate_py.solve, solver="anneal", mode="graph", costs="estimate")
 
 
 def caught(work, ignoring=None):
@@ -31,8 +39,8 @@ def overruns(*widths):
     """Steps under one limit whose gradients alone are over it. None comes twice, or it would be
     refused."""
     limit = within("200KiB")
-    for rows, width in enumerate(widths, start=1):
-        layer, x = nn.Linear(width, 512), torch.ones(rows, width)
+    for count, width in enumerate(widths, start=1):
+        layer, x = nn.Linear(width, 512), torch.ones(count, width)
         with limit:
             loss = layer(x).sum()
         loss.backward()  # here
@@ -77,7 +85,50 @@ def no_cache_for_the_annealer(monkeypatch):
             CachedIfPossible(overruns)  # here
 
 
+def a_damaged_cache(monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(2):
+            planned = solve(mlp(2), "1GiB", cache_dir=folder)
+            planned(rows())  # here
+            for path in Path(folder).iterdir():
+                path.write_text("damaged")
+
+
+def a_changing_number(monkeypatch):
+    planned = solve(Function(lambda body, x, scale: scale * body(x), mlp(1)), "1GiB")
+    for scale in range(8):
+        planned(rows(), scale)  # here
+
+
+def a_method_beside_forward(monkeypatch):
+    class Encoder(nn.Linear):
+        def encode(self, x):
+            return x @ self.weight
+
+    planned = solve(Encoder(32, 32), "1GiB")
+    for _ in range(2):
+        planned.encode(rows())  # here
+
+
+def a_forward_is_left_behind(monkeypatch):
+    planned = solve(mlp(1), "1GiB")
+    planned.forward = lambda x: x
+    for _ in range(2):
+        copy.deepcopy(planned)  # here
+
+
+def live_mode_cannot_fuse(monkeypatch):
+    planned = solve(mlp(1), "1GiB", mode="live", fuse=True)  # here
+    for _ in range(2):
+        planned(rows())
+
+
 CASES = [
+    (a_damaged_cache, StoredPlanWarning, UserWarning, "replaces a cached plan"),
+    (a_changing_number, SpeedWarning, UserWarning, "has planned this module again"),
+    (live_mode_cannot_fuse, SpeedWarning, UserWarning, "live mode does not fuse"),
+    (a_method_beside_forward, BudgetWarning, UserWarning, "without going through forward"),
+    (a_forward_is_left_behind, BehaviorWarning, UserWarning, "is left behind"),
     (over_the_budget, BudgetWarning, UserWarning, "this step has taken"),
     (unwatched_backward, BudgetWarning, UserWarning, "its memory is not watched"),
     (over_the_hosts_share, BudgetWarning, UserWarning, "takes more host memory"),
@@ -96,8 +147,9 @@ def test_it_comes_once_at_the_users_line(cause, kind, base, words, monkeypatch):
 
 @pytest.mark.parametrize(("cause", "kind"), [case[:2] for case in CASES])
 def test_it_is_filtered_by_its_kind_alone(cause, kind, monkeypatch):
+    other = BudgetWarning if kind is SpeedWarning else SpeedWarning
     assert not caught(lambda: cause(monkeypatch), ignoring=kind)
-    assert len(caught(lambda: cause(monkeypatch), ignoring=SpeedWarning)) == 1
+    assert len(caught(lambda: cause(monkeypatch), ignoring=other)) == 1
 
 
 def test_a_step_that_takes_clearly_more_warns_again():
@@ -147,3 +199,12 @@ def test_an_import_does_not_shift_the_line(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(folder)
     (warning,) = caught(lambda: importlib.import_module("warns_on_import"))
     assert warning.filename == __file__
+
+
+@pytest.mark.cuda
+def test_one_from_autograds_own_thread_names_the_line_of_backward():
+    module = Function(lambda body, x: (body(x), x.exp().sum()), mlp(4)).cuda()
+    x = rows(requires_grad=True).cuda()
+    planned = solve(module, solve(module, "min", example_inputs=x).plan.peak_bytes)
+    (warning,) = caught(lambda: planned(x)[0].sum().backward())
+    assert "other outputs" in str(warning.message) and warning.filename == __file__

@@ -14,7 +14,7 @@ from ..ir import Step, operators, written_sources
 from ..ir.sizes import Sizes
 from ..lowering import loops
 from ..lowering.codegen import Executable, compile_executable
-from ..lowering.graph import Lowered, lower
+from ..lowering.graph import lower
 from ..lowering.reads import reads_of
 from ..offload.setting import Offload
 from ..passes import pipeline
@@ -118,21 +118,20 @@ class Prepared:
 
     @cached_property
     def executable(self) -> Callable[[Schedule, frozenset[int], frozenset[int]], Executable]:
-        """Gives the code of a schedule, and keeps that of the last few."""
-        return lru_cache(_EXECUTABLES)(self._compile)
+        """Gives the code of a schedule, and keeps that of the last few. It does not refer back to
+        this, so that a form and the host memory that it names go as soon as they are let go."""
+        table, eager, watched, is_exact = self.table, self.eager, self.watched, self.is_exact
 
-    def lower(
-        self, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
-    ) -> Lowered:
-        return lower(self.table, schedule, restrided, roomy, loops.executable)
+        @lru_cache(_EXECUTABLES)
+        def compiled(
+            schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
+        ) -> Executable:
+            lowered = lower(table, schedule, restrided, roomy, loops.executable)
+            code = compile_executable(table.step, lowered)
+            reads = reads_of(table.step, eager, lowered.calls, lowered.piece_ends, is_exact)
+            return replace(code, rereads=watched | code.rereads, reads=reads)
 
-    def _compile(
-        self, schedule: Schedule, restrided: frozenset[int], roomy: frozenset[int]
-    ) -> Executable:
-        lowered = self.lower(schedule, restrided, roomy)
-        code = compile_executable(self.step, lowered)
-        reads = reads_of(self.step, self.eager, lowered.calls, lowered.piece_ends, self.is_exact)
-        return replace(code, rereads=self.watched | code.rereads, reads=reads)
+        return compiled
 
     @property
     def is_exact(self) -> bool:

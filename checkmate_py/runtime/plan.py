@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..budget import format_bytes
+from ..lowering.graph import lower
+from ..lowering.loops import executable
 from ..planning.solution import Solution
 from ..report import figures, summary
 from ..report.explanation import Explanation, explain
@@ -54,8 +56,8 @@ class Plan:
         That of a live plan is for reading, not for running: each stretch of autograd's own backward
         is a single node.
         """
-        chosen = self.solution
-        lowered = chosen.prepared.lower(chosen.result.schedule, chosen.restrided, chosen.roomy)
+        chosen, table = self.solution, self.solution.prepared.table
+        lowered = lower(table, chosen.result.schedule, chosen.restrided, chosen.roomy, executable)
         return torch.fx.GraphModule(torch.nn.Module(), lowered.graph, "PlannedStep")
 
     def explain(self, depth: int | None = None) -> Explanation:

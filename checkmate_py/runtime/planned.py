@@ -17,7 +17,7 @@ from torch import nn
 
 from .. import _torch
 from ..errors import BehaviorWarning, UnsupportedError
-from ..notices import Notice, warn
+from ..notices import Notice
 from ..planning.request import Request
 from ..stored import pickles
 from . import fusing
@@ -73,7 +73,9 @@ def warn_of_dropped_forward(planned: nn.Module) -> None:
             "checkmate_py: the forward that was assigned to the planned module is left behind, and"
             " the result runs its class's own. Assign it again there"
         )
-        warn(Notice(BehaviorWarning, "left behind", message))
+        getattr(planned, _RUNNER).planner.warner.warn(
+            Notice(BehaviorWarning, "left behind", message)
+        )
 
 
 class Assignment:

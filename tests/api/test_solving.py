@@ -77,7 +77,8 @@ def test_the_literal_call_trains_to_eagers_losses(form):
 
 @pytest.mark.parametrize("solver", [name for name in SOLVERS if name != "marks"])
 def test_every_solver_gives_eagers_results_within_the_budget(solver):
-    planned = assert_like_eager(mlp(9), (rows(),), solver=solver, tolerance=0)
+    """A search that ran out of time would otherwise give way to tiles, which round."""
+    planned = assert_like_eager(mlp(9), (rows(),), solver=solver, exact=True, time_limit=30)
     assert step_peak(planned, rows()) <= planned.plan.peak_bytes <= planned.plan.budget_bytes
 
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from checkmate_py.fusion import choosing, compiling, formulas, workers
-from checkmate_py.ir.lint import faults
 from checkmate_py.passes import fusion
+from tests.ir.lint import faults
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from checkmate_py.ir import Ref, map_leaves
-from checkmate_py.ir.lint import faults, linted
 from checkmate_py.passes.shrink import each_call
+from tests.ir.lint import faults, linted
 from tests.support import Function, mlp, rows, solve
 
 

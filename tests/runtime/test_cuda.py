@@ -213,7 +213,8 @@ def test_recurrent_layers_run_on_cudnn(name, autocast):
 
 
 def on_a_new_stream(work):
-    with torch.cuda.stream(torch.cuda.Stream()):
+    """Torch hands out 32 streams of each priority in turn, and other tests use up the default."""
+    with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
         return work()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from .step import Buffer, Ref, Step, View
+from checkmate_py.ir.step import Buffer, Ref, Step, View
 
 
 def linted(rewrite: Callable[[Step], Step]) -> Callable[[Step], Step]:
