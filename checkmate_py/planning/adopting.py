@@ -71,7 +71,7 @@ def cached(job: Job) -> Solution | Miss:
 
 def cache_plan(job: Job, plan: Solution) -> Solution:
     """Ranks that share the folder need no lock: each writes a whole, valid plan."""
-    form = job.prepared.rewinding if plan.prepared.step.rewinds else job.prepared
+    form = next(each for each in job.whole_forms() if each.eager is plan.prepared.eager)
     try:
         planfile.write(plan.stored(), _entry(job, form))
     except InputError as error:
@@ -109,9 +109,8 @@ def _form_for(stored: StoredPlan, whole: Prepared, job: Job) -> Prepared | None:
 
 def _adopt(stored: StoredPlan, job: Job) -> Solution | Miss:
     """Simulate a stored plan again, with workspace measured anew unless it is sure to hold."""
-    sizes, prepared = job.sizes, _form_for(stored, job.prepared, job)
-    if prepared is None and job.prepared.can_rewind:
-        prepared = _form_for(stored, job.prepared.rewinding, job)
+    forms = (_form_for(stored, whole, job) for whole in job.whole_forms(even_if_barred=True))
+    sizes, prepared = job.sizes, next(filter(None, forms), None)
     if prepared is None:
         return _OtherStep(
             f"{stored.origin} is for another graph: the operators, shapes, dtypes or device"

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from typing import Literal
 
 import torch
@@ -26,32 +25,13 @@ _CLOSE_ENOUGH = 1.06  # a budget that failed, over one that served
 
 
 def plan(job: Job) -> Solution | Miss:
-    """Walk the candidates at one size of budget after another, until a rehearsal gets through.
-
-    Free memory is read before the optimizer's state has come to take its part, and again only on
-    another device or when more weights are trained.
-    """
-    prepared, sizes, request, tiles = job.prepared, job.sizes, job.request, job.may_tile
-    step, known, needs = prepared.step, request.known, request.optimizer
-    earlier = known.room if known.room and known.room.device == prepared.table.device else None
-    trained = sum(sizes(step.sources[each].layout.nbytes) for each in step.trained)
-    if earlier and trained > earlier.gradient_bytes:
-        earlier = needs = None  # both were read while these weights were frozen
-    room = earlier or Room.of(prepared, sizes, needs, request.budget.card)
-    if miss := hopeless.by_results(room, prepared, sizes):
-        return miss
-    is_unfused_graph = prepared.mode == "graph" and not request.fuse
-    if is_unfused_graph and (miss := hopeless.by_operators(room, prepared, sizes, tiles)):
-        return miss
-    free_bytes = room.free.total_bytes
-    is_near = cache(lambda: footprint.is_in_reach(prepared, sizes, free_bytes))
-    is_new_card = earlier is None and bool(prepared.table.cards)
-    if is_new_card and (not tiles or is_near()):
-        # CUDA loads each kernel's code at its first run. One that does not fit is met again below.
-        or_miss(lambda: job.as_run(prepared).table.price(sizes, "estimate"))
-        room = Room.of(prepared, sizes, needs, request.budget.card)
-    budget = known.budget_bytes if earlier and known.budget_bytes else room.first_budget
-    is_open = earlier is None and request.given is None
+    """Walk the candidates at one size of budget after another, until a rehearsal gets through."""
+    prepared, sizes, request, known = job.prepared, job.sizes, job.request, job.request.known
+    if isinstance(room := _room_for(job), Miss):
+        return room
+    is_first = room is not known.room
+    budget = room.first_budget if is_first else known.budget_bytes or 0
+    is_open = is_first and request.given is None
 
     def fitted(tiles: bool) -> Solution | Miss:
         def within(limit: int | Literal["min"]) -> Solution | Miss:
@@ -69,15 +49,39 @@ def plan(job: Job) -> Solution | Miss:
 
         return _fit_or_lowest(room, budget, within, tries_higher=is_open)
 
-    if tiles and request.exact is None and not job.known_tiles(prepared) and is_near():
+    is_undecided = job.may_tile and request.exact is None and not job.known_tiles(prepared)
+    if is_undecided and footprint.is_in_reach(prepared, sizes, room.free.total_bytes):
         found = _exact_or_tiled(room, fitted)
     else:
-        found = fitted(tiles)
+        found = fitted(job.may_tile)
     if isinstance(found, Miss):
         return found
-    if is_new_card:
+    if is_first and prepared.table.cards:
         torch.cuda.empty_cache()  # the rehearsal began with none of what measuring has cached
     return replace(found, room=room, searches=known.searches - request.known.searches)
+
+
+def _room_for(job: Job) -> Room | Miss:
+    """Free memory is read before the optimizer's state has come to take its part, and again only on
+    another device or when more weights are trained. It is a miss if no plan could fit it."""
+    prepared, sizes, request = job.prepared, job.sizes, job.request
+    step, earlier, needs = prepared.step, request.known.room, request.optimizer
+    trained = sum(sizes(step.sources[each].layout.nbytes) for each in step.trained)
+    if earlier and earlier.device != prepared.table.device:
+        earlier = None
+    if earlier and trained > earlier.gradient_bytes:
+        earlier = needs = None  # both were read while these weights were frozen
+    room = earlier or Room.of(prepared, sizes, needs, request.budget.card)
+    miss = hopeless.by_results(room, prepared, sizes)
+    if prepared.mode == "graph" and not request.fuse:
+        miss = miss or hopeless.by_operators(room, prepared, sizes, job.may_tile)
+    if miss or earlier or not prepared.table.cards:
+        return miss or room
+    if job.may_tile and not footprint.is_in_reach(prepared, sizes, room.free.total_bytes):
+        return room
+    # CUDA loads each kernel's code at its first run. One that does not fit is met again later.
+    or_miss(lambda: job.as_run(prepared).table.price(sizes, "estimate"))
+    return Room.of(prepared, sizes, needs, request.budget.card)
 
 
 def rehearsal_of(plan: Solution) -> Rehearsal:
@@ -120,7 +124,7 @@ def fit(
             failed = plan.peak_bytes
         else:
             served = plan
-        if served is None:  # each cut is at least twice the last one's least
+        if served is None:  # the least cut is 1% of the budget, and doubles with each attempt
             budget = max(plan.peak_bytes - max(overflow, (budget << attempt) // 100), 1)
             continue
         if not (tries_higher and served.overhead):

@@ -41,6 +41,9 @@ class Candidate(NamedTuple):
     searches: bool = False
     competes: bool = False
 
+    def outcome(self, job: Job, best: Outcome) -> Outcome | None:
+        return self.attempt(job, best) if self.applies(job, best) else None
+
 
 def _in_hand(job: Job) -> Outcome:
     """The plan with no reruns or a known schedule, on a form that takes no search to find."""
@@ -95,8 +98,8 @@ def _last_tiles(job: Job) -> Outcome:
 
 
 def _new_tiles(job: Job, whole: Prepared, best: Outcome) -> Outcome:
-    is_needed_surely = isinstance(best, Miss) and (best.is_proved or best.peak_bytes is None)
-    found = tile_plans.with_new_tiles(job, whole, is_needed_surely)
+    exact_is_impossible = isinstance(best, Miss) and (best.is_proved or best.peak_bytes is None)
+    found = tile_plans.with_new_tiles(job, whole, exact_is_impossible)
     if job.fuses and isinstance(found, Solution) and _better(job, best, found) is found:
         return tile_plans.with_groups(job, whole, found)
     return found
@@ -191,22 +194,20 @@ CANDIDATES = (
 def walk(job: Job, candidates: Sequence[Candidate] = CANDIDATES) -> Outcome:
     """The first fit, or else the miss that came nearest."""
     best: Outcome = Miss("no way to plan applies.")
-    notices: list[Notice] = []
+    winner, notices = candidates[0], list[Notice]()
     for candidate in candidates:
         if isinstance(best, Solution) and not candidate.competes:
             continue
-        applies = or_miss(candidate.applies, job, best)
-        if not applies:
+        if (found := or_miss(candidate.outcome, job, best)) is None:
             continue
-        found = applies if isinstance(applies, Miss) else or_miss(candidate.attempt, job, best)
         _log.debug("%s: %s", candidate.name, found.reason if isinstance(found, Miss) else "fits")
-        best, notices = _better(job, best, found), [*notices, *found.notices]
+        notices += found.notices
+        if _better(job, best, found) is found:
+            best, winner = found, candidate
         if isinstance(best, Miss):
             if candidate.is_binding and best.peak_bytes is not None:
-                break
-        elif best is found:
-            winner = candidate
-        if isinstance(best, Solution) and not (candidate.competes and job.request.exact is False):
+                return best
+        elif not (candidate.competes and job.request.exact is False):
             break
     if isinstance(best, Miss):
         return best

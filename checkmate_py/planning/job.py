@@ -62,10 +62,11 @@ class Job:
     def fuses(self) -> bool:
         return self.request.fuse and self.prepared.mode == "graph"
 
-    def whole_forms(self) -> Iterator[Prepared]:
-        """The forms without tiles that it may take."""
+    def whole_forms(self, even_if_barred: bool = False) -> Iterator[Prepared]:
+        """The forms without tiles or groups that it may take. Known and stored plans are looked
+        for among these, each of which has an `eager` step of its own."""
         yield self.prepared
-        if self.may_rewind:
+        if self.may_rewind or (even_if_barred and self.prepared.can_rewind):
             yield self.prepared.rewinding
 
     def known_tiles(self, whole: Prepared) -> list[Prepared]:

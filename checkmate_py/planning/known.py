@@ -71,7 +71,8 @@ class Known:
         if not (skips_plain or is_over(priced.problem.plain_schedule)):
             plain = priced.run(priced.problem.plain_schedule, "none")
             # Tiles that had the lowest peak and left no schedule in hand had it with no reruns.
-            if priced.prepared.tiling is not None if budget == "min" else plain.peak <= budget:
+            is_lowest = budget == "min" and priced.prepared.tiling is not None
+            if is_lowest or (budget != "min" and plain.peak <= budget):
                 return priced.solution(plain, budget)
         for old in known:
             if not reuses or is_over(old.schedule):

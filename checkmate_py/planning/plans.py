@@ -23,7 +23,7 @@ _REWINDS = Notice(
 def plan(prepared: Prepared, sizes: Sizes, request: Request) -> Solution | Miss:
     """Plan one step. It changes none of its arguments, and a warning is part of its answer.
 
-    It only remembers work: measurements, compiled forms, and plans in the request's cache folder.
+    It only remembers work: measurements, rehearsals, compiled forms, and the cache's plans.
     """
     job = Job(prepared, sizes, request)
     found = automatic.plan(job) if request.budget.auto else walk(job)

@@ -12,7 +12,7 @@ from .tile_search import TileSearch, Trial
 from .tiled import keep
 
 
-def with_new_tiles(job: Job, whole: Prepared, is_needed_surely: bool) -> Solution | Miss:
+def with_new_tiles(job: Job, whole: Prepared, exact_is_impossible: bool) -> Solution | Miss:
     """The plan is unfused, since each trial of tiles would have to be compiled."""
     request, budget = job.request, job.budget
     if (trial := TileSearch(whole, job.sizes, request).best(budget)) is None:
@@ -21,14 +21,14 @@ def with_new_tiles(job: Job, whole: Prepared, is_needed_surely: bool) -> Solutio
     if budget == "min" or found.peak_bytes <= budget:
         keep(whole, found.prepared)
         return replace(found, known_baseline=job.baseline)
-    verdict = "is proved impossible" if is_needed_surely else "was not reached"
+    verdict = "is proved impossible" if exact_is_impossible else "was not reached"
     verdict += f" by {means_of(found.prices)}, and "
     if trial.is_hopeless:
         verdict += "is proved impossible with the tiles that were chosen, though not with all tiles"
     else:
         verdict += "was not reached with tiles, though a longer time_limit may reach it"
     return over_budget(
-        budget, request.wanted, verdict, found, is_needed_surely and trial.is_hopeless
+        budget, request.wanted, verdict, found, exact_is_impossible and trial.is_hopeless
     )
 
 

@@ -64,7 +64,7 @@ class Change(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """Where the plan for a call is kept. It holds none of the call's tensors, so backward may."""
+    """Where a call's plan is kept. Backward holds one, so it has none of the call's tensors."""
 
     entry: _Entry
     geometry: Geometry
@@ -215,6 +215,7 @@ class Graphs:
         if plan is not None and graph.capture.shapes.symbols:
             self._compile_ahead(plan.solution)
         self._entries = [graph.slot.entry, *self._entries][:_MOST_CAPTURES]
+        # A capture for a padded batch beside one for a full batch is not planning again.
         answers, count = graph.capture.answers, self.times_captured(graph)
         others = (times for each, times in self._captures.items() if each != answers)
         if change.what and (not answers or count > max(others, default=0)):

@@ -104,13 +104,6 @@ class Router:
         self.state, self.reason = State.LIVE, reason
         return Route(Way.LIVE, reason)
 
-    def with_cause(self, miss: Miss, reason: str) -> Miss:
-        """A graph's rewrites and tiles reach lower, so a refusal says what kept the step live."""
-        return miss.advising(
-            f"The step runs live, with no tiles, because {reason}. If that is the same in every"
-            ' step, give mode="graph", which can meet a lower budget.'
-        )
-
     def _by_capture(self, graphs: Graphs, invocation: Invocation, found: Graph | Change) -> Route:
         if self.state is State.GRAPH_ONLY and _torch.under_transform():
             raise refusal(
@@ -141,10 +134,11 @@ class Router:
             self._drop_graph_plan(finding)
             self.could_be_a_graph = True
             if miss := self._miss_if_live(graphs, graph, surely=False):
-                raise self.with_cause(miss, finding).error()
+                raise with_cause(miss, finding).error()
             return finding
         is_slow = graphs.times_captured(graph) == _CAPTURES_BEFORE_LIVE
         if is_slow and graph.change and not self._miss_if_live(graphs, graph, surely=True):
+            self.could_be_a_graph = True
             return f"it kept being captured again, last since {graph.change.what} changed"
         return None
 
@@ -171,6 +165,14 @@ class Router:
                 ' given plan, add mode="graph".'
             )
             planner.warner.warn(replaced("the given plan", why))
+
+
+def with_cause(miss: Miss, reason: str) -> Miss:
+    """A graph's rewrites and tiles reach lower, so a refusal says what kept the step live."""
+    return miss.advising(
+        f"The step runs live, with no tiles, because {reason}. If that is the same in every step,"
+        ' give mode="graph", which can meet a lower budget.'
+    )
 
 
 def why_plain(args: tuple[Any, ...]) -> str | None:

@@ -32,7 +32,7 @@ from .graphs import Graph, Graphs, Slot
 from .methods import accounted
 from .plan import Plan, Shown
 from .replay import Replay
-from .routing import Router, State, Way, is_traced
+from .routing import Router, State, Way, is_traced, with_cause
 
 _FOR_CUBLAS = (
     "cuBLAS's workspace, on a new stream or thread",
@@ -203,5 +203,5 @@ class Runner:
             if not self.router.could_be_a_graph:
                 raise
             miss = Miss(str(error), error.smallest_found, error.proved_impossible)
-            named = self.router.with_cause(miss, reason).error()
+            named = with_cause(miss, reason).error()
             raise named.with_traceback(error.__traceback__) from None

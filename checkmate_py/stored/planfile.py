@@ -19,7 +19,8 @@ FORMAT = "checkmate_py plan"
 LIVE = "live:"  # how the fingerprint of a live plan begins
 MAX_FILE_BYTES = 64 * 2**20
 
-_TEXTS = ("fingerprint", "kernels", "environment", "costs", "solver")
+_FIRST_TEXTS = ("fingerprint", "environment", "costs", "solver")
+_TEXTS = (*_FIRST_TEXTS, "kernels")
 _NUMBERS = ("budget_bytes", "baseline_peak_bytes", "peak_bytes", "total_cost_ns", "lower_bound_ns")
 _LISTS = ("schedule", "cost_ns", "workspace_bytes", "buffer_bytes", "restrided")
 # Each of these is there only if the plan has that part.
@@ -105,9 +106,10 @@ def _is_count(value: object) -> bool:
 
 
 def _well_formed(body: PlanBody) -> bool:
+    """It is asked before any upgrade, so only the keys of version 1 are required."""
     return (
         all(isinstance(body.get(key, ""), str) for key in _TEXTS)
-        and body.keys() >= {*_TEXTS, *_NUMBERS, *_LISTS} - {"kernels"}
+        and body.keys() >= {*_FIRST_TEXTS, *_NUMBERS, *_LISTS}
         and body["costs"] in ("profile", "estimate")
         and all(_is_count(body[key]) for key in _NUMBERS)
         and all(_are_counts(body.get(key, [])) for key in (*_LISTS, *_OPTIONAL_LISTS))
