@@ -13,7 +13,7 @@ _REPORT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Found:
     """A valid schedule as the simulator priced it, and the methods that made it."""
 
     schedule: Schedule
@@ -111,11 +111,11 @@ class Search:
             self.budget, self.impossible = self.best.peak, False
             self.lower_bound, self.bounded_by = self.problem.base_cost, ""
 
-    def price(self, schedule: Schedule, *methods: str) -> Candidate:
+    def price(self, schedule: Schedule, *methods: str) -> Found:
         found, credit = simulate(self.problem, schedule), tuple(dict.fromkeys(methods))
-        return Candidate(schedule, found.peak, found.cost, credit, found.host_peak)
+        return Found(schedule, found.peak, found.cost, credit, found.host_peak)
 
-    def offer(self, schedule: Schedule, *methods: str) -> Candidate:
+    def offer(self, schedule: Schedule, *methods: str) -> Found:
         plan = self.price(schedule, *methods)
         capacity = self.problem.host.capacity if self.problem.host else 0
         if plan.host_peak <= capacity and self._rank(plan) < self._rank(self.best):
@@ -139,5 +139,5 @@ class Search:
         else:
             self._progress(f"{activity}: peak at {self.best.peak / self.plain.peak:.0%}")
 
-    def _rank(self, plan: Candidate) -> tuple[int, int, int]:
+    def _rank(self, plan: Found) -> tuple[int, int, int]:
         return max(plan.peak, self.budget), plan.cost, plan.host_peak

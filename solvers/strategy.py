@@ -13,7 +13,7 @@ from .milp.integer import EXACT_OPERATORS, lower_peak, solve_integer
 from .milp.offload import solve_with_host
 from .milp.rounding import round_relaxation, solve_rounding
 from .milp.rows import Backend, SolverError
-from .search import Candidate, Search
+from .search import Found, Search
 from .transfers import trim
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _LARGE_OPERATORS = 4000
 _ANNEALING = "using the best plan from annealing"
 
 
-def run(search: Search, solver: str, hint: Candidate | None, lowest: bool) -> None:
+def run(search: Search, solver: str, hint: Found | None, lowest: bool) -> None:
     """Run `solver`. With `lowest`, the budget starts at a floor and rises to the peak reached."""
     if search.problem.host is not None:
         _search_with_host(search, solver, hint, lowest)
@@ -53,7 +53,7 @@ def _load_annealer(search: Search) -> None:
         warm_up()
 
 
-def _search_with_host(search: Search, solver: str, hint: Candidate | None, lowest: bool) -> None:
+def _search_with_host(search: Search, solver: str, hint: Found | None, lowest: bool) -> None:
     """The very search that there would be without the pool comes first, so that it never hurts.
 
     A hint that uses the pool stands in for that search.
@@ -91,7 +91,7 @@ def _search_with_host(search: Search, solver: str, hint: Candidate | None, lowes
     trim(search)
 
 
-def _search(search: Search, backend: Backend | None, hint: Candidate | None, lowest: bool) -> None:
+def _search(search: Search, backend: Backend | None, hint: Found | None, lowest: bool) -> None:
     _load_annealer(search)
     from .annealing.anneal import Annealer
 

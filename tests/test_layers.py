@@ -19,6 +19,7 @@ LAYERS = [
     "errors",
 ]  # fmt: skip
 HEIGHTS = {name: -place for place, layer in enumerate(LAYERS) for name in layer.split()}
+CENTRAL = ["Call", "Candidate", "Plan", "Program", "Request", "Route", "Run", "Solution", "Step"]
 
 FILES = {*ROOT.rglob("*.py"), *(ROOT / "solvers").rglob("*.py")}  # the latter may be a link
 MODULES = {
@@ -82,7 +83,7 @@ def test_no_module_reads_anothers_private_members():
 def test_the_central_names_each_mean_one_class():
     classes = (node for tree in MODULES.values() for node in tree.body)
     counts = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
-    assert [counts[name] for name in ("Plan", "Program", "Step", "Solution")] == [1] * 4
+    assert [counts[name] for name in CENTRAL] == [1] * len(CENTRAL)
 
 
 @pytest.mark.parametrize("name", checkmate_py.__all__)

@@ -56,16 +56,16 @@ class Started(NamedTuple):
         return cls(frame.f_code, frame.f_globals, lasting)
 
 
-class Route(NamedTuple):
+class Trail(NamedTuple):
     """How a value was reached. `in_library` says that a library holds it, and not the user."""
 
     label: str
     in_library: bool
     depth: int = _DEPTH
 
-    def to(self, name: object) -> "Route":
+    def to(self, name: object) -> "Trail":
         step = f".{name}" if isinstance(name, str) else "[...]"
-        return Route(self.label + step, self.in_library, self.depth - 1)
+        return Trail(self.label + step, self.in_library, self.depth - 1)
 
 
 @dataclass(eq=False)
@@ -80,7 +80,7 @@ class Place:
 
     held: Any
     before: Any
-    route: Route
+    route: Trail
     owner: Any = None
     names: set[str] | None = None
     is_filled: bool = False
@@ -99,16 +99,16 @@ class Reach:
     started: list[Started] = field(default_factory=list)
     attributes: set[str] = field(default_factory=set)
     places: dict[int, Place] = field(default_factory=dict)
-    functions: list[tuple[types.FunctionType, Route]] = field(default_factory=list)
-    variables: list[tuple[Any, Route]] = field(default_factory=list)
-    generators: list[tuple[Any, Route]] = field(default_factory=list)
+    functions: list[tuple[types.FunctionType, Trail]] = field(default_factory=list)
+    variables: list[tuple[Any, Trail]] = field(default_factory=list)
+    generators: list[tuple[Any, Trail]] = field(default_factory=list)
     lru_caches: list[Any] = field(default_factory=list)
     classes: list[type] = field(default_factory=list)
     _roots: list[tuple[Any, str]] = field(default_factory=list)
     _seen: dict[tuple[int, bool], Any] = field(default_factory=dict)
     _objects: list[Place] = field(default_factory=list)
     _codes: set[int] = field(default_factory=set)
-    _waiting: dict[int, list[tuple[Any, Route]]] = field(default_factory=lambda: defaultdict(list))
+    _waiting: dict[int, list[tuple[Any, Trail]]] = field(default_factory=lambda: defaultdict(list))
 
     def again(self) -> "Reach":
         """What the same code can name now."""
@@ -144,7 +144,7 @@ class Reach:
     def add_value(self, value: Any, label: str) -> None:
         """Follow something that the user holds."""
         self._roots.append((value, label))
-        self.follow(value, Route(label, False))
+        self.follow(value, Trail(label, False))
 
     def add_class(self, kind: type) -> None:
         for base in kind.__mro__:
@@ -154,16 +154,16 @@ class Reach:
             self.classes.append(base)
             if trusted.is_followed(home := vars(base).get("__module__")):
                 (table,) = gc.get_referents(vars(base))  # the dict behind the read-only view
-                self._attributes_of(base, table, Route(base.__name__, trusted.is_library(home)))
+                self._attributes_of(base, table, Trail(base.__name__, trusted.is_library(home)))
 
     def _chain(self, started: Started, chain: bytecode.Chain) -> None:
         name, *rest = chain.names
         if chain.root == "global":
             value, route = self._global(started.scope, name)
         elif chain.root == "enclosed":
-            value, route = started.enclosed.get(name), Route(name, False)
+            value, route = started.enclosed.get(name), Trail(name, False)
         else:
-            value, route = _imported(name, started.scope), Route(name, False)
+            value, route = _imported(name, started.scope), Trail(name, False)
         while rest and issubclass(type(value), types.ModuleType):
             if not trusted.is_followed(_table_of(value).get("__name__")):
                 return
@@ -179,20 +179,20 @@ class Reach:
         """We note only `names`: a copy of all would keep a script's last batch alive."""
         if id(scope) not in self.places:
             home = str(scope.get("__name__"))
-            route = Route(home, trusted.is_guarded_library(home))
+            route = Trail(home, trusted.is_guarded_library(home))
             self.places[id(scope)] = Place(scope, {}, route, GLOBALS, set())
         place = self.places[id(scope)]
         for name in names:
             place.before.setdefault(name, scope.get(name, MISSING))
         return place
 
-    def _global(self, scope: dict[str, Any], name: str) -> tuple[Any, Route]:
+    def _global(self, scope: dict[str, Any], name: str) -> tuple[Any, Trail]:
         place = self._globals(scope, [name])
         if place.names is not None:
             place.names.add(name)
         return place.before[name], place.route.to(name)
 
-    def follow(self, value: Any, route: Route) -> None:
+    def follow(self, value: Any, route: Trail) -> None:
         kind = type(value)
         if kind in trusted.ATOMS or route.depth < 0 or (id(value), route.in_library) in self._seen:
             return
@@ -218,7 +218,7 @@ class Reach:
                 self._container(value, route)
                 self._object(value, route)
 
-    def _function(self, function: Any, route: Route) -> None:
+    def _function(self, function: Any, route: Trail) -> None:
         """What a function holds counts only once it runs, and what it wraps may run without it."""
         self.follow(vars(function).get("__wrapped__"), route)
         code = function.__code__
@@ -226,7 +226,7 @@ class Reach:
             self._waiting[id(code)].append((function, route))
             return
         in_library = route.in_library or trusted.is_library(function.__globals__.get("__name__"))
-        route = Route(function.__qualname__, in_library)
+        route = Trail(function.__qualname__, in_library)
         self.functions.append((function, route))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._place(cell, contents(cell), route.to(name))
@@ -236,7 +236,7 @@ class Reach:
         if vars(function):
             self._attributes_of(function, vars(function), route)
 
-    def _container(self, value: Any, route: Route) -> None:
+    def _container(self, value: Any, route: Trail) -> None:
         kind = type(value)
         if issubclass(kind, dict):
             place = self._place(value, dict(list(dict.items(value))), route)
@@ -249,7 +249,7 @@ class Reach:
                 for item in items:
                     self.follow(item, route.to(None))
 
-    def _object(self, value: Any, route: Route) -> None:
+    def _object(self, value: Any, route: Trail) -> None:
         kind = type(value)
         if not (issubclass(kind, _OPEN) or trusted.is_followed(kind.__module__)):
             return
@@ -260,7 +260,7 @@ class Reach:
         elif kind.__dictoffset__:
             self._attributes_of(value, _table_of(value), route)
 
-    def _attributes_of(self, owner: Any, table: dict[str, Any], route: Route) -> None:
+    def _attributes_of(self, owner: Any, table: dict[str, Any], route: Trail) -> None:
         place = self._place(table, dict(table), route)
         place.owner, place.names = owner, self.attributes
         self._objects.append(place)
@@ -274,7 +274,7 @@ class Reach:
                 if not is_method or hasattr(type(value), "__get__"):
                     self.follow(value, place.route.to(key))
 
-    def _place(self, held: Any, before: Any, route: Route) -> Place:
+    def _place(self, held: Any, before: Any, route: Trail) -> Place:
         place = self.places.setdefault(id(held), Place(held, before, route))
         if route.in_library and not place.route.in_library:
             place.route = route

@@ -71,7 +71,7 @@ class Slot(NamedTuple):
     variant: _Variant
 
 
-class Graph(NamedTuple):
+class Match(NamedTuple):
     """A capture that serves one call, with that call's tensors. A new one names its `change`."""
 
     capture: Capture
@@ -83,7 +83,7 @@ class Graph(NamedTuple):
     @classmethod
     def of(
         cls, entry: _Entry, invocation: Invocation, sources: list[Tensor], change: Change | None
-    ) -> "Graph":
+    ) -> "Match":
         variant = entry.pattern, volatile_sources(sources, entry.capture.written)
         slot = Slot(entry, invocation.geometry, variant)
         return cls(entry.capture, slot, invocation, sources, change)
@@ -98,7 +98,7 @@ class Graphs:
         self._captures: Counter[tuple[bool, ...]] = Counter()  # by their answers about the inputs
         self._replans, self._fuses = 0, planner.request.fuse
 
-    def find(self, invocation: Invocation) -> Graph | Change:
+    def find(self, invocation: Invocation) -> Match | Change:
         geometry, entries = invocation.geometry, self._entries
         if self._fuses != self._planner.request.fuse:  # `compile()` has been called
             self._fuses = self._planner.request.fuse
@@ -111,7 +111,7 @@ class Graphs:
                 changes.append(sources)
             elif geometry in entry.plans or entry.capture.shapes.match(geometry):
                 entries.insert(0, entries.pop(entries.index(entry)))
-                return Graph.of(entry, invocation, sources, None)
+                return Match.of(entry, invocation, sources, None)
             else:
                 earlier.append(entry.capture.shapes)
         if earlier:
@@ -121,9 +121,9 @@ class Graphs:
 
     def has_captured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         with self.lock:
-            return isinstance(self.find(Invocation.of(args, kwargs)), Graph)
+            return isinstance(self.find(Invocation.of(args, kwargs)), Match)
 
-    def capture(self, invocation: Invocation, change: Change, audits: bool = False) -> Graph:
+    def capture(self, invocation: Invocation, change: Change, audits: bool = False) -> Match:
         """A new capture, which is kept only once it has a plan."""
         cards.check_may_plan()
         if not self._entries:  # the module may have been moved to a GPU since `solve`
@@ -144,9 +144,9 @@ class Graphs:
             self._captures[made.answers] += 1
         inputs = set(map(id, invocation.tensors))  # an example's values need not be valid
         weights = {i: weakref.ref(each) for i, each in enumerate(sources) if id(each) not in inputs}
-        return Graph.of(_Entry(made, made.outcome.expected, weights), invocation, sources, change)
+        return Match.of(_Entry(made, made.outcome.expected, weights), invocation, sources, change)
 
-    def times_captured(self, graph: Graph) -> int:
+    def times_captured(self, graph: Match) -> int:
         """Padded and unpadded batches each need a capture, so they are counted apart."""
         return self._captures[graph.capture.answers]
 
@@ -165,7 +165,7 @@ class Graphs:
             )
         return entry.steps[slot.variant], sizes
 
-    def plan(self, graph: Graph) -> Plan | Miss | None:
+    def plan(self, graph: Match) -> Plan | Miss | None:
         """None if the call has no backward."""
         found = self._plan(graph.slot, graph.change is None) if graph.capture.receivers else None
         if graph.change is not None and not isinstance(found, Miss):
@@ -211,7 +211,7 @@ class Graphs:
             self._count_replan("an input's shape")
         return self.put(slot, found)
 
-    def _keep(self, graph: Graph, change: Change, plan: Plan | None) -> None:
+    def _keep(self, graph: Match, change: Change, plan: Plan | None) -> None:
         if plan is not None and graph.capture.shapes.symbols:
             self._compile_ahead(plan.solution)
         self._entries = [graph.slot.entry, *self._entries][:_MOST_CAPTURES]

@@ -17,7 +17,7 @@ from ..planning.as_live import miss_if_live
 from ..planning.plans import Planner
 from ..planning.solution import Miss, or_miss
 from ..tracing.refusal import refusal
-from .graphs import Change, Graph, Graphs
+from .graphs import Change, Graphs, Match
 from .plan import Plan
 
 _CAPTURES_BEFORE_LIVE = 6
@@ -44,7 +44,7 @@ class Route(NamedTuple):
 
     way: Way
     reason: str
-    graph: Graph | None = None
+    graph: Match | None = None
     plan: Plan | None = None
 
 
@@ -104,7 +104,7 @@ class Router:
         self.state, self.reason = State.LIVE, reason
         return Route(Way.LIVE, reason)
 
-    def _by_capture(self, graphs: Graphs, invocation: Invocation, found: Graph | Change) -> Route:
+    def _by_capture(self, graphs: Graphs, invocation: Invocation, found: Match | Change) -> Route:
         if self.state is State.GRAPH_ONLY and _torch.under_transform():
             raise refusal(
                 "torch.func and forward-mode differentiation cannot pass through a plan",
@@ -126,7 +126,7 @@ class Router:
             return Route(Way.PLAIN, "the module has no real tensors", graph, plan)
         return Route(Way.GRAPH, "a capture serves it", graph, plan)
 
-    def _why_leave(self, graphs: Graphs, graph: Graph) -> str | None:
+    def _why_leave(self, graphs: Graphs, graph: Match) -> str | None:
         """The reasons not to use a new capture. Raises if the step cannot fit live either."""
         if not graph.capture.receivers or graph.capture.abstract:
             return None
@@ -142,7 +142,7 @@ class Router:
             return f"it kept being captured again, last since {graph.change.what} changed"
         return None
 
-    def _miss_if_live(self, graphs: Graphs, graph: Graph, surely: bool) -> Miss | None:
+    def _miss_if_live(self, graphs: Graphs, graph: Match, surely: bool) -> Miss | None:
         """The capture also says what a share comes to, so that holds in the first live step."""
         (prepared, sizes), planner = graphs.step(graph.slot), self._planner
         miss = or_miss(miss_if_live, prepared, sizes, planner.request, surely)

@@ -28,7 +28,7 @@ from ..tracing.results import only
 from ..tracing.tree import flatten
 from . import cards, free_memory
 from .chain import Execution, Pattern
-from .graphs import Graph, Graphs, Slot
+from .graphs import Graphs, Match, Slot
 from .methods import accounted
 from .plan import Plan, Shown
 from .replay import Replay
@@ -135,7 +135,7 @@ class Runner:
         return only(result, self.planner.request.outputs)
 
     def _run_graph(
-        self, graphs: Graphs, graph: Graph, plan: Plan, taken_bytes: int, call: Any
+        self, graphs: Graphs, graph: Match, plan: Plan, taken_bytes: int, call: Any
     ) -> Any:
         solution, captured, sources = plan.solution, graph.capture, graph.sources
         check_copied_inputs(solution.prepared.eager, sources, captured.copied_inputs)
@@ -159,7 +159,7 @@ class Runner:
         return captured.outcome.deliver(outputs, sources, solution.sizes, call)
 
     def _leaving_room(
-        self, graphs: Graphs, graph: Graph, plan: Solution, taken_bytes: int, cause: tuple[str, str]
+        self, graphs: Graphs, graph: Match, plan: Solution, taken_bytes: int, cause: tuple[str, str]
     ) -> Solution:
         """The plan for a step in which `taken_bytes` have gone, for good, to something else."""
         needed, request = plan.peak_bytes + taken_bytes, self.planner.request

@@ -188,7 +188,7 @@ def _counted_apart(weight: Tensor, aliases: list[Tensor]) -> list[Tensor]:
         return [each for each, version in pairs if _torch.version(each) == version]
 
 
-class Listener(Protocol):
+class WriteListener(Protocol):
     """A forward that awaits its backward, and must be told of writes to what it has read."""
 
     def originals(self, tensor: Tensor) -> Iterable[Original]:
@@ -263,7 +263,7 @@ _PATCHES = Patches(
 )
 
 
-def listen(listener: Listener, reads_statistics: bool) -> None:
+def listen(listener: WriteListener, reads_statistics: bool) -> None:
     """Until `stop_listening`, or for as long as `listener` lives.
 
     One that `reads_statistics`, as a norm in eval mode does, is also told of norms in training.
@@ -278,7 +278,7 @@ def has_listeners() -> bool:
     return bool(_PATCHES.owners())
 
 
-def stop_listening(listener: Listener) -> None:
+def stop_listening(listener: WriteListener) -> None:
     _OF_NORMS.release(listener)
     _PATCHES.release(listener)
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from ..bounds import least_peak
 from ..problem import Operator, Problem, Schedule
-from ..search import Candidate, Search
+from ..search import Found, Search
 from . import timeline
 from .moves import sweep
 
@@ -58,7 +58,7 @@ class Annealer:
     def tabulate(self, unit: int) -> Tables:
         return _tabulate(self.search.problem, unit)
 
-    def encode(self, plan: Candidate) -> Schedule:
+    def encode(self, plan: Found) -> Schedule:
         """A plan as a list of the tables' operators."""
         return plan.schedule
 
@@ -71,7 +71,7 @@ class Annealer:
     def reheat(self, cooling: Cooling) -> None:
         self.anneal(self.search.best, self.search.budget, cooling)
 
-    def descend(self, start: Candidate | None = None) -> None:
+    def descend(self, start: Found | None = None) -> None:
         """Lower the peak until it is within the budget, or will go no lower.
 
         The steps do not depend on the budget, so any peak reached once is reached again.
@@ -102,13 +102,13 @@ class Annealer:
             self.reheat(Cooling(effort, heat, swings))
             stalls = stalls + 1 if cost - search.best.cost <= extra / 200 else 0
 
-    def polish(self, plan: Candidate) -> None:
+    def polish(self, plan: Found) -> None:
         """Bring a plan that is nearly right within the budget, and take what is left to gain."""
         self.anneal(plan, self.search.budget, Cooling(200, 0.1), plan.methods)
 
     def anneal(
-        self, plan: Candidate, budget: int, cooling: Cooling, credit: tuple[str, ...] = ()
-    ) -> Candidate:
+        self, plan: Found, budget: int, cooling: Cooling, credit: tuple[str, ...] = ()
+    ) -> Found:
         """Cool from `plan`, and return the best plan seen."""
         search, budget = self.search, budget // self._unit
         seconds = search.seconds_left

@@ -14,7 +14,7 @@ from .. import transfers
 from ..chen import kept_buffers, segmentations
 from ..problem import FETCH, Schedule
 from ..reruns import complete
-from ..search import Candidate, Search
+from ..search import Found, Search
 from . import timeline
 from .anneal import Annealer, Cooling, Tables
 
@@ -66,7 +66,7 @@ class OffloadAnnealer(Annealer):
         own, fetches = self._operators[: self._count], self._operators[self._count :]
         fetches["cost"] = np.maximum(share * fetches["load"], own["cost"].min() / 64)
 
-    def encode(self, plan: Candidate) -> Schedule:
+    def encode(self, plan: Found) -> Schedule:
         steps = transfers.outline(self.search.problem, plan.schedule)
         return tuple(self._fetches.get(index, index) for index in steps)
 
@@ -86,7 +86,7 @@ class OffloadAnnealer(Annealer):
             self._rent /= 1.5
         line.state["rent"] = self._rent
 
-    def begin(self, hint: Candidate | None) -> None:
+    def begin(self, hint: Found | None) -> None:
         """Reach the budget, from the best of the hint and of the plans that one writes by hand:
         checkpoints, or everything, on the host."""
         search, problem = self.search, self.search.problem

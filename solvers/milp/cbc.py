@@ -14,7 +14,7 @@ import numpy as np
 
 from ..search import Search
 from .processes import run_process, working_folder
-from .rows import Answer, Backend, Request, Rows, SolverError
+from .rows import Answer, Backend, Rows, Settings, SolverError
 
 # `import pulp` loads highspy where that is installed, and OR-Tools then fails in the same process.
 _LOCATE = "import pulp; print(pulp.PULP_CBC_CMD().path)"
@@ -22,8 +22,8 @@ _WORK_PER_EFFORT = 100_000_000  # simplex iterations times non-zeros
 _executables: list[str] = []
 
 
-def _solve(rows: Rows, request: Request) -> Answer:
-    search = request.search
+def _solve(rows: Rows, settings: Settings) -> Answer:
+    search = settings.search
     with working_folder("CBC") as folder:
         executable = _locate(folder, search)
         if executable is None:
@@ -31,9 +31,9 @@ def _solve(rows: Rows, request: Request) -> Answer:
         (folder / "model.mps").write_text("\n".join(_mps(rows)))
         # The answer is binary because CBC crashes while writing some infeasible ones as text.
         actions = ("solve", "saveSolution", "answer")
-        command = [executable, "model.mps", *_options(rows, request), *actions]
+        command = [executable, "model.mps", *_options(rows, settings), *actions]
         log = run_process("CBC", command, folder, search)
-        return Answer(None, 0) if log is None else _read(folder / "answer", log, rows, request)
+        return Answer(None, 0) if log is None else _read(folder / "answer", log, rows, settings)
 
 
 def _locate(folder: Path, search: Search) -> str | None:
@@ -64,37 +64,37 @@ def _mps(rows: Rows) -> Iterator[str]:
     yield "ENDATA\n"
 
 
-def _options(rows: Rows, request: Request) -> Iterator[str]:
-    iterations = int(request.effort * _WORK_PER_EFFORT / (len(rows.columns) + 1))
+def _options(rows: Rows, settings: Settings) -> Iterator[str]:
+    iterations = int(settings.effort * _WORK_PER_EFFORT / (len(rows.columns) + 1))
     options: dict[str, object] = {
         "timeMode": "elapsed",
-        "seconds": 0.8 * request.search.seconds_left,  # it looks at the clock only now and then
+        "seconds": 0.8 * settings.search.seconds_left,  # it looks at the clock only now and then
         "maxNodes": min(10**9, iterations // 100),
         "passCuts": min(20, 1 + iterations // 1000),
         "strongBranching": 0,
-        "heuristicsOnOff": "off" if request.cutoff else "on",
-        "randomCbcSeed": request.search.seed % (2**31 - 2) + 1,
+        "heuristicsOnOff": "off" if settings.cutoff else "on",
+        "randomCbcSeed": settings.search.seed % (2**31 - 2) + 1,
         "preprocess": "off",
     }
-    if request.cutoff is not None:
-        options["cutoff"] = _worth_finding(request) - 0.5
+    if settings.cutoff is not None:
+        options["cutoff"] = _worth_finding(settings) - 0.5
     for option, value in options.items():
         yield from (option, str(value))
 
 
-def _worth_finding(request: Request) -> float:
+def _worth_finding(settings: Settings) -> float:
     """CBC takes no hint, and looks only for objectives under this."""
-    return math.inf if request.cutoff is None else max(0, request.cutoff - request.tolerance)
+    return math.inf if settings.cutoff is None else max(0, settings.cutoff - settings.tolerance)
 
 
-def _read(answer: Path, log: str, rows: Rows, request: Request) -> Answer:
+def _read(answer: Path, log: str, rows: Rows, settings: Settings) -> Answer:
     verdict = re.search(r"^(?:Result - |(?=Problem is infeasible))(.*)", log, re.MULTILINE)
     status = verdict[1] if verdict else ""
-    request.search.hurried |= "time limit" in status
+    settings.search.hurried |= "time limit" in status
     iterations = re.search(r"^Total iterations: +(\d+)", log, re.MULTILINE)
     spent = int(iterations[1]) * len(rows.columns) / _WORK_PER_EFFORT if iterations else 0
     if "infeasible" in status:
-        return Answer(None, _worth_finding(request), spent)
+        return Answer(None, _worth_finding(settings), spent)
     if not status.startswith(("Optimal", "Stopped")) or not answer.exists():
         raise SolverError(f"CBC gave no answer that can be read ({log.strip()[-200:]!r})")
     values = None
@@ -108,7 +108,7 @@ def _read(answer: Path, log: str, rows: Rows, request: Request) -> Answer:
         return Answer(values, int(rows.costs @ values), spent)
     found = re.search(r"^Lower bound: +([\d.]+)$", log, re.MULTILINE)
     bound = math.ceil(float(found[1]) * (1 - 1e-6) - 0.01) if found else 0
-    return Answer(values, bound, max(spent, request.effort))
+    return Answer(values, bound, max(spent, settings.effort))
 
 
 CBC = Backend("cbc", _solve, max_weight=2**17, max_cost=2**34)

@@ -12,33 +12,33 @@ from typing import Any
 
 import numpy as np
 
-from .rows import Answer, Backend, Request, Rows, SolverError
+from .rows import Answer, Backend, Rows, Settings, SolverError
 
 _POLL_SECONDS = 0.05
 
 
-def _solve(rows: Rows, request: Request) -> Answer:
+def _solve(rows: Rows, settings: Settings) -> Answer:
     try:
         from ortools.sat.python import cp_model
     except ImportError as error:
         raise SolverError(f"OR-Tools cannot be loaded ({error})") from error
     model, solver = cp_model.CpModel(), cp_model.CpSolver()
-    _write(model.proto, rows, request)
-    if not request.search.seconds_left:
+    _write(model.proto, rows, settings)
+    if not settings.search.seconds_left:
         return Answer(None, 0)
-    _configure(solver.parameters, request)
-    status = _run(solver, model, request)
+    _configure(solver.parameters, settings)
+    status = _run(solver, model, settings)
     response = solver.response_proto
     spent = response.deterministic_time
     if status == cp_model.INFEASIBLE:
-        return Answer(None, math.inf if request.cutoff is None else request.cutoff, spent)
+        return Answer(None, math.inf if settings.cutoff is None else settings.cutoff, spent)
     if status == cp_model.MODEL_INVALID:
         raise SolverError(f"CP-SAT rejected the model: {model.validate()}")
     values = None if status == cp_model.UNKNOWN else np.array(list(response.solution))
     return Answer(values, max(0, response.inner_objective_lower_bound), spent)
 
 
-def _write(proto: Any, rows: Rows, request: Request) -> None:
+def _write(proto: Any, rows: Rows, settings: Settings) -> None:
     for _ in rows.costs:
         proto.variables.add().domain.extend((0, 1))
     columns, weights = rows.columns.tolist(), rows.weights.tolist()
@@ -53,19 +53,19 @@ def _write(proto: Any, rows: Rows, request: Request) -> None:
     costly = np.flatnonzero(rows.costs)
     proto.objective.vars.extend(costly.tolist())
     proto.objective.coeffs.extend(rows.costs[costly].tolist())
-    if request.cutoff is not None and len(costly):
-        proto.objective.domain.extend((0, request.cutoff))  # inclusive, to admit the hint
-    if request.hint is not None:
+    if settings.cutoff is not None and len(costly):
+        proto.objective.domain.extend((0, settings.cutoff))  # inclusive, to admit the hint
+    if settings.hint is not None:
         proto.solution_hint.vars.extend(range(len(rows.costs)))
-        proto.solution_hint.values.extend(request.hint.tolist())
+        proto.solution_hint.values.extend(settings.hint.tolist())
 
 
-def _configure(parameters: Any, request: Request) -> None:
+def _configure(parameters: Any, settings: Settings) -> None:
     parameters.num_workers = 1
-    parameters.random_seed = request.search.seed % 2**31
-    parameters.max_time_in_seconds = request.search.seconds_left
-    parameters.max_deterministic_time = request.effort
-    parameters.absolute_gap_limit = request.tolerance
+    parameters.random_seed = settings.search.seed % 2**31
+    parameters.max_time_in_seconds = settings.search.seconds_left
+    parameters.max_deterministic_time = settings.effort
+    parameters.absolute_gap_limit = settings.tolerance
     parameters.catch_sigint_signal = False
     # The bound comes from the LP, so it gets every row from the start, and leads the search.
     parameters.linearization_level = 2
@@ -73,13 +73,13 @@ def _configure(parameters: Any, request: Request) -> None:
     parameters.search_branching = parameters.LP_SEARCH
 
 
-def _run(solver: Any, model: Any, request: Request) -> Any:
+def _run(solver: Any, model: Any, settings: Settings) -> Any:
     """Solve in another thread, so that this one can report, and can stop it on Ctrl-C."""
     with ThreadPoolExecutor(1, "checkmate-cpsat") as pool:
         future = pool.submit(solver.solve, model)
         try:
             while not wait([future], _POLL_SECONDS).done:
-                request.search.report("CP-SAT")
+                settings.search.report("CP-SAT")
         finally:
             while not future.done():  # a request to stop is lost if the search has yet to start
                 solver.stop_search()

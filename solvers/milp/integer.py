@@ -9,9 +9,9 @@ import math
 from collections.abc import Callable
 
 from ..bounds import least_peak
-from ..search import SMALL_GAP, Candidate, Search
+from ..search import SMALL_GAP, Found, Search
 from .program import Program, affordable_cuts, first_cuts, overshooting_cuts
-from .rows import Answer, Backend, Request
+from .rows import Answer, Backend, Settings
 
 EXACT_OPERATORS = 60  # up to here the aim is a proof, and beyond it a small gap
 _ROUNDS = 16
@@ -19,7 +19,7 @@ _COVER_ROUNDS = 8
 
 
 def solve_integer(
-    search: Search, backend: Backend, polish: Callable[[Candidate], None] | None = None
+    search: Search, backend: Backend, polish: Callable[[Found], None] | None = None
 ) -> None:
     """A time limit above the default buys more effort."""
     problem = search.problem
@@ -57,7 +57,7 @@ def _effort(operators: int) -> float:
     return 0.25 if operators <= EXACT_OPERATORS else 0.05 + operators / 900
 
 
-def _is_promising(plan: Candidate, search: Search) -> bool:
+def _is_promising(plan: Found, search: Search) -> bool:
     return not search.finished and (not search.fits or plan.cost < search.best.cost)
 
 
@@ -77,7 +77,7 @@ def lower_peak(
 
 def solve_program(
     search: Search, backend: Backend, program: Program, effort: float, gap: float = 0.0
-) -> Candidate | None:
+) -> Found | None:
     """Offer the search a program's bound and its best solution, which is also returned.
 
     Sizes are rounded down, so that the bound holds. A solution that fits only thanks to that is
@@ -89,7 +89,7 @@ def solve_program(
             break
         extra, cautious = search.extra_cost, attempt == _COVER_ROUNDS
         rows = program.rows.scaled(backend.max_weight, backend.max_cost, extra, cautious)
-        request = Request(
+        settings = Settings(
             search,
             effort,
             cutoff=None if extra is None else -(-extra // rows.cost_unit),
@@ -99,7 +99,7 @@ def solve_program(
         if program.rows.contradicted:
             answer = Answer(None, math.inf)
         else:
-            answer = backend.solve(rows, request)
+            answer = backend.solve(rows, settings)
             search.effort_spent += answer.effort
         if not cautious and answer.bound < math.inf:
             search.bound(int(answer.bound) * rows.cost_unit, backend.name)

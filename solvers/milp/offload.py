@@ -22,7 +22,7 @@ import numpy as np
 from .. import transfers
 from ..problem import FETCH, STORE, WAIT, Problem, Schedule
 from ..reruns import complete_cuts
-from ..search import SMALL_GAP, Candidate, Search
+from ..search import SMALL_GAP, Found, Search
 from .integer import effort_for, solve_program
 from .program import Program, affordable_cuts, first_cuts
 from .relaxation import MAX_COST, MAX_WEIGHT, relax
@@ -205,7 +205,7 @@ class OffloadProgram(Program):
         return tuple(schedule)
 
 
-def _round(search: Search, polish: Callable[[Candidate], None], merged_at: list[int]) -> None:
+def _round(search: Search, polish: Callable[[Found], None], merged_at: list[int]) -> None:
     """With one cut the LP is quick, and its bound is often as good as any."""
     program = OffloadProgram(
         search.problem, search.budget, merged_at, lambda: search.seconds_left, search.extra_cost
@@ -219,7 +219,7 @@ def _round(search: Search, polish: Callable[[Candidate], None], merged_at: list[
 
 
 def solve_with_host(
-    search: Search, backend: Backend, polish: Callable[[Candidate], None] | None = None
+    search: Search, backend: Backend, polish: Callable[[Found], None] | None = None
 ) -> None:
     """The merged program: on a large graph after its LP, and on a small one before the exact."""
     problem = search.problem

@@ -6,7 +6,7 @@ picks the cheapest plan that fits. There is no polish. The relaxation is the mer
 """
 
 from ..bounds import least_peak
-from ..search import Candidate, Search
+from ..search import Found, Search
 from .program import Program, affordable_cuts, first_cuts
 from .relaxation import MAX_COST, MAX_WEIGHT, relax
 
@@ -25,7 +25,7 @@ def solve_rounding(search: Search) -> None:
         fitted = any(plan.peak <= search.budget for plan in plans)
 
 
-def round_relaxation(search: Search, budget: int, cut_count: int) -> list[Candidate]:
+def round_relaxation(search: Search, budget: int, cut_count: int) -> list[Found]:
     """Offer the search one relaxation's bound, and its roundings, which are also returned."""
     if not search.seconds_left:
         return []

@@ -40,7 +40,7 @@ class Rows:
 class Answer:
     """The best solution found, and a bound on the objective: infinite if there is no solution.
 
-    `effort` is what the search spent, in the units of `Request`.
+    `effort` is what the search spent, in the units of `Settings`.
     """
 
     values: np.ndarray | None
@@ -49,7 +49,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Request:
+class Settings:
     """How a back end should search.
 
     Only objectives under `cutoff` are of interest, and a gap of `tolerance` is closed enough.
@@ -68,7 +68,7 @@ class Backend:
     """An integer solver, and the largest weight and sum of costs that it can be trusted with."""
 
     name: str
-    solve: Callable[[Rows, Request], Answer]
+    solve: Callable[[Rows, Settings], Answer]
     max_weight: int
     max_cost: int
 
