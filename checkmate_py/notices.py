@@ -45,9 +45,10 @@ class Warner:
         told = self._told.get(key)
         if told is None or notice.taken_bytes > _CLEARLY_MORE * told:
             frame = _users_frame()
-            place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
+            place = frame.f_code.co_filename, frame.f_lineno
+            module = frame.f_globals.get("__name__") or "<string>"  # None would lose the warning
             registry = frame.f_globals.setdefault("__warningregistry__", {})
-            warnings.warn_explicit(notice.message, notice.kind, *place, registry)
+            warnings.warn_explicit(notice.message, notice.kind, *place, module, registry)
             self._told[key] = notice.taken_bytes  # not if a filter has made it an error
 
     def forget(self, kind: type[CheckmateWarning]) -> None:

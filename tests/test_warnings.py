@@ -208,3 +208,27 @@ def test_one_from_autograds_own_thread_names_the_line_of_backward():
     planned = solve(module, solve(module, "min", example_inputs=x).plan.peak_bytes)
     (warning,) = caught(lambda: planned(x)[0].sum().backward())
     assert "other outputs" in str(warning.message) and warning.filename == __file__
+
+
+def test_code_with_no_module_of_its_own_gets_it_too():
+    scope = {"warner": Warner(), "notice": Notice(SpeedWarning, "topic", "message")}
+    assert len(caught(lambda: exec("warner.warn(notice)", scope))) == 1
+
+
+def test_an_overrun_of_one_step_does_not_hide_a_lasting_one():
+    def forward(layers, x):
+        features = layers[0](x)
+        other = layers[2](features).sigmoid().mean()
+        return {"loss": features.square().mean(), "a": layers[1](features), "b": other}
+
+    layers = nn.ModuleList([mlp(8, 64), nn.Linear(64, 256), nn.Linear(64, 256)])
+    x = torch.ones(1024, 64)
+    planned = solve(Function(forward, layers), "2700KiB", exact=True, time_limit=0.4)
+
+    def steps():
+        for names in ["loss"], ["a"], ["a", "b"]:
+            result = planned(x)
+            sum(result[name].sum() for name in names).backward()
+
+    once, lasting = (str(each.message) for each in caught(steps))
+    assert "Later steps" in once and "that step needs" in lasting

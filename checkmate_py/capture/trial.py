@@ -1,6 +1,6 @@
 """Run a module's real forward and backward once, and leave no trace.
 
-This is for an example that no capture can follow. The trial is `Stopped` before anything that it
+That is how an example gives a live plan. The trial is `Stopped` before anything that it
 could not undo.
 """
 
@@ -23,6 +23,7 @@ from ..ir.descriptions import describe
 from ..tracing.dry_run import new_tensors
 from ..tracing.patching import patched
 from ..tracing.restoring import fresh_call, untouched
+from ..tracing.results import Wanted, only
 from ..tracing.tensors import has_storage, whole_storage
 from ..tracing.tree import flatten, generators_in, loss_of, unflatten
 from .auditor import Auditor
@@ -39,15 +40,18 @@ def try_step(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     around: Callable[[], contextlib.AbstractContextManager[Any]],
-) -> bool:
-    """Forward runs inside `around()`. The result says whether the step came to its end."""
+    wanted: Wanted | None,
+) -> None:
+    """Forward runs inside `around()`, and backward starts from the `wanted` results."""
     tensors = [*module.parameters(), *module.buffers(), *flatten((args, kwargs))[0]]
     if any(nn.parameter.is_lazy(each) or not _torch.is_ordinary(each) for each in tensors):
-        return False
-    try:
+        return
+    with contextlib.suppress(Stopped, UnsupportedError):
         check_module(module)
         with contextlib.ExitStack() as stack:
             stack.enter_context(ONE_AT_A_TIME)
+            stack.enter_context(_torch.versions_preserved(tensors))
+            first_node = _torch.next_node_number()
             found, spec = flatten(fresh_call(args, kwargs))
             copies: list[Any] = []
             call = unflatten(spec, found, copies)
@@ -59,12 +63,10 @@ def try_step(
             auditor = Auditor(listener := Listener(), (watcher, watcher), careful=True)
             audited = auditor.forward(call, copies)
             with around(), patched(reported_reads(watcher, listener)), _Stopping(stack), audited:
-                result = module.forward(*call[0], **call[1])
+                result = only(module.forward(*call[0], **call[1]), wanted)
             outputs = tracked_outputs(result)
             del result
-            return _differentiate(outputs, auditor)
-    except (Stopped, UnsupportedError):
-        return False
+            _differentiate(outputs, range(first_node, _torch.next_node_number()), auditor, stack)
 
 
 def tracked_outputs(result: Any) -> list[Tensor]:
@@ -76,17 +78,24 @@ def _tracked(value: Any) -> list[Tensor]:
     return [each for each in flatten(value)[0] if each.grad_fn is not None]
 
 
-def _differentiate(outputs: list[Tensor], auditor: Auditor) -> bool:
+def _differentiate(
+    outputs: list[Tensor], own: range, auditor: Auditor, stack: contextlib.ExitStack
+) -> None:
+    """Only the nodes with these numbers are the trial's `own`. To run one of the user's would free
+    its tensors, and call its hooks."""
     nodes = nodes_behind(each.grad_fn for each in outputs)
     weights = [each.variable for each in nodes if hasattr(each, "variable")]
-    if not weights or any(map(_torch.has_gradient_hooks, weights)):
-        return False
+    inner = (each for each in nodes if not hasattr(each, "variable"))
+    is_own = all(_torch.node_number(each) in own for each in inner)
+    if not weights or not is_own or any(map(_torch.has_gradient_hooks, weights)):
+        return
     del nodes
+    for weight in weights:  # a custom backward may set it
+        stack.callback(setattr, weight, "grad", weight.grad)
     given = list(map(torch.ones_like, outputs))
     on_this_thread = torch.autograd.set_multithreading_enabled(False)
     with on_this_thread, _torch.autocast_off(), auditor.backward():
         torch.autograd.grad(outputs, weights, given, allow_unused=True)
-    return True
 
 
 class _Stopping(TorchFunctionMode):

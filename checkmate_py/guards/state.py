@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..tracing.code import is_users, names_in
-from ..tracing.patching import is_patched
+from ..tracing.patching import is_patch
 from ..tracing.refusal import MOVE_IT_OUT, refusal
 from . import caches, writers
 from .generators import Generators, is_generator, is_global_draw, is_stand_in
@@ -145,8 +145,6 @@ class Watcher:
     def _watch_attribute(self, holder: Any, name: str, depth: int = _MAX_DEPTH) -> None:
         if (id(holder), name) not in self._seen and not name.startswith("__"):
             self._seen[id(holder), name] = holder
-            if is_patched(holder, name):
-                return
             label = f"{getattr(holder, '__name__', None) or type(holder).__name__}.{name}"
             read = partial(vars(holder).get, name, MISSING)
             self._watch_variable(read, partial(_assign, holder, name), label, depth)
@@ -184,7 +182,7 @@ class Watcher:
         self, read: Callable[[], Any], write: Callable[[Any], None], label: str, depth: int
     ) -> None:
         value = read()
-        if is_stand_in(value):
+        if is_patch(value) or is_stand_in(value):
             return  # one of the sandbox's own patches
         self._variables.append((Probe(read, value, label), write))
         self._watch_entry(read, label, depth)

@@ -87,7 +87,7 @@ def _entry(job: Job, form: Prepared) -> Path:
     key = cache.Key(
         form.fingerprint(sizes), form.table.kernels_hash(sizes), form.environment, request.wanted,
         request.solver, request.costs, request.time_limit, request.seed, job.may_tile,
-        request.exact, job.fuses, host_bytes,
+        request.exact, job.fuses, host_bytes, job.may_rewind,
     )  # fmt: skip
     return request.cache_dir / key.file_name
 

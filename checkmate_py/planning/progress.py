@@ -51,7 +51,7 @@ class _Painter(threading.Thread):
         self._line: _Line | None = None
         self._options: dict[str, Any] = {"file": stream, "position": 0}
         self._seconds = _REFRESH_SECONDS
-        if stream.isatty():  # only there can the line go below the user's own bars
+        if getattr(stream, "isatty", bool)():  # only there can it go below the user's own bars
             self._options = {"file": stream, "dynamic_ncols": True}
         elif "ipykernel" not in sys.modules:
             self._options["file"], self._seconds = _Log(stream), _LOG_SECONDS
@@ -91,7 +91,7 @@ def report(activity: str) -> None:
 @contextlib.contextmanager
 def shown() -> Iterator[None]:
     """Show the latest report once the work inside has lasted a while, and erase it at the end."""
-    if _painter.get() or sys.stderr is None:
+    if _painter.get() or sys.stderr is None or getattr(sys.stderr, "closed", False):
         yield
         return
     painter = _Painter(sys.stderr)

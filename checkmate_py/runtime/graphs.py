@@ -186,12 +186,14 @@ class Graphs:
             if isinstance(plan := self._plan(slot, counts=False), Miss):
                 plan = self.put(slot, or_raise(self._planner.lowest(*self.step(slot))))
                 self._warn_of_other_outputs(
+                    "other outputs at every step",
                     plan.peak_bytes,
                     f"and that step needs {format_bytes(plan.peak_bytes)}, which is over the"
                     " budget",
                 )
             elif (peak := _peak_of_second_forward(plan.solution)) > plan.budget_bytes:
                 self._warn_of_other_outputs(
+                    "other outputs in one step",
                     peak,
                     f"so forward runs again. This step may take {format_bytes(peak)}, which is"
                     " over the budget. Later steps with the same outputs will not.",
@@ -237,11 +239,11 @@ class Graphs:
             )
             self._planner.warner.warn(Notice(SpeedWarning, "planned again", message))
 
-    def _warn_of_other_outputs(self, peak_bytes: int, outcome: str) -> None:
+    def _warn_of_other_outputs(self, topic: str, peak_bytes: int, outcome: str) -> None:
         message = (
             f"checkmate_py: backward brought gradients for other outputs than planned, {outcome}"
         )
-        self._planner.warner.warn(Notice(BudgetWarning, "other outputs", message, peak_bytes))
+        self._planner.warner.warn(Notice(BudgetWarning, topic, message, peak_bytes))
 
 
 def _put(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> None:

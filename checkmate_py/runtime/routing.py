@@ -1,5 +1,6 @@
 """Say how a call of a planned module runs, and why. docs/internals.md has this as one page."""
 
+import contextlib
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -96,6 +97,14 @@ class Router:
         if _torch.has_fsdp_hooks(self._module):
             return self.go_live("the module uses FSDP")
         return None
+
+    def check_example(self, args: tuple[Any, ...], kwargs: dict[str, Any], graphs: Graphs) -> None:
+        """Under `mode="live"` a capture, if one can be made, still tells bad inputs and a hopeless
+        budget before any real step does."""
+        with contextlib.suppress(UnsupportedError):
+            graph = graphs.capture(Invocation.of(args, kwargs), Change(), audits=True)
+            if (miss := self._miss_if_live(graphs, graph, surely=False)) and miss.is_proved:
+                raise miss.error()
 
     def go_live(self, reason: str) -> Route:
         """Every call runs live from now on."""

@@ -92,6 +92,8 @@ class Runner:
     ) -> None:
         """Plan for this call without making it. Inputs that `are_made_up` have no values yet."""
         with torch.inference_mode(False), torch.enable_grad():
+            if self.planner.request.mode == "live":
+                self.router.check_example(args, kwargs, self.graphs)
             way, reason, _, plan = self.router.route(args, kwargs, self.graphs)
             if plan is not None:
                 self.graph_plan = plan
@@ -193,7 +195,7 @@ class Runner:
         if request.budget.auto or request.given or _torch.has_fsdp_hooks(self.module):
             return
         with self._naming(reason), adviser.on_trial():
-            try_step(self.module, args, kwargs, self.limit.applied)
+            try_step(self.module, args, kwargs, self.limit.applied, request.outputs)
 
     @contextlib.contextmanager
     def _naming(self, reason: str) -> Iterator[None]:

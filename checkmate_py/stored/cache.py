@@ -21,6 +21,7 @@ class Key(NamedTuple):
     exact: bool | None
     fuses: bool
     host_bytes: int | None
+    may_rewind: bool
 
     @property
     def file_name(self) -> str:
@@ -39,5 +40,7 @@ class Key(NamedTuple):
             parts.append("'fused'")
         if self.host_bytes is not None:
             parts.append(f"'offload {self.host_bytes}'")
+        if self.may_tile and self.may_rewind:  # or it would take tiles where it could stay exact
+            parts.append("'rewinding'")
         text = f"({', '.join(parts)})"
         return f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.json"

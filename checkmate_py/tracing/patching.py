@@ -47,12 +47,12 @@ class _Place:
         self._holder, self._name, self._own = holder, name, vars(holder).get(name, _ABSENT)
         self.users: dict[Patches, Any] = {}
         if isinstance(first, type) and issubclass(first, Announced):
-            self._patch: Any = first(inspect.getattr_static(holder, name))
+            self.patch: Any = first(inspect.getattr_static(holder, name))
         elif isinstance(self._own, (classmethod, types.ClassMethodDescriptorType)):
             unbound: Any = self._own  # a native one takes the class as its first argument
-            self._patch = classmethod(self._around(getattr(unbound, "__func__", unbound)))
+            self.patch = classmethod(self._around(getattr(unbound, "__func__", unbound)))
         else:
-            self._patch = self._around(_torch.attribute(holder, name)) if callable(first) else first
+            self.patch = self._around(_torch.attribute(holder, name)) if callable(first) else first
 
     def _around(self, original: Callable[..., Any]) -> Callable[..., Any]:
         users = self.users
@@ -72,7 +72,7 @@ class _Place:
         return vars(self._holder).get(self._name, _ABSENT)
 
     def is_installed(self) -> bool:
-        return self._now() is self._patch
+        return self._now() is self.patch
 
     def is_covered(self) -> bool:
         """Whether someone has put a patch of their own on top of it."""
@@ -80,7 +80,7 @@ class _Place:
 
     def install(self) -> None:
         if self._now() is self._own:
-            setattr(self._holder, self._name, self._patch)
+            setattr(self._holder, self._name, self.patch)
 
     def remove(self) -> None:
         if self.is_installed() and self._own is _ABSENT:
@@ -147,7 +147,7 @@ def patched(*replacements: Replacement) -> Iterator[None]:
             patches.release(patches)
 
 
-def is_patched(holder: Any, name: str) -> bool:
-    """Whether this attribute is one of our patches just now."""
-    place = _places.get((id(holder), name))
-    return place is not None and place.is_installed()
+def is_patch(value: Any) -> bool:
+    """Whether this is code of ours that stands in for some attribute just now."""
+    is_code = isinstance(value, types.FunctionType | classmethod | Announced)
+    return is_code and any(value is place.patch for place in list(_places.values()))

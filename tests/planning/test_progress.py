@@ -103,3 +103,15 @@ def test_the_process_is_left_as_it_was_and_tqdms_switch_works(environment):
         multiprocessing.set_start_method("spawn")
     """
     assert ("s: planning" in run(code, **environment)) == (not environment)
+
+
+def test_a_stream_that_is_closed_or_only_writes_does_no_harm(monkeypatch):
+    closed, lines = io.StringIO(), []
+    closed.close()
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    for stream in closed, types.SimpleNamespace(write=lines.append, flush=lambda: None):
+        monkeypatch.setattr("sys.stderr", stream)
+        with progress.shown():
+            while stream is not closed and not lines:
+                time.sleep(0.01)
+    assert "planning" in lines[0]

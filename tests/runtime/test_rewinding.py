@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from checkmate_py import BudgetError
+from checkmate_py.budget import Budget
+from checkmate_py.stored.cache import Key
 from tests.support import Function, mlp, solve, solve_auto
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:checkmate_py")]
@@ -27,3 +29,8 @@ def test_attention_with_dropout_is_rerun_only_in_a_graph_that_was_asked_for():
     with pytest.warns(UserWarning, match="replaces the given plan"):
         again = solve_auto(module, 2 * lowest, x, plan=plan).plan
     assert not again.solution.prepared.step.rewinds
+
+
+def test_a_plan_that_was_cached_with_no_rewinding_does_not_stand_in_for_one_with_it():
+    key = Key("", "", "", Budget(9), "anneal", "estimate", 1, 0, True, None, False, None, False)
+    assert key.file_name != key._replace(may_rewind=True).file_name

@@ -127,3 +127,54 @@ def test_only_a_first_call_must_have_a_backward():
     train_step(planned, x)
     planned.forward = torch.relu
     assert torch.equal(planned(x), x.relu())
+
+
+@pytest.mark.parametrize("mode", ["auto", "live"])
+def test_an_example_is_tried_for_the_outputs_that_are_wanted(mode):
+    def forward(body, x):
+        features = unguarded(body, x)
+        return features.square().mean(), features.repeat(1, 16).tanh()
+
+    module, x = Function(forward, mlp(12)), rows()
+    budget = int(0.8 * support.peak_bytes(lambda: module(x)[0].backward()))
+    module.zero_grad()
+    planned = planning(module, budget, mode, outputs=[0], example_inputs=x)
+    assert support.peak_bytes(lambda: planned(x)[0].backward()) <= budget
+
+
+@pytest.mark.parametrize("mode", ["auto", "live"])
+def test_an_example_leaves_an_earlier_graph_alone(mode):
+    module = Function(lambda body, x: unguarded(body, x + body.context).sum(), mlp(4))
+    weight = torch.ones(32, requires_grad=True)
+    module.parts[0].context = context = weight * weight
+    context.retain_grad()
+    planned = planning(module, "90%", mode, example_inputs=rows())
+    assert context.grad is None
+    planned(rows()).backward()
+    assert torch.equal(2 * context.grad, weight.grad)
+
+
+def test_an_example_leaves_no_gradient_or_version_behind():
+    module = Function(
+        lambda body, x: Sets.apply(branching(body, x)), mlp(2, extra=lambda: [nn.BatchNorm1d(32)])
+    )
+    weight = module.parts[0][0][0].weight
+
+    class Sets(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+        @staticmethod
+        def backward(ctx, gradient):
+            weight.grad = torch.ones_like(weight)
+            return gradient
+
+    versions = [each._version for each in module.buffers()]
+    planning(module, "200%", example_inputs=rows())
+    assert weight.grad is None and [each._version for each in module.buffers()] == versions
+
+
+def test_a_bad_example_is_named_in_live_mode_too():
+    with pytest.raises(checkmate_py.InputError, match="rejects these inputs"):
+        planning(mlp(2), mode="live", example_inputs=torch.ones(4, 5))
+    with pytest.raises(checkmate_py.InputError, match="nothing to differentiate"):
+        planning(mlp(2).requires_grad_(False), mode="live", example_inputs=rows())

@@ -11,7 +11,7 @@ from torch import nn
 from checkmate_py.capture.trace import capture
 from checkmate_py.guards.guard import Invocation
 from checkmate_py.live.patches import IN_FORWARD
-from checkmate_py.tracing.patching import Patches, is_patched, patched
+from checkmate_py.tracing.patching import Patches, is_patch, patched
 from tests.support import Function, mlp, rows
 
 
@@ -26,9 +26,9 @@ def test_overlapping_patches_end_in_any_order(order):
     for context in contexts.values():
         context.__enter__()
     for tag in order:
-        assert holder.tags() == list(contexts) and is_patched(holder, "tags")
+        assert holder.tags() == list(contexts) and is_patch(holder.tags)
         contexts.pop(tag).__exit__(None, None, None)
-    assert holder.tags is list and not is_patched(holder, "tags")
+    assert holder.tags is list and not is_patch(holder.tags)
 
 
 def test_a_class_method_is_given_the_class_that_it_is_called_on():
