@@ -8,14 +8,20 @@ import torch
 
 from .. import _torch
 from ..costs import available, data, measure
-from ..costs.kernel import Kernel
+from ..costs.kernel import Kernel, Operand
 from ..errors import BudgetError, UnsupportedError
-from ..ir import Call, Dim, Layout, tensors_in
+from ..ir import Call, Dim, Layout, map_leaves, tensors_in
 from ..ir.sizes import Sizes, layout_of
 
 # Their results are always contiguous, and asking would take a copy of the weight.
 _PRODUCTS = {"addmm", "baddbmm", "bmm", "mm"}
 _SURELY_FITS = 2**28
+# With elementwise operators, these lay their results out by the order of their inputs' strides.
+_BY_ORDER = {"clone", "_to_copy", "_softmax", "_log_softmax", "logsumexp", "sum", "mean", "amax"}
+_BY_ORDER |= {"_softmax_backward_data", "_log_softmax_backward_data"}
+_FEW = 3  # the most elements along an axis of a miniature
+
+_Layouts = dict[tuple[int, ...], Layout]  # by their places in a result
 
 
 def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
@@ -31,11 +37,11 @@ def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
         return result
     if any(map(_may_be_a_placeholder, layouts)) and not any(map(_is_channels_last, layouts)):
         return result
-    if _exceeds_the_host(layouts, result, sizes):
-        return result
+    made = {path: sizes.layout(layout_of(tensor)) for path, tensor in tensors_in(result)}
+    kernel = Kernel.of(call.op, call.args, call.kwargs).at(sizes)
     try:
         with _torch.function_modes_off():
-            real = measure.measure(Kernel.of(call.op, call.args, call.kwargs).at(sizes)).outputs
+            real = in_miniature(kernel, made) or _at_full_size(kernel, made)
     except UnsupportedError:
         return result  # pricing measures it again, with the true dtypes, and reports any failure
     except BudgetError:
@@ -44,7 +50,7 @@ def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
     def mended(fake: Any, path: tuple[int, ...]) -> Any:
         if not isinstance(fake, torch.Tensor) or path not in real:
             return fake
-        true, believed = real[path][0], sizes.layout(layout_of(fake))
+        true, believed = real[path], made[path]
         if true.shape != believed.shape or true.stride == believed.stride:
             return fake
         if 0 in true.shape or not true.is_dense():
@@ -58,10 +64,55 @@ def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
     return mended(result, ())
 
 
-def _exceeds_the_host(inputs: list[Layout], result: Any, sizes: Sizes) -> bool:
+def in_miniature(kernel: Kernel, made: _Layouts) -> _Layouts | None:
+    """The real layouts of results whose fakes are `made`, from a run on a few elements. So logits
+    that only tiles can hold are never made whole. None if the sizes may have a say in them."""
+    op, name = kernel.op, kernel.op.__name__.partition(".")[0]
+    if op.namespace != "aten" or not (torch.Tag.pointwise in op.tags or name in _BY_ORDER):
+        return None
+    small = {each: _miniature(each) for each in kernel.layouts}
+    if None in small.values():
+        return None
+
+    def shrunk(leaf: Any) -> Any:
+        return Operand(small[leaf.layout] or leaf.layout) if isinstance(leaf, Operand) else leaf
+
+    found = measure.measure(Kernel.of(op, *map_leaves(shrunk, (kernel.args, kernel.kwargs))))
+    layouts = {}
+    for path, whole in made.items():
+        layout = found.outputs[path][0]
+        axes = zip(layout.stride, layout.shape, strict=True)
+        ends = {1, *(step * size for step, size in axes if size > 1)}
+        if not layout.is_dense() or not ends.issuperset(layout.stride):
+            return None  # an axis of one element has kept a stride that says nothing of the whole
+        layouts[path] = whole._replace(stride=tuple(_strides_like(layout, whole.shape)))
+    return layouts
+
+
+def _miniature(layout: Layout) -> Layout | None:
+    """It has the same order of strides, with gaps in the same places. None if elements overlap."""
+    steps, end = {0: 0, 1: 1}, 1
+    for step, size in sorted(zip(layout.stride, layout.shape, strict=True)):
+        if not step or (size == 1 and step in steps):
+            continue
+        if step < end or not size:
+            return None
+        steps.setdefault(step, 2 * steps[end])
+        end = step * size
+        steps[end] = steps[step] * min(size, _FEW)
+    shape = tuple(min(size, _FEW) for size in layout.shape)
+    return layout._replace(shape=shape, stride=tuple(steps[each] for each in layout.stride))
+
+
+def _at_full_size(kernel: Kernel, made: _Layouts) -> _Layouts:
+    if _exceeds_the_host([*kernel.layouts, *made.values()]):
+        return {}
+    return {path: layout for path, (layout, _) in measure.measure(kernel).outputs.items()}
+
+
+def _exceeds_the_host(layouts: list[Layout]) -> bool:
     """A card says when it is out of memory, where the host would end the process."""
-    made = (sizes.layout(layout_of(tensor)) for _, tensor in tensors_in(result))
-    on_host = (each for each in (*inputs, *made) if each.device.type == "cpu")
+    on_host = (each for each in layouts if each.device.type == "cpu")
     needed = sum(data.extent(each) * each.dtype.itemsize for each in on_host)
     return needed > _SURELY_FITS and needed > available.on(torch.device("cpu")).total_bytes
 

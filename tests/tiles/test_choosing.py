@@ -95,7 +95,6 @@ def test_planning_measures_no_kernel_on_a_tensor_that_is_tiled(monkeypatch):
 
     module = Language()
     monkeypatch.setattr(measure, "measure", watched)
-    monkeypatch.setattr("checkmate_py.capture.layouts._exceeds_the_host", lambda *_: True)
     assert "Tiles" in str(solve(module, BUDGET, tokens()).plan)
     assert 0 < max(sizes) < BUDGET
 
