@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from .. import _torch
 from ..errors import UnsupportedError
 from ..planning.plans import Planner
 from ..tracing import marks, writes
-from ..tracing.cleanup import Cleanup
+from ..tracing.cleanup import Cleanup, with_cleanup
 from ..tracing.patching import Patches
 from . import backward, devices, patches, saving
 from .adviser import Adviser
@@ -24,7 +24,7 @@ from .record import Record
 from .scopes import Names, Scopes
 from .step import LiveStep
 from .tape import Tape, Token
-from .watching import Watch, is_live
+from .watching import Watch, forward_tape, is_live, watch_in_force
 
 _MOST_SPANS = 1024
 
@@ -44,6 +44,42 @@ _WHILE_PENDING = Patches(
     (torch.autograd, _torch.ENGINE_CALL, _run_backward),
     (torch.UntypedStorage, "resize_", patches.resize),
 )
+
+
+def _register_hook(register: Any, tensor: Tensor, /, hook: Any) -> Any:
+    """A weight's hook outlives the step, and so is no part of it."""
+    tape = forward_tape()
+    session = next((each for each in _sessions().values() if each.tape is tape), None)
+    with _torch.function_modes_off():
+        is_the_steps = not (isinstance(hook, _Hook) or _torch.is_weight(tensor))
+    return register(tensor, session.governing(hook) if session and is_the_steps else hook)
+
+
+_OF_HOOKS = Patches(
+    (Tensor, "register_hook", _register_hook),
+    (Tensor, "register_post_accumulate_grad_hook", _register_hook),
+)
+
+
+class _Hook:
+    """A hook that forward has put on a tensor. It may run a forward and a backward of its own, as
+    a cached contrastive loss does. So the step stays open for it, even with nothing saved."""
+
+    def __init__(
+        self, hook: Callable[..., Any], find: Callable[[], "_Session"], claim: saving.Saved
+    ) -> None:
+        self.__wrapped__, self._find = hook, find
+        self._claim: saving.Saved | None = claim
+
+    def __call__(self, *args: Any) -> Any:
+        def governed(cleanup: Cleanup) -> Any:
+            self._find().before_hook(cleanup)
+            return self.__wrapped__(*args)
+
+        try:
+            return with_cleanup(governed)
+        finally:
+            self._claim = None
 
 
 class Limit:
@@ -103,6 +139,53 @@ class _Session:
     def resumed(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self.is_forward_running() else self.entered(True)
 
+    def governing(self, hook: Callable[..., Any]) -> _Hook:
+        limit, home = self._limit, self._home  # by a second backward, this session may have closed
+        self.tape.saves_only_meta = False
+        return _Hook(hook, lambda: home.get(limit) or _Session(limit), saving.claim(self.tape))
+
+    def before_hook(self, cleanup: Cleanup) -> None:
+        """Until `cleanup` runs, whatever forward this thread runs is inside the limit."""
+        watch, adviser = watch_in_force(), self._limit.adviser
+        if watch is None:
+            self._interpose(cleanup)
+        elif not watch.is_backward:
+            if watch.find() is self.tape:
+                self._visit(cleanup)
+        # "auto" has no size until it has seen a whole step.
+        elif adviser.solution or not adviser.planner.request.budget.auto:
+            patches.when_grad_is_enabled(cleanup, partial(self._interpose, cleanup))
+
+    def _visit(self, cleanup: Cleanup) -> None:
+        """A GPU's hooks run on autograd's thread, which has its own numbers for nodes."""
+        if self._limit not in (here := _sessions()) and here is not self._home:
+            cleanup.add(here.pop, self._limit, None)
+            cleanup.add(setattr, self.tape, "spans", self.tape.spans)
+            here[self._limit] = self
+            self.tape.spans = [*self.tape.spans, range(_torch.next_node_number(), 2**62)]
+
+    def _interpose(self, cleanup: Cleanup) -> None:
+        """Begin a step in the middle of a backward. It is on the same tape, so what the backward
+        holds is counted and can be dropped. That then goes on with no plan."""
+        enforcer = self.tape.enforcer
+
+        def go_on(first_node: int | None, in_backward: bool) -> None:
+            self._first_node, enforcer.in_backward = first_node, in_backward
+            self._begin(is_open=False)
+
+        self._visit(cleanup)
+        cleanup.add(go_on, self._first_node, enforcer.in_backward)
+        if self.is_forward_running():  # its span, which is the last, will take in this one
+            cleanup.add(setattr, self.tape, "spans", list(self.tape.spans))
+        cleanup.add(setattr, self, "counts_outside", self.counts_outside)
+        cleanup.add(_torch.set_modes, modes := _torch.dispatch_modes())
+        _torch.set_modes([each for each in modes if type(each) is not Watch])
+        self.counts_outside, enforcer.in_backward = True, False
+        enforcer.offloading.give_up_fetches()
+        enforcer.warn_if_over()
+        self._begin(is_open=True)
+        cleanup.enter(self.entered(joins=True))
+
     @contextlib.contextmanager
     def entered(self, joins: bool = False) -> Iterator[None]:
         cleanup, has_failed = Cleanup(), True
@@ -126,12 +209,13 @@ class _Session:
         writes.listen(self.edits, reads_statistics=False)
         self.edits.before_forward()
         if not joins and not self._is_step_alive():
-            self._begin(is_fresh=True)
+            self._begin(is_open=True, is_fresh=True)
         tape.set_modes(tuple(_torch.dispatch_modes()))
         for card in tape.enforcer.cards.enter():
             tape.enforcer.turn_to(card)
-        cleanup.add(patches.IN_FORWARD.release, self)
-        patches.IN_FORWARD.hold(self)
+        for each in patches.IN_FORWARD, _OF_HOOKS:
+            cleanup.add(each.release, cleanup)
+            each.hold(cleanup)
         cleanup.add(marks.listener.set, marks.listener.get())
         marks.listener.set(self._mark)
         # The user's own hooks say where saved tensors go, and ours would hide them.
@@ -148,7 +232,7 @@ class _Session:
         opening = self.tape.contents.step.opening
         return self._is_step_open and opening is not None and opening() is not None
 
-    def _begin(self, is_fresh: bool) -> None:
+    def _begin(self, is_open: bool, is_fresh: bool = False) -> None:
         """With `is_fresh`, what earlier steps have left with the user is no longer counted."""
         tape, adviser = self.tape, self._limit.adviser
         contents, ledger = tape.contents, tape.ledger
@@ -159,7 +243,6 @@ class _Session:
                 key: each for key, each in tape.new_data.items() if each[1].value.saves
             }
             ledger.write_off({v.block.key for v in contents.values() if v.block is not None})
-        is_open = is_fresh or self.is_forward_running()
         record = Record(ledger) if adviser.wants_record and is_open else None
         contents.begin(LiveStep(contents.count, adviser.guides, record))
         contents.step.drops_spare = adviser.planner.request.always_recompute
@@ -183,7 +266,7 @@ class _Session:
             if step.has_turned and not has_failed:
                 self._limit.adviser.learn(step, tape.enforcer)
         finally:
-            self._begin(is_fresh=False)
+            self._begin(is_open=self.is_forward_running())
 
     def _leave(self, has_failed: bool) -> None:
         tape, step = self.tape, self.tape.contents.step

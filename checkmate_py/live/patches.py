@@ -5,7 +5,8 @@ Each replacement does just what the original does, unless its caller is under a 
 
 import contextlib
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from .. import _torch
 from ..capture import formulas, quantiles
 from ..capture.sandbox import without_checkpoint, without_reentrant_checkpoint
+from ..tracing.cleanup import Cleanup
 from ..tracing.patching import Patches
 from ..tracing.refusal import refusal
 from .saving import unpack
@@ -91,6 +93,27 @@ def _cond(cond: Any, /, *args: Any, **kwargs: Any) -> Any:
     if forward_tape() is not None:
         raise refusal("torch.cond must be compiled, and a live step is not", "Write a plain `if`.")
     return cond(*args, **kwargs)
+
+
+def when_grad_is_enabled(cleanup: Cleanup, begin: Callable[[], None]) -> None:
+    """Call `begin` if this thread's own code switches autograd on before `cleanup` runs. That is
+    how a forward inside a backward starts. Under other modes it is our rerun, or `begin` could not
+    add a mode that outlasts them."""
+
+    def place() -> tuple[Any, ...]:
+        return threading.get_ident(), _torch.backward_number(), _torch.dispatch_modes()
+
+    def switch(original: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if torch.is_grad_enabled() and place() == here:
+            begin()  # it changes the modes, and so comes once
+
+    here = place()
+    patch = Patches(
+        (torch.enable_grad, "__enter__", switch), (torch.set_grad_enabled, "__init__", switch)
+    )
+    cleanup.add(patch.release, cleanup)
+    patch.hold(cleanup)
 
 
 IN_FORWARD = Patches(

@@ -245,6 +245,8 @@ class Record:
 
     def reach(self, nbytes: int, demand: Demand | None = None) -> None:
         """A call of backward has taken `nbytes`, beside what was there before it."""
+        if not self._stages:  # a hook is running a forward, while another thread's backward goes on
+            return
         stage = self._stages[-1]
         stage.top_bytes = max(stage.top_bytes, self._loose_bytes + nbytes)
         if demand:

@@ -70,6 +70,17 @@ class Saved:
             value.witness, value.version = witness_of(result), _torch.version(result)
 
 
+def claim(tape: Tape) -> Saved:
+    """For as long as this lives, the forward that is running awaits its backward."""
+    saved = Saved()
+    saved.tape, saved.cell = tape, None
+    tape.saves += 1
+    saved.forward = tape.forward_token
+    if tape.contents.step.opening is None:
+        tape.contents.step.opening = weakref.ref(saved.forward)
+    return saved
+
+
 def pack(tape: Tape, tensor: Tensor) -> Saved:
     cell = None
     with _torch.function_modes_off():
@@ -90,12 +101,8 @@ def pack(tape: Tape, tensor: Tensor) -> Saved:
                     place = 0, tensor.shape, tensor.stride(), tensor.dtype, tensor.storage_offset()
                     _hold(tape, cell.value)
                     tape.contents.watch_until_let_go(cell.value)
-    saved = Saved()
-    saved.tape, saved.cell, saved.tensor, saved.version = tape, cell, held, version
-    tape.saves += 1
-    saved.forward = tape.forward_token
-    if tape.contents.step.opening is None:
-        tape.contents.step.opening = weakref.ref(saved.forward)
+    saved = claim(tape)
+    saved.cell, saved.tensor, saved.version = cell, held, version
     if cell is not None:
         cell.value.saves += 1
         saved.is_fixed, tape.last_saved = False, weakref.ref(saved)
