@@ -16,12 +16,15 @@ from .. import _torch
 from ..ir import Call
 from ..notices import Warner
 from ..offload.copies import bytes_of
+from ..tracing import writes
 from ..tracing.writes import EarlierAliases
 from .enforcer import Enforcer
+from .keys import geometry_of
 from .ledger import Block
 from .record import unseen
 from .scopes import ModulePosition
 from .step import LiveStep
+from .traits import Traits
 from .values import Cell, Value
 
 _SMALL_SOURCE_BYTES = 4096
@@ -80,12 +83,14 @@ class Contents:
                 self.has_read_weights = True
                 cell.value.original = self._earlier.original(tensor, True, bytes_of)
                 cell.is_shared = cell.value.original is not None
+            elif size <= _SMALL_SOURCE_BYTES:
+                cell.is_small = True
+            elif tensor.untyped_storage().resizable():
+                cell.value.original = self._earlier.original(tensor, False, bytes_of)
+            elif tensor.is_cpu and not writes.is_slice_of_data_set(tensor):
+                cell.is_foreign = True
             else:
-                cell.is_small = size <= _SMALL_SOURCE_BYTES
-                # NumPy may share it, and refill it at any time.
-                cell.is_exposed = not (cell.is_small or tensor.untyped_storage().resizable())
-                if not (cell.is_small or cell.is_exposed):
-                    cell.value.original = self._earlier.original(tensor, False, bytes_of)
+                cell.is_exposed = True
             return cell
         value = cell.value
         if (
@@ -103,6 +108,23 @@ class Contents:
         elif value.original is not None and (value.readers or value.original.checksum is None):
             self.settle(value)
         return cell
+
+    def snapshot(self, cell: Cell, traits: Traits, tensors: list[Tensor]) -> None:
+        """See that a rerun can read a foreign storage as this call is about to. It is copied only
+        once, so one that forward has refilled is exposed from then on."""
+        if cell.is_exposed or (storage := cell.value.find()) is None:
+            return
+        if cell.snapshot is None:
+            copy = writes.copy_of(bytes_of(storage)).untyped_storage()
+            cell.snapshot = Value(-1, None, copy.nbytes())
+            cell.snapshot.move_to(self.ledger.enter(copy, counts=False))
+            return
+        assert cell.snapshot.storage is not None
+        read = [each for each in tensors if _torch.storage_id(each) == _torch.key_of(storage)]
+        for each in [bytes_of(storage)] if "as_strided" in traits.name else read:
+            if not writes.have_same_bits(each, geometry_of(each).on(cell.snapshot.storage)):
+                cell.is_exposed = True
+                self.step.note(True)
 
     def settle(self, value: Value) -> bool:
         """Allow for a write through `.data` or NumPy, if there has been one. False means that

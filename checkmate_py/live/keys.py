@@ -48,6 +48,10 @@ class Geometry(NamedTuple):
 make_geometry = partial(tuple.__new__, Geometry)  # from a tuple, with no Python in between
 
 
+def geometry_of(tensor: Tensor) -> Geometry:
+    return make_geometry((0, tensor.shape, tensor.stride(), tensor.dtype, tensor.storage_offset()))
+
+
 class Arguments:
     """One call's arguments, taken apart for the tape.
 

@@ -107,6 +107,8 @@ class Tape:
             is_planned = traits.repeats(args, kwargs, given.on_card) and not given.has_others
             has_history = not (given.on_card and self.is_on_side_stream(on_card=True))
             for each in inputs:
+                if each and each.is_foreign and is_planned and each not in edited:
+                    contents.snapshot(each, traits, tensors)
                 has_history = has_history and not (each and each.is_exposed)
             is_planned = has_history = is_planned and has_history
             for each in edited:
@@ -179,8 +181,7 @@ class Tape:
         if is_ordinary(tensor) and _torch.storage_id(tensor) not in self.ledger.blocks:
             storage = tensor.untyped_storage()
             self.contents.appear(self.ledger.enter(storage, counts=storage.resizable()))
-            cell = self.contents.cell_of(tensor)
-            cell.is_exposed = not (storage.resizable() or cell.is_small)
+            self.contents.cell_of(tensor)
             self.enforcer.notice(self.ledger.held_bytes, "torch.tensor takes memory unannounced")
         return tensor
 
@@ -216,6 +217,8 @@ class Tape:
                 if cell.is_small:
                     value = Value(-1, None, value.size)
                     contents.copy(value, tensor.untyped_storage())
+                elif cell.snapshot is not None:
+                    value = cell.snapshot
                 else:
                     if value.witness is None:
                         value.witness, value.version = witness_of(tensor), _torch.version(tensor)

@@ -159,13 +159,18 @@ class Cell:
         is_lent: FSDP frees it and fills it again with the same weights.
         is_small: It is a source that costs less to copy for each reader than to watch.
         is_shared: It is a weight that NumPy or an earlier alias may write.
+        is_foreign: It is an input that NumPy or another process may refill at any time.
+        snapshot: For such a one, the copy that reruns read in its place.
     """
 
-    __slots__ = ("is_exposed", "is_lent", "is_shared", "is_small", "value")
+    __slots__ = (
+        "is_exposed", "is_foreign", "is_lent", "is_shared", "is_small", "snapshot", "value",
+    )  # fmt: skip
 
     def __init__(self, value: Value) -> None:
         self.value = value
-        self.is_exposed = self.is_lent = self.is_shared = self.is_small = False
+        self.snapshot: Value | None = None
+        self.is_exposed = self.is_foreign = self.is_lent = self.is_shared = self.is_small = False
 
 
 class Setting(NamedTuple):

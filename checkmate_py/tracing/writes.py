@@ -113,6 +113,8 @@ def copy_of(tensor: Tensor) -> Tensor:
     nbytes = (1 + sum((n - 1) * step for n, step in steps)) * tensor.element_size()
     memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
     start = tensor.storage_offset() * tensor.element_size()
+    if not tensor.untyped_storage().resizable():  # torch has not aligned it
+        start += tensor.untyped_storage().data_ptr()
     skipped = (start - memory.ctypes.data) % _ALIGNMENT
     storage = torch.from_numpy(memory[skipped : skipped + nbytes]).untyped_storage()
     copy = torch.empty(0, dtype=tensor.dtype, device="cpu")
@@ -120,6 +122,11 @@ def copy_of(tensor: Tensor) -> Tensor:
     _words(copy).copy_(_words(tensor))
     _torch.copy_lazy_signs(tensor, copy)
     return copy
+
+
+def is_slice_of_data_set(tensor: Tensor) -> bool:
+    """Whether its storage is too large to be copied for its sake."""
+    return tensor.untyped_storage().nbytes() > max(2 * tensor.nbytes, _LEAST_DATA_SET_BYTES)
 
 
 class EarlierAliases:
@@ -146,7 +153,7 @@ class EarlierAliases:
         )
         if others and not is_weight and tensor.is_cpu and not tensor.requires_grad:
             # A copy costs less than a walk at every step, unless this is a slice of a data set.
-            is_foreign |= storage.nbytes() <= max(2 * tensor.nbytes, _LEAST_DATA_SET_BYTES)
+            is_foreign |= not is_slice_of_data_set(tensor)
         if not (is_foreign or aliases) or not tensor.numel():
             return None
         with _torch.modes_off(), _torch.function_modes_off():
