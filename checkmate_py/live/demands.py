@@ -20,6 +20,7 @@ from ..costs.kernel import indexed
 from ..costs.rates import Work
 from ..ir import draws, leaves, map_leaves, operators, tensors_in
 from ..ir.sizes import layout_of
+from .keys import plain
 from .traits import Traits
 
 _CPU = torch.device("cpu")
@@ -60,12 +61,15 @@ class FirstCall:
         self._traits, self._args, self._kwargs = traits, args, kwargs
         tensors = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
         self._is_meta = any(each.is_meta for each in tensors) and "device" not in kwargs
-        self._tensors = tensors = list(filter(_torch.is_ordinary, tensors))
+        # A kernel may first resolve a conjugate view, or sort a sparse tensor, into a copy.
+        odd = [place for place, each in enumerate(tensors) if not _torch.is_ordinary(each)]
+        self._has_odd = bool(odd)
+        self._tensors = tensors = [each for each in map(plain, tensors) if each is not None]
         devices = (kwargs.get("device"), *(each.device for each in tensors))
         cards = (indexed(each) for each in devices if each is not None and each.type == "cuda")
         self.device = next(cards, _CPU)
         forms = [(each.dtype, each.dim(), each.is_contiguous()) for each in tensors]
-        self._kind = traits.op, self.device.type, *forms
+        self._kind = traits.op, self.device.type, *forms, *odd
         self._read_bytes = sum(each.nbytes for each in tensors)
         made = self._foreseen_bytes()
         self._is_profiled = self.device.type == "cpu" and _torch.is_profiling()
@@ -98,7 +102,8 @@ class FirstCall:
 
     @property
     def _is_uniform(self) -> bool:
-        return self._traits.is_pointwise and len({each.dtype for each in self._tensors}) == 1
+        is_plain = self._traits.is_pointwise and not self._has_odd
+        return is_plain and len({each.dtype for each in self._tensors}) == 1
 
     def _foreseen_bytes(self) -> int | None:
         def on_meta(leaf: Any) -> Any:
@@ -242,13 +247,18 @@ class FirstCall:
             with torch.set_grad_enabled(has_grad), _torch.below_autograd():
                 op(*args, **kwargs)
 
-        return memory.watch(trial, _CPU).peak
+        # Off this thread, a sparse kernel's own work on a view of its argument counts as an edit.
+        with _torch.versions_preserved(list(filter(torch.is_tensor, leaves(args)))):
+            return memory.watch(trial, _CPU).peak
 
     def _work(self, result: Any, outputs: list[Tensor]) -> Work:
         known, args, kwargs = self._traits.known, self._args, self._kwargs
         tensors = [each for each in leaves((args, kwargs, outputs)) if isinstance(each, Tensor)]
-        if not known.moves_data or not all(map(_torch.is_ordinary, tensors)):
+        if not known.moves_data:
             return estimate.NO_WORK
+        if any(plain(each) is None for each in tensors):  # their shapes overstate the arithmetic
+            storages = (storage for each in tensors for storage in _torch.storages_behind(each))
+            return Work(0, sum(each.nbytes() for each in storages))
         moved = sum(each.nbytes for each in tensors)
         return estimate.work_of_call(self._traits.op, args, kwargs, result, moved)
 

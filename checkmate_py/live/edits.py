@@ -10,7 +10,7 @@ from .. import _torch
 from ..offload.copies import bytes_of
 from ..tracing.writes import Original
 from . import remaking
-from .keys import is_ordinary
+from .keys import plain
 from .saving import note_new_data
 from .tape import Tape
 from .traits import Traits
@@ -100,7 +100,7 @@ def before_write_in_backward(tape: Tape, traits: Traits, args: Any, kwargs: Any)
     read. That rerun gets a copy."""
     if traits.is_asynchronous or traits.reshapes:
         return
-    for tensor in filter(is_ordinary, traits.written(args, kwargs)):
+    for tensor in (each for each in traits.written(args, kwargs) if plain(each) is not None):
         for value in tape.contents.sources_in(_torch.storage_id(tensor)):
             with tape.lock, _torch.modes_off():
                 if not value.is_edited():

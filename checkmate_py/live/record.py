@@ -21,6 +21,7 @@ from ..ir.sizes import layout_of
 from ..offload.setting import Offload
 from ..planning.prepared import Prepared
 from .demands import Demand
+from .keys import plain
 from .ledger import Block, Ledger
 from .recorded import RecordedStep, RecordedTable
 from .scopes import ModulePosition
@@ -87,7 +88,7 @@ class Record:
     def _ref(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf if isinstance(leaf, (*_PLAIN, torch.Generator)) else None
-        if not _torch.is_ordinary(leaf):
+        if (leaf := plain(leaf)) is None:
             return None
         block, layout = self._ledger.blocks[_torch.storage_id(leaf)], layout_of(leaf)
         buffer = self.buffers.get(block.cell.value.number) or self._source(block, leaf)

@@ -15,6 +15,7 @@ from ..offload.copies import bytes_of
 from ..tracing.cleanup import Cleanup, with_cleanup
 from .keys import Geometry
 from .ledger import Ledger
+from .sparse import Sparse
 from .values import OnlyRead, Operation, Value
 
 MakeRoom = Callable[[int], None]
@@ -108,7 +109,7 @@ def _rerun(
 
     def tensor(leaf: Any) -> Any:
         if type(leaf) is not Geometry:
-            return leaf
+            return leaf.as_read(make_room) if type(leaf) is Sparse else leaf
         if (value := operation.operands[leaf.place]) is None:
             options = {"dtype": leaf.dtype, "device": demand.device}
             return torch.empty_strided(leaf.shape, leaf.stride, **options).fill_(1)  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from ..notices import Notice
 from ..offload.copies import bytes_of
 from ..tracing.tensors import witness_of
 from . import devices, remaking
-from .keys import Geometry, is_ordinary, make_geometry
+from .keys import Geometry, geometry_of, is_ordinary, plain
 from .tape import Tape, Token
 from .values import Cell, Value
 
@@ -85,20 +85,19 @@ def pack(tape: Tape, tensor: Tensor) -> Saved:
     cell = None
     with _torch.function_modes_off():
         version = _torch.version(tensor)
-        is_plain = is_ordinary(tensor)
-        tape.saves_only_meta &= not is_plain and tensor.is_meta and not devices.is_fake(tensor)
-        if not is_plain:
+        view = plain(tensor)
+        tape.saves_only_meta &= view is None and tensor.is_meta and not devices.is_fake(tensor)
+        if view is None:
             devices.check(tensor)
             held = tensor if tensor.grad_fn is None else tensor.detach()
         else:
             with _torch.modes_off():
-                cell = None if tape.enforcer.in_backward else tape.contents.cell_of(tensor)
+                cell = None if tape.enforcer.in_backward else tape.contents.cell_of(view)
                 if cell is None or cell.value.number < 0:
                     cell = None
                     held = tensor if _is_older(tape, tensor) else tensor.detach()
                 else:
-                    held = witness_of(tensor)
-                    place = 0, tensor.shape, tensor.stride(), tensor.dtype, tensor.storage_offset()
+                    held, geometry = witness_of(view), geometry_of(tensor, 0, view is not tensor)
                     _hold(tape, cell.value)
                     tape.contents.watch_until_let_go(cell.value)
     saved = claim(tape)
@@ -107,7 +106,7 @@ def pack(tape: Tape, tensor: Tensor) -> Saved:
         cell.value.saves += 1
         saved.is_fixed, tape.last_saved = False, weakref.ref(saved)
         saved.origin = _torch.identity(tensor), _torch.next_node_number()
-        saved.geometry, saved.scope = make_geometry(place), tape.scopes.name
+        saved.geometry, saved.scope = geometry, tape.scopes.name
     return saved
 
 

@@ -17,9 +17,10 @@ from ..offload.copies import bytes_of
 from ..tracing.tensors import witness_of
 from . import demands, devices
 from .contents import Contents
-from .keys import Arguments, is_ordinary
+from .keys import Arguments, is_ordinary, plain
 from .ledger import Block
 from .scopes import Names, Scopes
+from .sparse import is_sparse
 from .traits import Traits
 from .values import Cell, OnlyRead, Operation, Setting, Value
 
@@ -105,6 +106,9 @@ class Tape:
                 ]
                 edited = _NONE
             is_planned = traits.repeats(args, kwargs, given.on_card) and not given.has_others
+            if given.sparse:
+                only_reads = not any(map(is_sparse, traits.written(args, kwargs)))
+                is_planned = is_planned and only_reads and all(e.repeats for e in given.sparse)
             has_history = not (given.on_card and self.is_on_side_stream(on_card=True))
             for each in inputs:
                 if each and each.is_foreign and is_planned and each not in edited:
@@ -188,7 +192,7 @@ class Tape:
     def _written(self, traits: Traits, args: Any, kwargs: Any) -> dict[Cell, Tensor]:
         """The storages that get a new value."""
         only_reshapes = traits.reshapes and traits.op.__name__.partition(".")[0] not in _RESIZING
-        tensors = filter(is_ordinary, traits.written(args, kwargs))
+        tensors = (each for each in map(plain, traits.written(args, kwargs)) if each is not None)
         cells = {self.contents.cell_of(each): each for each in tensors}
         return {
             cell: tensor
@@ -209,6 +213,8 @@ class Tape:
         operation = Operation(
             traits, self._setting, given.args, given.kwargs, torch.is_grad_enabled()
         )
+        for each in given.sparse:
+            each.watch(self.enforcer.make_room)
         values: dict[Cell | None, Value | None] = {None: None}
         reader = weakref.ref(operation)
         for cell, tensor in zip(inputs, given.tensors, strict=True):

@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _torch
 from .patching import Announced, Patches
-from .tensors import witness_of
+from .tensors import has_storage, witness_of
 
 # Weights that were loaded from a file look just like NumPy's, and a copy of all would double them.
 _MOST_COPIED_BYTES = 2**20
@@ -216,7 +216,10 @@ def is_same_place(tensor: Tensor, data: Any) -> bool:
 
 
 def _originals(tensor: Tensor | None) -> Iterator[Original]:
-    if tensor is not None and _torch.is_ordinary(tensor) and tensor.numel():
+    if tensor is None:
+        return
+    is_signed = (tensor.is_conj() or tensor.is_neg()) and has_storage(tensor)
+    if (is_signed or _torch.is_ordinary(tensor)) and tensor.numel():
         for listener in _PATCHES.owners():
             yield from listener.originals(tensor)
 
