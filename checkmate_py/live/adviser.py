@@ -51,7 +51,8 @@ class Adviser:
             return Ceiling(share=float(budget.share))
         if budget.auto and last is not None:  # it has headroom, so a step may still get through
             return Ceiling(last.budget_bytes, on_overflow="warn")
-        return Ceiling(aim_bytes=max((each.solution.peak_bytes for each in self.guides), default=0))
+        lowest = (min(each.solution.peak_bytes, each.solution.budget_bytes) for each in self.guides)
+        return Ceiling(aim_bytes=max(lowest, default=0))
 
     @contextlib.contextmanager
     def on_trial(self) -> Iterator[None]:
@@ -109,7 +110,10 @@ class Adviser:
                 f" over it. {'No plan meets it' if miss else 'Later steps will not be'}."
             )
             self.warner.warn(Notice(BudgetWarning, "first step", message))
+        # A plan reruns only in backward, so a forward that takes gradients may go lower with none.
+        may_go_lower = step.has_inner_backward and planner.request.budget.is_min
+        if is_beaten := may_go_lower and usage.peak_bytes < solution.peak_bytes:
+            solution = replace(solution, budget_bytes=usage.floor_bytes or usage.peak_bytes)
         guide = Guide.of(solution, record, step.base, step.trail, step.backward)
-        # A plan reruns only in backward, so a forward that takes gradients may fit without one.
-        guide.fits, guide.refusal = miss is None, miss if is_over else None
+        guide.fits, guide.refusal = miss is None and not is_beaten, miss if is_over else None
         return guide

@@ -27,6 +27,7 @@ from .values import Value
 Function = Callable[..., Any]
 
 _CPU = torch.device("cpu")
+_SIMILAR = 1.25  # a step that needs no more than this times its aim is not taken for a larger one
 
 
 @dataclass(frozen=True)
@@ -195,8 +196,8 @@ class Enforcer:
             return ceiling.most_bytes
         if ceiling.share is not None:  # eager holds at least all that it saves
             return max(ceiling.share * usage.saved_bytes, usage.floor_bytes)
-        if usage.floor_bytes <= ceiling.aim_bytes:
-            return ceiling.aim_bytes
+        if usage.floor_bytes <= _SIMILAR * ceiling.aim_bytes:
+            return max(ceiling.aim_bytes, usage.floor_bytes)
         # Without room for about sqrt(n) values, the reruns would grow with the square of n.
         room = math.sqrt(usage.saved_bytes * usage.largest_bytes)
         return usage.floor_bytes + room

@@ -39,7 +39,7 @@ def plain(tensor: Tensor) -> Tensor | None:
         return tensor
     if not (tensor.is_conj() or tensor.is_neg()) or not has_storage(tensor):
         return None
-    with _torch.modes_off(), _torch.sharing_versions():
+    with _torch.modes_off(), _torch.below_autograd(), _torch.sharing_versions():
         view = _torch.aten._neg_view(tensor) if tensor.is_neg() else tensor
         view = view.conj() if view.is_conj() else view
     return view if is_ordinary(view) else None

@@ -34,7 +34,12 @@ class Sparse:
         with _torch.modes_off():
             self._tensor = tensor.detach()  # an edit that gives `tensor` new parts leaves this one
             sizes = [each.nbytes() for each in _torch.storages_behind(tensor)]
-            self.key = tensor.shape, tensor.device, tensor.is_sparse and tensor.is_coalesced(), *sizes
+            self.key = (
+                tensor.shape,
+                tensor.device,
+                tensor.is_sparse and tensor.is_coalesced(),
+                *sizes,
+            )
         self.repeats = tensor.is_cpu
         self._room_bytes = _CHECKSUM_BYTES_PER_ROOT * math.isqrt(max(sizes))
         self._originals: list[Original] = []

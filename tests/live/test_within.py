@@ -267,6 +267,15 @@ def test_each_form_of_budget(budget):
     assert budget == "auto" or max(peaks) <= 0.51 * eager[0]
 
 
+def test_min_is_the_lowest_with_gradients_inside_forward():
+    job = stepping(penalty)
+    want, eager = train(job, contextlib.nullcontext())
+    got, peaks = train(job, limit := within("min"))
+    assert differences(want, got, tolerance=0) == []
+    assert peaks[-1] <= limit.plan.budget_bytes < limit.plan.peak_bytes
+    assert max(peaks[1:]) <= min(peaks[0], 0.4 * max(eager))
+
+
 def test_a_planned_step_peaks_where_its_plan_says():
     _, peaks = train(stepping(LOSSES["a loss outside"]), limit := within("50%"))
     assert 0.98 * limit.plan.peak_bytes <= peaks[-1] <= limit.plan.peak_bytes
