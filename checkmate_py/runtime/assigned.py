@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from ..ir import leaves, operators
 from ..notices import Notice
 from ..tracing.tree import flatten
 from .graphs import Graphs
+from .methods import run_watched
 from .routing import State
 from .runner import Runner
 
@@ -146,11 +148,12 @@ class Assignee:
     ) -> Any:
         calls = self._base.calls
         lookout = None if kind in self._only_wraps else _Lookout(self._base, may_stop)
-        with lookout or nullcontext():
-            result = self.graphs.module.forward(*args, **kwargs)
+        forward = partial(self.graphs.module.forward, *args, **kwargs)
+        with lookout or nullcontext():  # later calls are judged by their results, which costs less
+            result, is_outside = run_watched(self._base.module, forward)
         if self._base.calls != calls:
             self._only_wraps.setdefault(kind, True)
-            if lookout and lookout.has_trained_outside:
+            if is_outside or (lookout and lookout.has_trained_outside):
                 self._trained_outside()
         elif any(getattr(leaf, "requires_grad", False) for leaf in flatten(result)[0]):
             self._went_round(kind, failure)

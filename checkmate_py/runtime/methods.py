@@ -1,4 +1,4 @@
-"""Notice when a method other than `forward` trains a planned module's weights outside its plan."""
+"""Notice when a method or a wrapper of `forward` trains a module's weights outside its plan."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from .. import _torch
 from ..capture.sandbox import capturing
 from ..errors import BudgetWarning
 from ..live.watching import is_live
-from ..notices import Notice, warn
+from ..notices import Notice, Warner
 
 _FEW_NODES = 8  # a method that returns no tensor, and makes fewer, is not running the model
 
@@ -63,36 +63,40 @@ def _of_original(function: Any, original: Callable[[Any], nn.Module]) -> Any:
 
 
 def _watched(function: Any) -> Any:
-    has_warned = False
+    warner = Warner()
 
     @functools.wraps(function)
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal has_warned
         if not torch.is_grad_enabled() or torch.compiler.is_compiling():
             return function(self, *args, **kwargs)
         if is_live() or capturing():
             return function(self, *args, **kwargs)
-        first, spans = _torch.next_node_number(), []  # type: ignore[var-annotated]
-        token = _spans.set(spans)
-        try:
-            result = function(self, *args, **kwargs)
-        finally:
-            _spans.reset(token)
-        made = range(first, _torch.next_node_number())
-        is_outside = has_warned or _trains_outside(self, result, made, spans)
-        if (outer := _spans.get()) is not None:
-            outer += [made] if is_outside else spans
-        if is_outside and not has_warned:
-            has_warned = True
+        result, is_outside = run_watched(self, lambda: function(self, *args, **kwargs))
+        if is_outside:
             message = (
                 f"checkmate_py: {function.__qualname__} uses the module's weights without going"
                 " through forward, so that part is not planned and may be over the budget. Call it"
                 " under checkmate_py.within(budget), which covers any code."
             )
-            warn(Notice(BudgetWarning, function.__qualname__, message))
+            warner.warn(Notice(BudgetWarning, function.__qualname__, message))
         return result
 
     return method
+
+
+def run_watched(module: nn.Module, work: Callable[[], Any]) -> tuple[Any, bool]:
+    """What `work` returns, and whether that comes from the module's weights by way of no plan."""
+    first, spans = _torch.next_node_number(), list[range]()
+    token = _spans.set(spans)
+    try:
+        result = work()
+    finally:
+        _spans.reset(token)
+    made = range(first, _torch.next_node_number())
+    is_outside = _trains_outside(module, result, made, spans)
+    if (outer := _spans.get()) is not None:
+        outer += [made] if is_outside else spans
+    return result, is_outside
 
 
 def _trains_outside(module: nn.Module, result: Any, made: range, planned: list[range]) -> bool:
@@ -101,12 +105,13 @@ def _trains_outside(module: nn.Module, result: Any, made: range, planned: list[r
     pending = [each.grad_fn for each in _tensors(result) if each.grad_fn is not None]
     if not pending:
         return not planned and len(made) > _FEW_NODES
-    weights, seen = set(map(id, module.parameters())), set(pending)
+    weights, seen = functools.cache(lambda: set(map(id, module.parameters()))), set(pending)
     while pending:
         number = _torch.node_number(node := pending.pop())
         if number in made and not any(number in each for each in planned):
             following = {each for each, _ in node.next_functions if each is not None} - seen
-            if any(id(getattr(each, "variable", None)) in weights for each in following):
+            leaves = (each.variable for each in following if hasattr(each, "variable"))
+            if any(id(each) in weights() for each in leaves):
                 return True
             seen |= following
             pending += following
