@@ -171,6 +171,7 @@ OPERATORS = (OpOverload, OpOverloadPacket)  # they cache things in their attribu
 autocast_off = core._DisableAutocast
 below_autograd = core._AutoDispatchBelowAutograd
 function_modes_off = core.DisableTorchFunction
+function_modes_on = core._EnableTorchFunction
 keeps_graph = core._autograd._get_current_graph_task_keep_graph
 storage_id: Callable[[torch.Tensor], int] = core._storage_address  # type: ignore[attr-defined]
 dict_version: Callable[[Any], int] = core._dynamo.guards.dict_version
@@ -414,6 +415,11 @@ def allocator_settings() -> dict[str, Any]:
     return private.cuda.memory._snapshot()["allocator_settings"]
 
 
+def allocated_bytes(card: torch.device) -> int:
+    """`torch.cuda.memory_allocated`, in a fraction of its time."""
+    return core._cuda_memoryStats(card.index)["allocated_bytes"]["all"]["current"]
+
+
 def allocator_segments() -> list[dict[str, Any]]:
     return private.cuda.memory._snapshot()["segments"]
 
@@ -580,6 +586,15 @@ DATA: Any = inspect.getattr_static(torch.Tensor, "data")
 _AROUND = "_checkpoint_without_reentrant_generator"
 _AROUND = f"{_AROUND}_impl" if hasattr(torch.utils.checkpoint, f"{_AROUND}_impl") else _AROUND
 CHECKPOINT_GENERATOR = torch.utils.checkpoint, _AROUND
+NORM = private.nn.modules.batchnorm._NormBase
+
+
+def checkpoint_call() -> tuple[Any, str]:
+    """Where `checkpoint` looks up its body at each call, under whichever name it was imported."""
+    body = attribute(torch.utils.checkpoint.checkpoint, "__wrapped__")
+    if not hasattr(body, "__dynamo_disable"):
+        setattr(body, "__dynamo_disable", torch.compiler.disable(body))
+    return body, "__dynamo_disable"
 
 
 def node_number(node: Any) -> int:
@@ -689,6 +704,13 @@ def remove_saved_tensor_hooks(pack: Any) -> None:
     hooks = core._autograd._top_saved_tensors_default_hooks(True)
     if hooks is not None and hooks[0] is pack:
         core._autograd._pop_saved_tensors_default_hooks()
+
+
+@needs("_C._autograd._push_saved_tensors_default_hooks")
+def push_saved_tensor_hooks(later: Callable[..., None], pack: Any, unpack: Any) -> None:
+    """`later` is handed the call that takes them away again."""
+    later(remove_saved_tensor_hooks, pack)
+    core._autograd._push_saved_tensors_default_hooks(pack, unpack)
 
 
 def is_ordinary_view(view: torch.Tensor) -> bool:

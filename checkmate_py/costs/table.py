@@ -58,8 +58,6 @@ class Table:
     """Prices one step's calls and buffers for the solvers. With `abstract` no kernel is run, so
     workspace is unknown. `reserve` is held throughout."""
 
-    host_slowdown = 1  # what each call costs the host, over a bare launch
-
     def __init__(
         self,
         step: Step,
@@ -105,6 +103,10 @@ class Table:
             else int(not call.is_marker)
             for call in self.step.calls
         ]
+
+    def host_calls(self, sizes: Sizes) -> list[int]:
+        """What each call costs the host, in bare launches."""
+        return self.launches(sizes)
 
     def unmeasured(self, sizes: Sizes, costs: Costs = "estimate") -> Problem:
         """The problem of an `abstract` table, which comes from shapes alone."""

@@ -14,8 +14,10 @@ from ..notices import Notice
 from ..offload.setting import Offload
 from ..planning.plans import Planner
 from ..planning.solution import Miss, Solution, or_raise
+from ..stored.planfile import LIVE_WITH_BLOCKS
 from .enforcer import Ceiling, Enforcer, StepUsage
 from .guide import Guide
+from .profiles import Profiles
 from .step import LiveStep
 
 _MOST_GUIDES = 16
@@ -37,6 +39,9 @@ class Adviser:
 
     def __init__(self, planner: Planner) -> None:
         self.planner, self.warner, self.wants_record = planner, planner.warner, True
+        request = planner.request
+        has_blocks = request.given is None or request.given.fingerprint.startswith(LIVE_WITH_BLOCKS)
+        self.profiles = Profiles(has_blocks and not request.budget.is_min, has_blocks)
         self.guides: list[Guide] = []
         self.solution: Solution | None = None
         self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_STEPS)
@@ -74,7 +79,9 @@ class Adviser:
             guide, signature = step.match, (step.signature, step.backward)
             self._steps_to_wait -= 1
             if guide is None:
-                is_wanted = self._is_first or signature in self._recent or usage.is_strained
+                # Among blocks, dropping the oldest first is about as good as a plan.
+                comes_again = signature in self._recent and not step.has_left_the_tape
+                is_wanted = self._is_first or comes_again or usage.is_strained
                 self._recent.append(signature)
                 self.wants_record = is_wanted and self._steps_to_wait <= 0
                 if self.wants_record and step.record is not None:
@@ -82,16 +89,25 @@ class Adviser:
             if guide is not None:
                 others = (each for each in self.guides if each is not guide)
                 self.guides, self.solution = [guide, *others][:_MOST_GUIDES], guide.solution
-                self.wants_record = self._is_first = False
+                self.wants_record = self._is_first = not guide.fits and self._breaks_up(step)
             last = self.solution
             if last and self.planner.request.budget.is_min and usage.peak_bytes > last.budget_bytes:
                 # "min" is the least that the step could do with.
                 self.solution = replace(last, budget_bytes=usage.peak_bytes)
 
+    def _breaks_up(self, step: LiveStep) -> bool:
+        """No plan has met the budget with these blocks. Put those back on the tape that can be."""
+        needless = [each for each in step.profiles if not each.is_opaque]
+        for each in needless:
+            each.fits = False
+        return bool(needless)
+
     def _plan(self, step: LiveStep, usage: StepUsage, offload: Offload | None) -> Guide:
         planner, record, sizes = self.planner, step.record, Sizes()
         assert record is not None
-        recorded = record.finish([each for each in step.alive() if each.saves], offload)
+        recorded = record.finish(
+            [each for each in step.alive() if each.saves], offload, step.on_tape
+        )
         self._plans += 1
         self._steps_to_wait = 2 ** max(self._plans - _PLANS_WITHOUT_WAITING, 0) - 1
         if was_a_share := planner.request.wanted.share is not None:

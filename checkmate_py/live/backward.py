@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from .. import _torch
-from ..capture.formulas import eager_backward, nodes_behind
+from ..capture.formulas import eager_backward
 from ..tracing.cleanup import Cleanup, with_cleanup
 from .edits import EditListener
+from .frame import Passage
 from .keys import is_ordinary
 from .tape import Tape
-from .watching import Watch, watch_in_force
+from .watching import Watch, is_off_tape, watch_in_force
 
 
 class Pending(Protocol):
@@ -35,21 +36,18 @@ def run_backward(
 ) -> Any:
     """`args` begin with the gradients, `retain_graph`, `create_graph` and the inputs."""
     run, watch = partial(engine, roots, *args, **kwargs), watch_in_force()
-    if not pending or (watch is not None and watch.is_backward):
+    if not pending or is_off_tape() or (watch is not None and watch.is_backward):
         return run()
     with _torch.function_modes_off():
         starts = [each.grad_fn if isinstance(each, Tensor) else each.node for each in roots]
-    nodes = nodes_behind(starts)
-    owners = _owners(pending, nodes)
+    passage = Passage(frame for each in pending for frame in each.tape.frames)
+    running = next((each for each in pending if each.is_forward_running()), None)
+    may_skip = len(pending) == 1 and not args[2] and not (running and _is_inner(running, kwargs))
+    nodes, entries = passage.nodes_behind(starts, lambda frame: may_skip and frame.is_sure)
+    owners = _owners(pending, [*nodes, *entries])
     if not (involved := list(dict.fromkeys(owners.values()))):
         return run()
-    running = next((each for each in pending if each.is_forward_running()), None)
-    is_inner = running is not None and (
-        running not in involved
-        or running.tape.scopes.depth > 0
-        or not running.counts_outside
-        or not kwargs.get("accumulate_grad")
-    )
+    is_inner = running is not None and (running not in involved or _is_inner(running, kwargs))
 
     def watched(cleanup: Cleanup) -> Any:
         for each in involved:
@@ -60,7 +58,8 @@ def run_backward(
             cleanup.enter(eager_backward(nodes))
             host.tape.contents.step.has_inner_backward = True
             return run()
-        form = hash((*(node.name() for node in nodes), args[1], *_places(args[3], nodes)))
+        between = passage.nodes_behind(starts, bool)[0] if passage.has_frames else nodes
+        form = hash((*(node.name() for node in between), args[1], *_places(args[3], between)))
         weights, ended = [node for node in nodes if hasattr(node, "variable")], threading.Event()
         for each in involved:
             cleanup.add(_end, each, ended)
@@ -69,10 +68,18 @@ def run_backward(
         _add_hooks(cleanup, nodes, starts, owners, weights)
         cleanup.add(_torch.set_modes, modes := _torch.dispatch_modes())
         ours = Watch(_TapeFinder(owners, involved, nodes), is_backward=True)
-        for each_list in nodes, starts, weights:
+        users = [each for each in modes if each is not watch]
+        if passage.has_frames:
+            for each in involved:
+                cleanup.add(setattr, each.tape, "passage", each.tape.passage)
+                each.tape.passage = passage
+        if is_selective := bool(entries):
+            _watch_only(cleanup, involved[0].tape, ours, nodes, entries)
+        for each_list in nodes, between, entries, starts, weights:
             each_list.clear()
-        _torch.set_modes([*(each for each in modes if each is not watch), ours])
+        _torch.set_modes(users if is_selective else [*users, ours])
         found = run()
+        passage.end()
         _torch.set_modes(modes)
         for weight, gradient in zip(args[3], found or (), strict=False):
             if isinstance(weight, Tensor):
@@ -82,6 +89,30 @@ def run_backward(
         return found
 
     return with_cleanup(watched)
+
+
+def _is_inner(running: Pending, kwargs: dict[str, Any]) -> bool:
+    """Whether a backward that this forward starts is a part of it, and not the step's own."""
+    is_outermost = running.tape.scopes.depth == 0 and running.counts_outside
+    return not (is_outermost and kwargs.get("accumulate_grad"))
+
+
+def _watch_only(
+    cleanup: Cleanup, tape: Tape, watch: Watch, nodes: list[Any], entries: list[Any]
+) -> None:
+    """Watch these nodes and no others, and tell the tape's passage of each of the `entries`.
+    Autograd puts a thread's modes back after each node, so none has to be taken off."""
+
+    def resume(*_: Any) -> None:
+        if watch_in_force() is None:
+            _torch.set_modes([*_torch.dispatch_modes(), watch])
+
+    cleanup.add(setattr, tape, "resume_watching", tape.resume_watching)
+    tape.resume_watching = resume
+    for node in nodes:
+        cleanup.add(node.register_prehook(resume).remove)
+    for node in entries:
+        cleanup.add(node.register_prehook(tape.passage).remove)
 
 
 def _places(inputs: Sequence[Any], nodes: list[Any]) -> list[int]:
@@ -143,6 +174,7 @@ def _watch(cleanup: Cleanup, tape: Tape) -> None:
 def _turn(pending: Pending, form: int) -> None:
     tape, contents = pending.tape, pending.tape.contents
     pending.edits.before_backward()
+    tape.ledger.resume()
     tape.read_settings()  # the switches or the threads may have changed since forward
     contents.seal()
     if (step := contents.step).opening is not None:
@@ -159,6 +191,7 @@ def _end(pending: Pending, ended: threading.Event) -> None:
     """Unless the backward has `ended`, nothing is learnt from it."""
     tape = pending.tape
     tape.enforcer.in_backward = False
+    tape.ledger.read_allocator()
     tape.enforcer.offloading.give_up_fetches()
     for value in tape.contents.values():  # a part of the graph may never be used
         if not value.saves and value.producer is not None:

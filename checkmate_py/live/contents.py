@@ -17,6 +17,8 @@ from ..ir import Call
 from ..notices import Warner
 from ..offload.copies import bytes_of
 from ..tracing import writes
+from ..tracing.cleanup import Cleanup
+from ..tracing.tensors import witness_of
 from ..tracing.writes import EarlierAliases
 from .enforcer import Enforcer
 from .keys import geometry_of
@@ -57,6 +59,18 @@ class Contents:
             (key, [*filter(weakref.ref.__call__, refs)]) for key, refs in self._sources.items()
         )
         self._sources, self._earlier = {key: refs for key, refs in alive if refs}, EarlierAliases()
+
+    def turn_aside(self, aside: LiveStep) -> None:
+        """Number new values for another step, until `turn_back`."""
+        self._older, self.step = [*self._older, *self.step.values], aside
+
+    def turn_back(self, step: LiveStep) -> None:
+        if (aside := self.step) is not step:
+            self.seal()
+            self.release()
+            del self._older[len(self._older) - len(step.values) :]
+            step.values += aside.values
+            self.step = step
 
     def sources(self) -> list[Value]:
         return [value for key in self._sources for value in self.sources_in(key)]
@@ -99,7 +113,7 @@ class Contents:
             and not value.saves
             and _torch.is_weight(tensor)
         ):
-            self._disown(cell)  # FSDP has gathered it
+            self._make_source(cell)  # FSDP has gathered it
         elif value.is_armed:
             if not _torch.is_copy_on_write(tensor):
                 self.found_written(cell, block)
@@ -151,7 +165,7 @@ class Contents:
 
     def arm(self, cell: Cell, tensor: Tensor) -> None:
         value = cell.value
-        if value.size and not cell.is_exposed:
+        if value.size and not (cell.is_exposed or cell.is_entrusted):
             assert value.block is not None
             try:
                 _torch.lazy_clone(tensor)
@@ -160,6 +174,35 @@ class Contents:
                 return
             value.is_armed = True
             self._armed.append(value.block)
+
+    def entrust(self, tensor: Tensor, cleanup: Cleanup) -> None:
+        """Until `cleanup` runs, a pointer to it is taken for reading. So it is not armed."""
+        cell = self.cell_of(tensor)
+        value = cell.value
+        if value.number < 0 or cell.is_entrusted:
+            return
+
+        def take_back(was_armed: bool) -> None:
+            cell.is_entrusted = False
+            with _torch.modes_off(), _torch.function_modes_off():
+                if was_armed and cell.value is value and not (value.is_armed or value.is_edited()):
+                    self.arm(cell, tensor)
+                    if value.producer is None and next(value.live_readers(), None):
+                        value.back_up()
+
+        cleanup.add(take_back, value.is_armed)
+        cell.is_entrusted = True
+        value.disarm()
+        value.witness, value.version = witness_of(tensor), _torch.version(tensor)
+
+    def disown(self, value: Value) -> None:
+        """It was made inside a block, and is no longer the tape's. Its storage is still counted."""
+        if (block := value.block) is not None and block() is not None:
+            self._in_reach.pop(block, None)
+            block.cell = None
+        value.disarm()
+        value.leave()
+        value.producer = None
 
     def watch_until_let_go(self, value: Value) -> None:
         """Autograd would see a pointer's write to what it has saved, though no operator may follow.
@@ -262,7 +305,7 @@ class Contents:
             call = Call(unseen, ())
             self.step.record.call(call, False, None, None, [(old, new, None)])
 
-    def _disown(self, cell: Cell) -> None:
+    def _make_source(self, cell: Cell) -> None:
         old = cell.value
         old.disarm()
         if self.step.record is not None:
@@ -282,7 +325,7 @@ class Contents:
             block.cell = Cell(Value(-1, block, nbytes))
         if (cell := block.cell) is not None:
             if is_fsdps and cell.value.producer is None and not cell.value.saves:
-                self._disown(cell)
+                self._make_source(cell)
                 self._sources.pop(block.key, None)  # backward refills it with the same weights
                 cell.is_lent, cell.value.size = True, max(cell.value.size, nbytes)
                 if not nbytes:

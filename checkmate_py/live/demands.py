@@ -41,6 +41,17 @@ class Demand:
     is_sure: bool
     time_ns: int
     work: Work = estimate.NO_WORK
+    parts: tuple["Demand", ...] = ()  # the kernels of a block
+
+    @classmethod
+    def of_all(
+        cls, parts: list["Demand"], device: torch.device, output_bytes: int, peak_bytes: int
+    ) -> "Demand":
+        estimate_ns, time_ns = sum(e.estimate_ns for e in parts), sum(e.time_ns for e in parts)
+        workspace_bytes = max(peak_bytes - output_bytes, 0)
+        return cls(
+            device, output_bytes, workspace_bytes, estimate_ns, True, time_ns, parts=(*parts,)
+        )
 
     @property
     def total_bytes(self) -> int:

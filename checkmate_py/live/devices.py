@@ -20,7 +20,7 @@ class Cards:
 
     def __init__(self, used: set[torch.device]) -> None:
         """`used` has those that earlier steps have run on, and is added to."""
-        self._used = used
+        self.used = used
         self.ready: set[torch.device] = set()
         self._main: list[torch.cuda.Stream] = []  # empty if CUDA had not started
         self._handles: list[int] = []
@@ -31,7 +31,7 @@ class Cards:
         self._main = [torch.cuda.current_stream(index) for index in range(count)]
         self._handles = [each.cuda_stream for each in self._main]
         self.ready.clear()
-        return list(self._used)
+        return list(self.used)
 
     def is_on_side_stream(self) -> bool:
         if not self._handles:  # the handle of a default stream is zero
@@ -40,9 +40,9 @@ class Cards:
 
     def warm_up(self, card: torch.device) -> int:
         """Gives the bytes that cuBLAS has taken for good, if this thread or stream is new to it."""
-        if card not in self._used:
+        if card not in self.used:
             allocator.refresh()  # reading the settings again takes a snapshot of every block
-            self._used.add(card)
+            self.used.add(card)
         self.ready.add(card)
         taken = threads.taken_bytes()
         main = self._main[card.index] if self._main else torch.cuda.default_stream(card)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..offload.copies import bytes_of
-from ..tracing.writes import Original
+from ..tracing.writes import Original, is_same_place
 from . import remaking
 from .keys import plain
 from .saving import note_new_data
@@ -26,6 +26,10 @@ class EditListener:
 
     def originals(self, tensor: Tensor) -> Iterator[Original]:
         key = _torch.storage_id(tensor)
+        for recipe in self._recipes_reading({key}):
+            if recipe.originals[key] is None:
+                recipe.originals[key] = Original(bytes_of(tensor.untyped_storage()), may_copy=False)
+            yield recipe.originals[key]
         block = self._tape.ledger.blocks.get(key)
         cell = None if block is None else block.cell
         if block is None or (cell is not None and cell.is_exposed):
@@ -45,12 +49,25 @@ class EditListener:
                 )
             yield value.original
 
+    def _recipes_reading(self, keys: Set[int]) -> list[Any]:
+        recipes = (each.recipe for each in self._tape.frames)
+        return [
+            each for each in recipes if each is not None and not keys.isdisjoint(each.originals)
+        ]
+
     def before_assignment(self, tensor: Tensor, data: Any) -> None:
+        if self._tape.survey is not None:
+            self._tape.survey.object_to("it assigns to a tensor's .data")
+        if not is_same_place(tensor, data):
+            for recipe in self._recipes_reading({_torch.storage_id(tensor)}):
+                recipe.is_stale = True
         block = self._tape.ledger.blocks.get(_torch.storage_id(tensor))
         if block is not None and block.cell is not None:
             note_new_data(self._tape, tensor, data)
 
     def after_step(self, storage_ids: Set[int]) -> None:
+        for recipe in self._recipes_reading(storage_ids):
+            recipe.is_stale = True
         for key in storage_ids:
             for value in self._contents.sources_in(key):
                 value.version = -1

@@ -1,8 +1,9 @@
 """Hold a step to its budget: make room before each call, and say so when there is none."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -73,9 +74,9 @@ class Enforcer:
     def __init__(
         self, cards: set[torch.device], values: Callable[[], Iterable[Value]], warner: Warner
     ) -> None:
-        self.cards, self.ledger, self._evictor = Cards(cards), Ledger(bool(cards)), Evictor(values)
+        self.cards, self.ledger, self.evictor = Cards(cards), Ledger(bool(cards)), Evictor(values)
         self.offloading, self._values = Offloading(self.ledger), values
-        self.warner, self.now, self.in_backward = warner, 0, False
+        self.warner, self.now, self.in_backward, self.top_bytes = warner, 0, False, 0
         self.restart(Ceiling())
 
     def restart(self, ceiling: Ceiling) -> None:
@@ -84,7 +85,7 @@ class Enforcer:
 
     def offload_to(self, offload: Offload | None) -> None:
         self.offloading.offload = offload
-        self._evictor.before_drop = None if offload is None else self.offloading.spill
+        self.evictor.before_drop = None if offload is None else self.offloading.spill
 
     def call(
         self, traits: Traits, key: Hashable, call: Function, args: Any, kwargs: dict[str, Any]
@@ -137,26 +138,69 @@ class Enforcer:
     def make_room(self, needed_bytes: int, hoped_bytes: int = 0) -> None:
         ledger, usage = self.ledger, self.usage
         wanted = max(needed_bytes, hoped_bytes)
+        ledger.read_allocator()
         if ledger.held_bytes + wanted > self._aim:
             self._aim = self._aim_now()
-            while ledger.held_bytes + wanted > self._aim:
-                if self.offloading.finish_store():
-                    continue
-                if (dropped := self._evictor.drop_one(self.now)) is None:
-                    is_needed = ledger.held_bytes + wanted > self.ceiling.most_bytes
-                    if is_needed and self.offloading.free_some(self._values()):
-                        usage.is_strained = True
-                        continue
-                    self._reach_floor(ledger.held_bytes + needed_bytes)
-                    break
-                usage.is_strained |= not dropped.is_spare
-        if ledger.held_bytes + needed_bytes > usage.peak_bytes:
-            usage.peak_bytes = ledger.held_bytes + needed_bytes
+            if not self._free(wanted, partial(self._free_some, wanted)):
+                self._reach_floor(ledger.held_bytes + needed_bytes)
+        held_bytes = ledger.held_bytes + needed_bytes
+        if held_bytes > usage.peak_bytes:
+            usage.peak_bytes = held_bytes
+        if held_bytes + ledger.shifted_bytes > self.top_bytes:
+            self.top_bytes = held_bytes + ledger.shifted_bytes
+
+    def drop_bundles(self, wanted_bytes: float = math.inf) -> bool:
+        """Drop only what blocks have saved. Returns whether that has made this much room."""
+        self.ledger.read_allocator()
+        self._aim = self._aim_now()
+        return self._free(wanted_bytes, partial(self.evictor.drop_bundle, self.now))
+
+    def _free(self, wanted_bytes: float, free_some: Callable[[], bool]) -> bool:
+        ledger = self.ledger
+        while (held_bytes := ledger.held_bytes) + wanted_bytes > self._aim:
+            if not free_some():
+                return False
+            ledger.read_allocator()
+            ledger.shifted_bytes += held_bytes - ledger.held_bytes
+        return True
+
+    def _free_some(self, wanted_bytes: int) -> bool:
+        if self.offloading.finish_store() or self.evictor.drop_bundle(self.now):
+            return True
+        if (dropped := self.evictor.drop_one(self.now)) is not None:
+            self.usage.is_strained |= not dropped.is_spare
+            return True
+        is_needed = self.ledger.held_bytes + wanted_bytes > self.ceiling.most_bytes
+        if is_needed and self.offloading.free_some(self._values()):
+            self.usage.is_strained = True
+            return True
+        return False
+
+    def mark(self) -> int:
+        """Begin to measure a stretch of the step, as if nothing were dropped or made again."""
+        self.ledger.read_allocator()
+        self.top_bytes = self.ledger.held_bytes + self.ledger.shifted_bytes
+        return self.top_bytes
+
+    def rise_since(self, mark: int) -> int:
+        return max(self.top_bytes, self.ledger.held_bytes + self.ledger.shifted_bytes) - mark
+
+    @contextlib.contextmanager
+    def unmeasured(self) -> Iterator[None]:
+        """For a rerun, which is no part of the stretch that is being measured."""
+        ledger, top_bytes = self.ledger, self.top_bytes
+        total_bytes = ledger.held_bytes + ledger.shifted_bytes
+        yield
+        ledger.shifted_bytes, self.top_bytes = total_bytes - ledger.held_bytes, top_bytes
+
+    def undroppable_bytes(self) -> int:
+        return self.ledger.held_bytes - self.evictor.droppable_bytes()
 
     def notice(self, held_bytes: int, cause: str) -> None:
         """Memory has been taken with no room made for it."""
         usage = self.usage
         usage.peak_bytes = max(usage.peak_bytes, held_bytes)
+        self.top_bytes = max(self.top_bytes, held_bytes + self.ledger.shifted_bytes)
         if held_bytes > self.ceiling.most_bytes and usage.overrun is None:
             usage.overrun = cause, users_line()
 

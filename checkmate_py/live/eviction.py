@@ -9,6 +9,7 @@ import heapq
 import math
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from .. import _torch
 from .values import Operation, Value
@@ -24,6 +25,7 @@ class Evictor:
 
     def __init__(self, values: Callable[[], Iterable[Value]]) -> None:
         self._values, self._choices_left = values, 0
+        self.bundles: weakref.WeakSet[Value] = weakref.WeakSet()
         self.before_drop: Callable[[Value, float], None] | None = None
         self._ranked: list[tuple[_Score, int, weakref.ref[Value]]] = []
 
@@ -42,6 +44,16 @@ class Evictor:
                 value.storage = None
                 return value
         return None
+
+    def drop_bundle(self, now: int) -> bool:
+        """What blocks have saved goes before anything else, as the user's checkpoints would."""
+        bundles = filter(_may_drop, self.bundles)
+        if (value := min(bundles, key=partial(_score, now=now), default=None)) is not None:
+            value.storage = None
+        return value is not None
+
+    def droppable_bytes(self) -> int:
+        return sum(each.size for each in self._values() if _may_drop(each))
 
     def _next(self, now: int) -> Value | None:
         """Dropping a value makes its neighbours dearer, so each is priced again in its turn."""
@@ -62,7 +74,7 @@ def _may_drop(value: Value) -> bool:
         and value.producer is not None
         and not value.locks
         and value.block is not None
-        and value.block.nbytes > 0
+        and (value.block.nbytes > 0 or value.is_bundle)
         and not _torch.is_viewed(value.storage)
     )
 

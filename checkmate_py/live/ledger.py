@@ -1,6 +1,7 @@
 """The memory that a step holds, storage by storage. Each one reports its own end."""
 
 import weakref
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -33,6 +34,7 @@ class Ledger:
     Attributes:
         held_bytes: All that is counted now, `lasting_bytes` included.
         lasting_bytes: What the step has taken outside any storage that we can see.
+        shifted_bytes: What it would hold besides, had nothing been dropped or made again.
         freed: If it is a list, each counted block is added to it when its storage goes.
     """
 
@@ -40,6 +42,30 @@ class Ledger:
         self.on_card, self.held_bytes, self.lasting_bytes = on_card, 0, 0
         self.blocks: dict[int, Block] = {}
         self.freed: list[Block] | None = None
+        self.shifted_bytes = 0
+        self._cards: tuple[torch.device, ...] = ()  # those whose allocators it follows
+        self._base_bytes = self._unseen_bytes = self._last_bytes = 0
+
+    def follow_allocator(self, cards: Iterable[torch.device]) -> None:
+        """Code is about to run unwatched. So from now on count whatever more the GPUs hold."""
+        if not self._cards:
+            self._cards = tuple(cards)
+            self._base_bytes = self._allocated_bytes() - self.held_bytes
+
+    def _allocated_bytes(self) -> int:
+        self._last_bytes = sum(map(_torch.allocated_bytes, self._cards))
+        return self._last_bytes
+
+    def read_allocator(self) -> None:
+        if self._cards:
+            seen = self.held_bytes - self._unseen_bytes
+            self._unseen_bytes = max(self._allocated_bytes() - self._base_bytes - seen, 0)
+            self.held_bytes = seen + self._unseen_bytes
+
+    def resume(self) -> None:
+        """What the GPUs have gained since they were last read was taken outside the limit."""
+        last_bytes = self._last_bytes
+        self._base_bytes += max(self._allocated_bytes() - last_bytes, 0)
 
     def enter(self, storage: UntypedStorage, counts: bool = True) -> Block:
         key = _torch.key_of(storage)
@@ -75,6 +101,11 @@ class Ledger:
     def write_off(self, keeps: set[int]) -> None:
         """Stop counting what is there, but for the blocks with these keys."""
         self.take(-self.lasting_bytes)
+        self.held_bytes, self._unseen_bytes, self._cards = (
+            self.held_bytes - self._unseen_bytes,
+            0,
+            (),
+        )
         for block in list(self.blocks.values()):
             if block.key not in keeps:
                 self.recount(block, 0)

@@ -23,8 +23,9 @@ from .keys import is_ordinary
 from .record import Record
 from .scopes import Names, Scopes
 from .step import LiveStep
+from .survey import is_fsdp_at_work
 from .tape import Tape, Token
-from .watching import Watch, forward_tape, is_live, watch_in_force
+from .watching import AS_EAGER, Watch, forward_tape, is_live, is_off_tape, tape_left, watch_in_force
 
 _MOST_SPANS = 1024
 
@@ -52,7 +53,18 @@ def _register_hook(register: Any, tensor: Tensor, /, hook: Any) -> Any:
     session = next((each for each in _sessions().values() if each.tape is tape), None)
     with _torch.function_modes_off():
         is_the_steps = not (isinstance(hook, _Hook) or _torch.is_weight(tensor))
-    return register(tensor, session.governing(hook) if session and is_the_steps else hook)
+    if is_the_steps and session is not None:
+        hook = session.governing(hook)
+    elif is_the_steps and (left := tape_left()) is not None:
+        hook = partial(_hook_in_block, left, hook)
+    return register(tensor, hook)
+
+
+def _hook_in_block(tape: Tape, hook: Callable[..., Any], /, *args: Any) -> Any:
+    """It runs before its node's own hooks, and FSDP gathers a unit's weights in it."""
+    if tape.passage is not None:
+        tape.passage()
+    return hook(*args)
 
 
 _OF_HOOKS = Patches(
@@ -127,7 +139,8 @@ class _Session:
 
     def __init__(self, limit: Limit) -> None:
         self._limit, self.counts_outside, self._home = limit, limit.counts_outside, _sessions()
-        self.tape = Tape(limit.names, limit.cards, limit.adviser.warner, self._close_if_idle)
+        warner, profiles = limit.adviser.warner, limit.adviser.profiles
+        self.tape = Tape(limit.names, limit.cards, warner, profiles, self._close_if_idle)
         self._first_node: int | None = None  # while forward runs
         self._is_step_open = False
         self.tape.enforcer.offload_to(limit.adviser.planner.request.offload)
@@ -142,10 +155,14 @@ class _Session:
     def governing(self, hook: Callable[..., Any]) -> _Hook:
         limit, home = self._limit, self._home  # by a second backward, this session may have closed
         self.tape.saves_only_meta = False
+        if self.tape.survey is not None and not is_fsdp_at_work():
+            self.tape.survey.object_to("it puts a hook on a tensor")
         return _Hook(hook, lambda: home.get(limit) or _Session(limit), saving.claim(self.tape))
 
     def before_hook(self, cleanup: Cleanup) -> None:
         """Until `cleanup` runs, whatever forward this thread runs is inside the limit."""
+        if self.tape.resume_watching is not None and _torch.running_node() is not None:
+            self.tape.resume_watching()
         watch, adviser = watch_in_force(), self._limit.adviser
         if watch is None:
             self._interpose(cleanup)
@@ -208,12 +225,13 @@ class _Session:
         _WHILE_PENDING.hold(self)
         writes.listen(self.edits, reads_statistics=False)
         self.edits.before_forward()
+        tape.ledger.resume()
         if not joins and not self._is_step_alive():
             self._begin(is_open=True, is_fresh=True)
         tape.set_modes(tuple(_torch.dispatch_modes()))
         for card in tape.enforcer.cards.enter():
             tape.enforcer.turn_to(card)
-        for each in patches.IN_FORWARD, _OF_HOOKS:
+        for each in patches.IN_FORWARD, AS_EAGER, _OF_HOOKS:
             cleanup.add(each.release, cleanup)
             each.hold(cleanup)
         cleanup.add(marks.listener.set, marks.listener.get())
@@ -274,6 +292,7 @@ class _Session:
             if self._first_node is not None:
                 tape.spans[-1:] = [range(self._first_node, _torch.next_node_number())]
             tape.contents.seal()
+            tape.ledger.read_allocator()
             if tape.saves and self.edits.reads_statistics():
                 writes.listen(self.edits, reads_statistics=True)
             if has_failed:
@@ -290,7 +309,9 @@ class _Session:
 
     def _mark(self, tensor: Tensor) -> None:
         with _torch.modes_off(), _torch.function_modes_off():
-            if is_ordinary(tensor):
+            if self.tape.survey is not None:
+                self.tape.survey.object_to("it marks a tensor")
+            if is_ordinary(tensor) and not is_off_tape():
                 self.tape.contents.keep(self.tape.contents.cell_of(tensor).value, is_marked=True)
 
     def _close_if_idle(self, tape: Tape) -> None:

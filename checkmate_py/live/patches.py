@@ -4,28 +4,43 @@ Each replacement does just what the original does, unless its caller is under a 
 """
 
 import contextlib
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor, nn
+from torch import nn
 
 from .. import _torch
-from ..capture import formulas, quantiles
 from ..capture.sandbox import without_checkpoint, without_reentrant_checkpoint
 from ..tracing.cleanup import Cleanup
 from ..tracing.patching import Patches
 from ..tracing.refusal import refusal
-from .saving import unpack
+from . import blocks, frame, saving
+from .tape import Tape
 from .watching import forward_tape, watch_in_force
+
+_REENTRANT, _NO_CONTEXT = (
+    torch.utils.checkpoint.CheckpointFunction,
+    torch.utils.checkpoint.noop_context_fn,
+)
+_OPTIONS = {
+    name
+    for name, each in inspect.signature(torch.utils.checkpoint.checkpoint).parameters.items()
+    if each.kind is each.KEYWORD_ONLY
+} | {"preserve_rng_state"}
 
 
 def _call_module(call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if (tape := forward_tape()) is None:
         return call(module, *args, **kwargs)
+    if tape.survey is not None:
+        tape.survey.before_module(module)
     outer = tape.scopes.enter(module)
     try:
         return call(module, *args, **kwargs)
@@ -35,44 +50,77 @@ def _call_module(call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> 
 
 def _has_our_hooks() -> bool:
     hooks = _torch.saved_tensor_hooks()
-    return hooks is not None and hooks[1] is unpack
+    if hooks is None or hooks[1] is not frame.unpack:
+        return hooks is not None and hooks[1] is saving.unpack
+    return forward_tape() is not None
+
+
+def _tape_for_blocks() -> Tape | None:
+    tape = forward_tape()
+    if tape is None or tape.is_rerunning or not tape.profiles.for_memory:
+        return None
+    is_plain = torch.is_grad_enabled() and _has_our_hooks() and not _torch.under_transform()
+    return tape if is_plain else None
+
+
+def _object_to(cause: str) -> None:
+    if (tape := forward_tape()) is not None and tape.survey is not None:
+        tape.survey.object_to(cause)
+
+
+def _as_block(function: Any, /, *args: Any) -> Any:
+    if (tape := _tape_for_blocks()) is None:
+        return function(*args)
+    _object_to("it has another checkpoint inside it")
+    return blocks.call(tape, blocks.CHECKPOINT, function, args)
+
+
+def _checkpoint(checkpoint: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """One with a context of its own, such as a selective one, is a plain call on the tape."""
+    is_plain = kwargs.get("context_fn", _NO_CONTEXT) is _NO_CONTEXT and not kwargs.get("debug")
+    if not (args and is_plain and kwargs.get("use_reentrant") is False and _has_our_hooks()):
+        return checkpoint(*args, **kwargs)
+    given = {name: each for name, each in kwargs.items() if name not in _OPTIONS}
+    return _as_block(partial(args[0], **given) if given else args[0], *args[1:])
+
+
+def _is_plain_call() -> bool:
+    if is_ours := _has_our_hooks():
+        _object_to("it has another checkpoint inside it")
+    return is_ours
+
+
+def _apply(apply: Any, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    tape = None if kwargs or kind is _REENTRANT else _tape_for_blocks()
+    is_wanted = tape and tape.survey is None and tape.ledger.on_card and tape.profiles.for_speed
+    if tape is None or not is_wanted or kind in tape.profiles.brief:
+        return apply(kind, *args, **kwargs)
+    return blocks.call(tape, blocks.FUNCTION, MethodType(apply, kind), args)
 
 
 def _reentrant_checkpoint(apply: Any, function: Any, preserve: Any, /, *inputs: Any) -> Any:
     if not _has_our_hooks():
         return apply(function, preserve, *inputs)
-    return without_reentrant_checkpoint(function, preserve, *inputs)
+    return without_reentrant_checkpoint(partial(_as_block, function), preserve, *inputs)
 
 
 @contextlib.contextmanager
 def _without_hooks(disable: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
     """`torch.func` refuses to run under saved-tensor hooks, so it keeps its own tensors."""
+    _object_to("it uses torch.func")
     lifted = _torch.saved_tensor_hooks_lifted if _has_our_hooks() else contextlib.nullcontext
     with lifted(), disable(*args, **kwargs):
         yield
-
-
-def _as_eager(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if forward_tape() is None:
-        return function(*args, **kwargs)
-    with formulas.eager_forward(function, args, kwargs):
-        return function(*args, **kwargs)
-
-
-def _quantile(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if forward_tape() is None:
-        return function(*args, **kwargs)
-    return quantiles.as_eager(function, *args, **kwargs)
 
 
 def resize(original: Any, storage: torch.UntypedStorage, nbytes: int, /) -> Any:
     watch = watch_in_force()
     if watch is None or (tape := watch.find()) is None or storage.nbytes() == nbytes:
         return original(storage, nbytes)
-    frame: Any = sys._getframe(2)
-    while frame.f_globals.get("__name__") == "torch.storage":
-        frame = frame.f_back
-    is_fsdps = _torch.is_fsdps(frame.f_globals.get("__name__"))
+    caller: Any = sys._getframe(2)
+    while caller.f_globals.get("__name__") == "torch.storage":
+        caller = caller.f_back
+    is_fsdps = _torch.is_fsdps(caller.f_globals.get("__name__"))
     with tape.lock, _torch.modes_off(), _torch.function_modes_off():
         tape.contents.before_resize(storage, nbytes, is_fsdps)
         result = original(storage, nbytes)
@@ -121,10 +169,9 @@ IN_FORWARD = Patches(
     (torch, "cond", _cond),
     (torch.UntypedStorage, "clone", _clone_storage),
     (nn.Module, "__call__", _call_module),
-    without_checkpoint(_has_our_hooks),
-    (torch.utils.checkpoint.CheckpointFunction, "apply", _reentrant_checkpoint),
+    (*_torch.checkpoint_call(), _checkpoint),
+    without_checkpoint(_is_plain_call),
+    (torch.autograd.Function, "apply", _apply),
+    (_REENTRANT, "apply", _reentrant_checkpoint),
     (torch.autograd.graph, "disable_saved_tensors_hooks", _without_hooks),
-    *((holder, name, _quantile) for holder in (torch, Tensor) for name in quantiles.NAMES),
-    (*_torch.CROSS_ENTROPY, _as_eager),
-    *((torch.linalg, name, _as_eager) for name in formulas.SPECTRA if hasattr(torch.linalg, name)),
 )

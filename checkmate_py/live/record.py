@@ -47,6 +47,7 @@ class _Stage:
     demands: list[Demand] = field(default_factory=list)
     top_bytes: int = 0
     end_bytes: int = 0
+    in_block: int = 0  # how many of its `demands` are a block's
 
 
 class Record:
@@ -67,12 +68,13 @@ class Record:
         self._sizes: dict[Buffer, int] = {}
         self._open: dict[Buffer, Block] = {}  # the values that the user may still hold
         self._loose: dict[int, tuple[Block, Buffer]] = {}
-        self._loose_bytes = 0
+        self.loose_bytes = 0
         self._sources: dict[int, tuple[Block, Buffer]] = {}
         self._source_list: list[Buffer] = []
         self._weights: dict[Buffer, Tensor | None] = {}
         self._leaves: set[Buffer] = set()
         self._marked: set[Buffer] = set()
+        self._bundles: set[Buffer] = set()
         self._stages: list[_Stage] = []
         self._tangents: list[Buffer] = []
         self._gradients: dict[int, Buffer] = {}
@@ -144,6 +146,51 @@ class Record:
             replace(call, outputs=(*outputs,), writes=(*writes,), rerunnable=rerunnable), demand
         )
 
+    def block(
+        self,
+        call: Call,
+        repeats: bool,
+        demand: Demand,
+        position: ModulePosition,
+        made: Sequence[tuple[tuple[int, ...] | Value, Value, Tensor | None]],
+        may_chain: bool,
+    ) -> None:
+        """A call whose first result is its bundle. With `may_chain`, the rest can be rerun too."""
+        self.call(call, repeats, demand, position, made)
+        bundle, *results = (self.buffers[value.number] for _, value, _ in made)
+        self._sizes[bundle] = bundle.nbytes
+        self._bundles.add(bundle)
+        del self._open[bundle]
+        if not may_chain:
+            self._leaves.update(results)
+
+    def place(self) -> int:
+        self.settle()
+        return len(self._calls)
+
+    def go_back(self, place: int, first: int) -> tuple[list[Buffer], list[Block]]:
+        """Forget the calls since `place`, and the values from `first` on. Gives the older buffers
+        that those calls read, and the loose storages that they have left."""
+        self.settle()
+        calls = self._calls[place:]
+        del self._calls[place:], self._demands[place:]
+        made = {each for call in calls for each in call.made}
+        self.buffers = {number: each for number, each in self.buffers.items() if number < first}
+        for each in made:
+            self._open.pop(each, None)
+            self.positions.pop(each, None)
+        loose = [block for block, buffer in self._loose.values() if buffer in made]
+        for block in loose:
+            self.loose_bytes -= self._sizes[self._loose.pop(id(block))[1]]
+        read = dict.fromkeys(ref.buffer for call in calls for ref in call.refs)
+        return [each for each in read if each not in made and each.source is None], loose
+
+    def hold(self, buffers: list[Buffer]) -> None:
+        """These have been needed up to here."""
+        if buffers:
+            scope = self._calls[-1].scope
+            self._add(Call(hold, tuple(map(Ref, buffers)), scope=scope, rerunnable=False))
+
     def may_rerun(self, value: Value) -> bool:
         """Whether a plan could have it made again, whatever the plan now followed does."""
         buffer = self.buffers.get(value.number)
@@ -164,7 +211,7 @@ class Record:
     def _loosen(self, block: Block, tensor: Tensor | None = None) -> Buffer:
         buffer = self._buffer(block, tensor)
         self._loose[id(block)] = block, buffer
-        self._loose_bytes += block.nbytes
+        self.loose_bytes += block.nbytes
         return buffer
 
     def appear(self, block: Block, tensor: Tensor | None = None) -> None:
@@ -189,7 +236,7 @@ class Record:
             block = self._open.pop(buffer)
             self._leaves.add(buffer)
             self._loose[id(block)] = block, buffer
-            self._loose_bytes += self._sizes[buffer]
+            self.loose_bytes += self._sizes[buffer]
 
     def keep(self, value: Value, is_marked: bool = False) -> None:
         """It may not be made again."""
@@ -204,7 +251,7 @@ class Record:
         while freed:
             if found := self._loose.pop(id(freed.pop()), None):
                 gone.append(found[1])
-                self._loose_bytes -= self._sizes[found[1]]
+                self.loose_bytes -= self._sizes[found[1]]
         if self._stages:
             self._stages[-1].freed += gone
             return
@@ -214,9 +261,7 @@ class Record:
                 last = self._calls[-1]
                 if buffer not in last.made and all(ref.buffer is not buffer for ref in last.refs):
                     gone.append(buffer)
-        if gone:
-            scope = self._calls[-1].scope
-            self._add(Call(hold, tuple(map(Ref, gone)), scope=scope, rerunnable=False))
+        self.hold(gone)
 
     def turn(self) -> None:
         """Backward begins. What the user holds now is taken to be held to the end."""
@@ -226,12 +271,12 @@ class Record:
 
     def stage(self, name: str, scope: str) -> None:
         self._end_stage()
-        self._stages.append(_Stage(name, scope, top_bytes=self._loose_bytes))
+        self._stages.append(_Stage(name, scope, top_bytes=self.loose_bytes))
 
     def _end_stage(self) -> None:
         if self._stages:
             self.settle()
-            self._stages[-1].end_bytes = self._loose_bytes
+            self._stages[-1].end_bytes = self.loose_bytes
 
     def read(self, value: Value) -> None:
         if (buffer := self.buffers.get(value.number)) is None:
@@ -249,9 +294,15 @@ class Record:
         if not self._stages:  # a hook is running a forward, while another thread's backward goes on
             return
         stage = self._stages[-1]
-        stage.top_bytes = max(stage.top_bytes, self._loose_bytes + nbytes)
+        stage.top_bytes = max(stage.top_bytes, self.loose_bytes + nbytes)
         if demand:
             stage.demands.append(demand)
+
+    def reach_in_all(self, nbytes: int) -> None:
+        """The backward of a block has ended, which at most held `nbytes` with its bundle."""
+        if self._stages:
+            stage = self._stages[-1]
+            stage.top_bytes, stage.in_block = max(stage.top_bytes, nbytes), len(stage.demands)
 
     def arrive(self, block: Block, tensor: Tensor) -> None:
         """A gradient comes in from outside."""
@@ -269,12 +320,15 @@ class Record:
             if is_added:
                 del self._loose[id(block)]
 
-    def finish(self, unread: Sequence[Value], offload: Offload | None) -> Prepared:
+    def finish(
+        self, unread: Sequence[Value], offload: Offload | None, on_tape: dict[str, str]
+    ) -> Prepared:
         """The `unread` values are still saved, by nodes that backward did not reach."""
         self._end_stage()
         self._ledger.freed = None
         stages = self._stages
         fixed = self._leaves.union(self._outputs)
+        self._split_blocks(fixed)
         forward = [
             replace(call, rerunnable=False) if not fixed.isdisjoint(call.made) else call
             for call in self._calls
@@ -288,7 +342,7 @@ class Record:
             refs = tuple(map(Ref, dict.fromkeys(stage.reads + gone)))
             call = Call(_named(stage.name), refs, {}, outputs, (), stage.scope, rerunnable=False)
             backward.append(call)
-            dying[call] = gone
+            dying[call] = [*gone, *self._bundles.intersection(stage.reads)]
         lasting = {each for stage in stages for each in stage.made}.union(self._tangents) - freed
         lasting.update(buffer for _, buffer in self._loose.values())
         lasting |= _leaves_behind([self.buffers.get(each.number) for each in unread], forward)
@@ -304,10 +358,13 @@ class Record:
             gradients={s: Ref(each) for s, each in self._gradients.items() if each not in freed},
             marked=frozenset(self._marked),
             lasting=frozenset(lasting),
+            on_tape=tuple(on_tape.items()),
             weights=frozenset(each.source for each in self._weights if each.source is not None),
         )
         on_card, beside = self._ledger.on_card, self._ledger.lasting_bytes
-        demands = [[each] if each else [] for each in self._demands]
+        demands = [[*(each.parts or [each])] if each else [] for each in self._demands]
+        in_blocks = [len(each.parts) if each else 0 for each in self._demands]
+        in_blocks += [0, *(stage.in_block for stage in stages)]
         workspaces = [
             each.workspace_bytes if each and (each.device.type == "cuda") == on_card else 0
             for each in self._demands
@@ -316,9 +373,24 @@ class Record:
         workspaces += [0, *(max(stage.top_bytes - stage.end_bytes, 0) for stage in stages)]
         workspaces = [each + beside for each in workspaces]
         weights: Any = {each.source: weakref.ref(tensor) for each, tensor in self._weights.items()}
-        table = RecordedTable(step, self._sizes, demands, workspaces, dying)
+        table = RecordedTable(step, self._sizes, demands, in_blocks, workspaces, dying)
         table.movable = table.movable.intersection(self.buffers.values())
         return Prepared(step, table, weights, measure.environment(table.device), offload, "live")
+
+    def _split_blocks(self, fixed: set[Buffer]) -> None:
+        """A block with a result that must be kept can still be rerun for its bundle."""
+        rows, self._calls, self._demands = zip(self._calls, self._demands, strict=True), [], []
+        for call, demand in rows:
+            is_block = demand and demand.parts and call.rerunnable
+            if not (demand and is_block and fixed.intersection(call.made[1:])):
+                self._add(call, demand)
+                continue
+            bundle, *results = call.outputs
+            workspace_bytes = demand.total_bytes - self._sizes[bundle.buffer]
+            self._add(
+                replace(call, outputs=(bundle,)), replace(demand, workspace_bytes=workspace_bytes)
+            )
+            self._add(replace(call, op=unseen, outputs=(*results,), rerunnable=False))
 
 
 def _leaves_behind(buffers: list[Buffer | None], forward: list[Call]) -> set[Buffer]:

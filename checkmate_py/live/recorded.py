@@ -11,13 +11,16 @@ from ..costs import rates
 from ..costs.kernel import indexed
 from ..costs.table import Costs, Prices, Table
 from ..ir import Buffer, Call, Step
+from ..ir.blocks import StepWithBlocks
 from ..ir.sizes import Sizes
 from ..solvers import HostPool, Operator, Problem
 from .demands import Demand
 
+_ON_THE_TAPE = 5  # what a call costs the host there, over a bare launch
+
 
 @dataclass(frozen=True, eq=False)
-class RecordedStep(Step):
+class RecordedStep(StepWithBlocks):
     """A step as the tape saw it run.
 
     The `lasting` buffers outlive it, and the sources in `weights` are parameters.
@@ -35,15 +38,15 @@ class RecordedStep(Step):
 
 
 class RecordedTable(Table):
-    """The prices that were seen as a step ran. `dying` has what each stage of backward frees."""
-
-    host_slowdown = 5  # each call passes the tape
+    """The prices that were seen as a step ran. `dying` has what each stage of backward frees, and
+    `in_blocks` how many of each call's kernels are launched off the tape."""
 
     def __init__(
         self,
         step: Step,
         sizes: Mapping[Buffer, int],
         demands: Sequence[Sequence[Demand]],
+        in_blocks: Sequence[int],
         workspaces: Sequence[int],
         dying: Mapping[Call, Sequence[Buffer]],
     ) -> None:
@@ -53,7 +56,7 @@ class RecordedTable(Table):
         devices = dict.fromkeys(indexed(buffer.layout.device) for buffer in self.buffers)
         self.cards = [each for each in devices if each.type == "cuda"]
         self.device = self.cards[0] if self.cards else torch.device("cpu")
-        self._demands = demands
+        self._demands, self._in_blocks = demands, in_blocks
         self._timed = tuple(sum(each.time_ns for each in row) for row in demands)
         self._bytes = tuple(workspaces), tuple(sizes[each] for each in self.buffers)
 
@@ -86,6 +89,10 @@ class RecordedTable(Table):
 
     def launches(self, sizes: Sizes) -> list[int]:
         return list(map(len, self._demands))
+
+    def host_calls(self, sizes: Sizes) -> list[int]:
+        pairs = zip(self.launches(sizes), self._in_blocks, strict=True)
+        return [_ON_THE_TAPE * (count - spared) + spared for count, spared in pairs]
 
     def kernels_hash(self, sizes: Sizes) -> str:
         return hashlib.sha256(repr(self._bytes).encode()).hexdigest()

@@ -132,6 +132,8 @@ def _rerun(
     made = []
     for origin, known in operation.made:
         if (value := known()) is not None and value.producer is operation and value.find() is None:
+            if not isinstance(origin, Value) and origin and origin[0] >= len(result):
+                continue  # a block that was rerun for its bundle has stopped early
             storage = storages[origin] if isinstance(origin, Value) else _at(result, origin)
             if storage.nbytes() != value.size:
                 raise RuntimeError(

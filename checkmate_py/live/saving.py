@@ -81,6 +81,16 @@ def claim(tape: Tape) -> Saved:
     return saved
 
 
+def claim_bundle(tape: Tape, bundle: Value) -> Saved:
+    step = tape.contents.step
+    bundle.storage = bundle.find() if step.holds(bundle) else None
+    tape.enforcer.evictor.bundles.add(bundle)
+    tape.enforcer.usage.saved_bytes += bundle.size
+    saved = claim(tape)
+    saved.cell, saved.is_fixed, saved.scope, bundle.saves = Cell(bundle), False, tape.scopes.name, 1
+    return saved
+
+
 def pack(tape: Tape, tensor: Tensor) -> Saved:
     cell = None
     with _torch.function_modes_off():
@@ -92,7 +102,8 @@ def pack(tape: Tape, tensor: Tensor) -> Saved:
             held = tensor if tensor.grad_fn is None else tensor.detach()
         else:
             with _torch.modes_off():
-                cell = None if tape.enforcer.in_backward else tape.contents.cell_of(view)
+                is_counted = tape.enforcer.in_backward and not tape.is_rerunning
+                cell = None if is_counted else tape.contents.cell_of(view)
                 if cell is None or cell.value.number < 0:
                     cell = None
                     held = tensor if _is_older(tape, tensor) else tensor.detach()
@@ -143,7 +154,7 @@ def note_new_data(tape: Tape, tensor: Tensor, data: Tensor) -> None:
             tape.new_data[key] = [weakref.ref(tensor), cell, readers, data.detach()]
 
 
-def unpack(saved: Saved) -> Tensor:
+def unpack(saved: Saved, is_for_node: bool = True) -> Tensor:
     tape, cell = saved.tape, saved.cell
     with _torch.function_modes_off():
         if (version := _torch.version(saved.tensor)) != saved.version:
@@ -160,41 +171,62 @@ def unpack(saved: Saved) -> Tensor:
             if old is cell and saved.origin[1] in readers:
                 return data
         with tape.lock:
-            storage = _fetch(tape, cell, saved.scope)
+            storage = _fetch(tape, cell, saved.scope, is_for_node)
             with _torch.modes_off():
                 return saved.geometry.on(storage)
 
 
-def _fetch(tape: Tape, cell: Cell, scope: str) -> torch.UntypedStorage:
-    contents, enforcer, value, node = (
-        tape.contents,
-        tape.enforcer,
-        cell.value,
-        _torch.running_node(),
-    )
-    step, enforcer.now = contents.step, value.number
+def read(tape: Tape, claims: list[Saved]) -> None:
+    """A block's backward begins, which needs all of these."""
+    values = [each.cell.value for each in claims if each.cell is not None]
+    record = tape.contents.step.record
+    if _is_staged(tape, values[0], claims[0].scope) and record is not None:
+        for value in values:
+            record.read(value)
+
+
+def _is_staged(tape: Tape, value: Value, scope: str) -> bool:
+    """Whether the step's own backward asks for it. If that begins a stage, the plan acts now."""
+    step, enforcer, node = tape.contents.step, tape.enforcer, _torch.running_node()
+    enforcer.now = value.number
     enforcer.offloading.finish_stores()
-    is_staged = enforcer.in_backward and step.has_turned and value.number >= step.base
+    is_staged = enforcer.in_backward and step.base <= value.number < step.forward_end
     if is_staged and node is not None and step.enters(_torch.node_number(node)):
         if step.record is not None:
             step.record.stage(node.name(), scope)
         step.begin_stage(value, enforcer)
     elif node is not None and not tape.watchers:
         enforcer.warner.warn(_UNWATCHED)
+    return is_staged
+
+
+def storage_of(tape: Tape, value: Value) -> torch.UntypedStorage:
+    """It is made again if it has been dropped."""
+    enforcer = tape.enforcer
     if (storage := value.find()) is None or (value.fixed and not remaking.is_at_hand(value)):
         if isinstance(operations := remaking.missing_operations(value), Value):
             raise remaking.lost_error(operations)
-        remaking.remake(value, operations, enforcer.ledger, enforcer.make_room)
+        with enforcer.unmeasured():
+            remaking.remake(value, operations, enforcer.ledger, enforcer.make_room)
         del operations
         storage = value.find()
-    assert storage is not None and value.block is not None
+    assert storage is not None
     if storage.nbytes() < value.size:
         raise remaking.lost_error(value)
+    return storage
+
+
+def _fetch(tape: Tape, cell: Cell, scope: str, is_for_node: bool) -> torch.UntypedStorage:
+    step, value, node = tape.contents.step, cell.value, _torch.running_node()
+    is_staged = _is_staged(tape, value, scope)
+    storage = storage_of(tape, value)
     if step.record is not None and (is_staged or not step.has_turned):
         step.record.read(value)
-    if node is not None and not _torch.is_builtin_node(node) and any(value.followers()):
+    is_custom = is_for_node and node is not None and not _torch.is_builtin_node(node)
+    if is_custom and any(value.followers()):
         return _copy_for_custom_backward(tape, value, storage)
-    if not enforcer.in_backward and tape.watchers:  # the tape is noting this backward's operators
+    if not tape.enforcer.in_backward and tape.watchers:  # the tape notes this backward's operators
+        assert value.block is not None
         value.block.cell = cell
     return storage
 

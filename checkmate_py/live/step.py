@@ -1,6 +1,7 @@
 """One step on a tape, from its first operator to the end of a backward, and the plan it follows."""
 
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from . import remaking
 from .enforcer import Enforcer
 from .guide import Guide
 from .offloading import PlannedStores
+from .profiles import Profile
 from .record import Record
 from .scopes import ModulePosition
 from .values import Value
@@ -25,6 +27,11 @@ class LiveStep:
         drops_spare: Drop what the nearest guide drops even if it fits, as `verify` wants.
         follows: Whether it does just what `match` says.
         to_store: The values that are yet to be stored.
+        visits: How often each block has been called.
+        profiles: Those that it has measured.
+        on_tape: Why each checkpoint that could not be a block could not, by name.
+        kept_bytes: What its blocks hold that cannot be rerun.
+        forward_end: The number of the first value that was made after its turn.
     """
 
     def __init__(self, base: int, guides: Sequence[Guide], record: Record | None) -> None:
@@ -39,6 +46,20 @@ class LiveStep:
         advice = next((each for each in guides if each.solution.saves_memory), None)
         self._keeps_by_position = {} if advice is None else advice.keeps_by_position
         self._stages, self._node_number = 0, -1
+        self.visits: Counter[Hashable] = Counter()
+        self.profiles: list[Profile] = []
+        self.on_tape: dict[str, str] = {}
+        self.kept_bytes, self.has_left_the_tape, self.forward_end = 0, False, 0
+
+    def place(self) -> tuple[int, int, Guide | None]:
+        return len(self.values), len(self.trail), self.match
+
+    def go_back(self, place: tuple[int, int, Guide | None]) -> None:
+        """Forget the values and the events that have come since."""
+        count, events, match = place
+        del self.values[count:], self.trail[events:]
+        self.signature = self.trail[-1] if self.trail else 0
+        self._set_match(match)
 
     def _set_match(self, guide: Guide | None) -> None:
         self.match, self.follows = guide, guide is not None and guide.fits
@@ -79,6 +100,7 @@ class LiveStep:
 
     def turn(self, backward: int) -> None:
         self.backward, self.has_turned, earlier = backward, True, self.match
+        self.forward_end = self.base + len(self.values)
         same = (
             each
             for each in self._guides
@@ -109,7 +131,9 @@ class LiveStep:
             for offloaded in filter(None, (self.values[each]() for each in coming)):
                 enforcer.offloading.prefetch(offloaded, enforcer.make_room)
             missing = (v for each in wanted if (v := self.values[each]()) and v.find() is None)
-            if value := next(missing, None):
+            if (value := next(missing, None)) and not (
+                value.producer and value.producer.only_in_turn
+            ):
                 operations = remaking.missing_operations(value)
                 if isinstance(operations, list):  # FSDP may not have gathered the weights yet
                     spent = {self.base + each for each in dying}

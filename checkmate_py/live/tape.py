@@ -1,8 +1,9 @@
 """Note each operator of forward so that it can be run again, and count those of backward."""
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,8 +20,11 @@ from . import demands, devices
 from .contents import Contents
 from .keys import Arguments, is_ordinary, plain
 from .ledger import Block
+from .profiles import Profiles
 from .scopes import Names, Scopes
 from .sparse import is_sparse
+from .step import LiveStep
+from .survey import Survey
 from .traits import Traits
 from .values import Cell, OnlyRead, Operation, Setting, Value
 
@@ -46,6 +50,10 @@ class Tape:
         spans: The numbers of the autograd nodes that were made under it.
         new_data: What was assigned to the `.data` of saved tensors, by their identity.
         watchers: How many running backwards know of it.
+        survey: That of the call that is running, if it may become a block.
+        frames: The calls of blocks that autograd holds.
+        passage: While a backward passes through those, what to call as each node begins.
+        resume_watching: While that backward watches only some nodes, what has it watch this one.
     """
 
     def __init__(
@@ -53,6 +61,7 @@ class Tape:
         names: Names,
         cards: set[torch.device],
         warner: Warner,
+        profiles: Profiles,
         on_empty: Callable[["Tape"], None],
     ) -> None:
         self.contents = Contents(cards, warner)
@@ -64,7 +73,11 @@ class Tape:
         self.new_data: dict[int, list[Any]] = {}
         self.spans: list[range] = []
         self.lock = threading.RLock()  # each device has a thread of its own in backward
-        self.saves_only_meta = True
+        self.saves_only_meta, self.is_rerunning, self.profiles = True, False, profiles
+        self.survey: Survey | None = None
+        self.frames: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.passage: Callable[..., None] | None = None
+        self.resume_watching: Callable[..., None] | None = None
         self.set_modes(())
 
     def set_modes(self, modes: tuple[Any, ...]) -> None:
@@ -73,8 +86,39 @@ class Tape:
         self.read_settings()
 
     def read_settings(self) -> None:
-        self._setting = Setting.now(self._modes)
+        self.setting = Setting.now(self._modes)
         self._setting_key = hash(repr(store.settings(on_gpu=True)))
+
+    def current_setting_key(self) -> int:
+        now = switches.read(), torch.get_default_dtype()
+        if now != self.setting[:2]:
+            self.read_settings()
+        return self._setting_key
+
+    @contextlib.contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """For a block's rerun, whose memory is the plan's to choose and no fact of the step."""
+        step = self.contents.step
+        record, step.record = step.record, None
+        try:
+            yield
+        finally:
+            step.record = record
+
+    @contextlib.contextmanager
+    def rerunning(self) -> Iterator[None]:
+        """Note a block's rerun as a forward is noted. In backward it is no part of the step."""
+        contents, step, was_rerunning = self.contents, self.contents.step, self.is_rerunning
+        aside = LiveStep(contents.count, (), None) if self.enforcer.in_backward else None
+        try:
+            self.is_rerunning = True
+            if aside is not None:
+                contents.turn_aside(aside)
+            yield
+        finally:
+            self.is_rerunning = was_rerunning
+            if aside is not None:
+                contents.turn_back(step)
 
     def is_on_side_stream(self, on_card: bool = False) -> bool:
         """`on_card` is for a call that may be the step's first there."""
@@ -83,7 +127,7 @@ class Tape:
         return is_aside
 
     def forward(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        contents, setting, is_pure = self.contents, self._setting, traits.known.is_pure
+        contents, setting, is_pure = self.contents, self.setting, traits.known.is_pure
         step, record = contents.step, contents.step.record
         is_switched = traits.minds_switches and switches.read() != setting.switches
         if is_switched or torch.get_default_dtype() is not setting.default_dtype:
@@ -118,6 +162,8 @@ class Tape:
             for each in edited:
                 has_history = has_history and each.value.producer is not None
                 is_planned = is_planned and each.value.number >= 0
+            if self.survey is not None:
+                self.survey.before_operator(traits, args, given, cells, written)
             if record is not None:
                 call = Call(traits.op, *record.refs(args, kwargs), scope=self.scopes.name)
                 if not has_history:
@@ -143,6 +189,8 @@ class Tape:
         finally:
             read.end()
         with _torch.modes_off():
+            if self.survey is not None:
+                self.survey.demands.append(demand)
             if before is not None and _has_drawn(traits, args, kwargs, before):
                 operation, is_planned = None, False
             if given.numbers and not self.ledger.on_card:
@@ -211,7 +259,7 @@ class Tape:
                 if is_leaf and value.number >= step.base and not value.is_kept:
                     return None
         operation = Operation(
-            traits, self._setting, given.args, given.kwargs, torch.is_grad_enabled()
+            traits, self.setting, given.args, given.kwargs, torch.is_grad_enabled()
         )
         for each in given.sparse:
             each.watch(self.enforcer.make_room)
@@ -278,6 +326,8 @@ class Tape:
     def backward(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An operator of backward is only counted."""
         with self.lock:
+            if self.passage is not None:
+                self.passage()
             ledger, record = self.ledger, self.contents.step.record
             given = Arguments(traits, args, kwargs, self._setting_key)
             if record is not None:

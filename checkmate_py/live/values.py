@@ -42,14 +42,15 @@ class Value:
         is_kept: The plan holds it when forward ends. If it `is_spare`, a similar plan does not.
         witness: An empty tensor that shares its version counter, which should stay at `version`.
         is_armed: Its storage is marked copy-on-write, and will lose the mark to a raw pointer.
+        is_bundle: It stands for all that a block has saved.
         backup: For a leaf that is armed, the other side of that copy.
         original: Tells of writes through `.data` or NumPy, once those have become possible.
     """
 
     __slots__ = (
-        "__weakref__", "backup", "block", "fixed", "is_armed", "is_kept", "is_spare", "locks",
-        "number", "original", "producer", "readers", "saves", "size", "storage", "version",
-        "witness",
+        "__weakref__", "backup", "block", "fixed", "is_armed", "is_bundle", "is_kept", "is_spare",
+        "locks", "number", "original", "producer", "readers", "saves", "size", "storage",
+        "version", "witness",
     )  # fmt: skip
 
     def __init__(self, number: int, block: Block | None, size: int) -> None:
@@ -62,7 +63,7 @@ class Value:
         self.backup: Tensor | None = None
         self.original: Original | None = None
         self.saves = self.fixed = self.locks = self.version = 0
-        self.is_kept = self.is_spare = self.is_armed = False
+        self.is_kept = self.is_spare = self.is_armed = self.is_bundle = False
 
     def find(self) -> UntypedStorage | None:
         return self.block() if self.block is not None else None
@@ -156,6 +157,7 @@ class Cell:
 
     Attributes:
         is_exposed: Code that the tape cannot see may write it at any time.
+        is_entrusted: A checkpoint that is running has it as an input, and so only reads it.
         is_lent: FSDP frees it and fills it again with the same weights.
         is_small: It is a source that costs less to copy for each reader than to watch.
         is_shared: It is a weight that NumPy or an earlier alias may write.
@@ -164,13 +166,15 @@ class Cell:
     """
 
     __slots__ = (
-        "is_exposed", "is_foreign", "is_lent", "is_shared", "is_small", "snapshot", "value",
+        "is_entrusted", "is_exposed", "is_foreign", "is_lent", "is_shared", "is_small", "snapshot",
+        "value",
     )  # fmt: skip
 
     def __init__(self, value: Value) -> None:
         self.value = value
         self.snapshot: Value | None = None
         self.is_exposed = self.is_foreign = self.is_lent = self.is_shared = self.is_small = False
+        self.is_entrusted = False
 
 
 class Setting(NamedTuple):
@@ -193,6 +197,7 @@ class Operation:
         made: Each value that it made, with its place in the result or the value that it replaced.
         operands: The value of each tensor among its arguments, and None for scratch space.
         pins: The storages of the leaves and the sources that it reads.
+        only_in_turn: It may be rerun only when its own backward asks.
     """
 
     traits: Traits
@@ -205,6 +210,7 @@ class Operation:
     operands: list[Value | None] = field(default_factory=list)
     made: list[tuple[tuple[int, ...] | Value, weakref.ref[Value]]] = field(default_factory=list)
     pins: list[Any] = field(default_factory=list)
+    only_in_turn: bool = False
     number: int = field(init=False)  # these two are known once it has run
     demand: Demand = field(init=False)
 

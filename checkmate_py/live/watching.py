@@ -1,15 +1,20 @@
 """The dispatch modes through which a tape sees forward and backward."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import _torch
+from ..capture import formulas, quantiles
+from ..tracing.cleanup import Cleanup
+from ..tracing.patching import Patches
 from .edits import before_write_in_backward
 from .tape import Tape
 from .traits import traits_of
 
+_THREAD = threading.local()
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
@@ -51,9 +56,57 @@ def watch_in_force() -> Watch | None:
 
 def is_live() -> bool:
     """Whether this code runs under a limit already. The outermost limit governs."""
-    return watch_in_force() is not None
+    return watch_in_force() is not None or is_off_tape()
+
+
+def is_off_tape() -> bool:
+    """Whether this code runs inside a block, in its first run or in a rerun."""
+    return hasattr(_THREAD, "tape")
+
+
+def tape_left() -> Tape | None:
+    """The tape of the block whose first run this code is a part of."""
+    return getattr(_THREAD, "tape", None)
+
+
+def off_tape(cleanup: Cleanup, pack: Any, unpack: Any, tape: Tape | None = None) -> None:
+    """Until `cleanup` runs, no tape sees an operator, and these hooks get what autograd saves."""
+    if is_off_tape():
+        cleanup.add(setattr, _THREAD, "tape", _THREAD.tape)
+    else:
+        cleanup.add(vars(_THREAD).pop, "tape", None)
+    _THREAD.tape = tape
+    cleanup.add(_torch.set_modes, modes := _torch.dispatch_modes())
+    _torch.set_modes([each for each in modes if type(each) is not Watch])
+    _torch.push_saved_tensor_hooks(cleanup.add, pack, unpack)
 
 
 def forward_tape() -> Tape | None:
     watch = watch_in_force()
     return None if watch is None or watch.is_backward else watch.find()
+
+
+def _runs_a_forward() -> bool:
+    watch = watch_in_force()
+    return watch is not None and (is_off_tape() or not watch.is_backward)
+
+
+def _as_eager(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not _runs_a_forward():
+        return function(*args, **kwargs)
+    with formulas.eager_forward(function, args, kwargs):
+        return function(*args, **kwargs)
+
+
+def _quantile(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not _runs_a_forward():
+        return function(*args, **kwargs)
+    return quantiles.as_eager(function, *args, **kwargs)
+
+
+# Under a dispatch mode, these functions would take paths that give other bits.
+AS_EAGER = Patches(
+    *((holder, name, _quantile) for holder in (torch, torch.Tensor) for name in quantiles.NAMES),
+    (*_torch.CROSS_ENTROPY, _as_eager),
+    *((torch.linalg, name, _as_eager) for name in formulas.SPECTRA if hasattr(torch.linalg, name)),
+)

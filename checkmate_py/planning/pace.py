@@ -70,8 +70,7 @@ class Pace:
         rates = table.rates(costs)
         if rates.card is None:
             return cls(problem, (0,) * len(problem.operators))
-        call_ns = table.host_slowdown * rates.launch_ns
-        host_ns = tuple(call_ns * count for count in table.launches(sizes))
+        host_ns = tuple(rates.launch_ns * count for count in table.host_calls(sizes))
         return cls(problem, host_ns, _TRANSFER_CALLS * rates.launch_ns)
 
     @cached_property

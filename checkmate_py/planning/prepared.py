@@ -11,6 +11,7 @@ from ..costs.kernel import Weights
 from ..costs.link import Link
 from ..costs.table import Costs, Prices, Table
 from ..ir import Step, operators, written_sources
+from ..ir.blocks import has_blocks
 from ..ir.sizes import Sizes
 from ..lowering import loops
 from ..lowering.codegen import Executable, compile_executable
@@ -21,7 +22,7 @@ from ..passes import pipeline
 from ..passes.tiles import Tiling
 from ..solvers import Schedule, simulate
 from ..solvers.bounds import least_peak
-from ..stored.planfile import LIVE
+from ..stored.planfile import LIVE, LIVE_WITH_BLOCKS
 from .pace import Pace
 
 _EXECUTABLES = 10
@@ -206,7 +207,9 @@ class Prepared:
         )
         rows = [(each.shape, each.dtype, each.device.type) for each in layouts]
         digest = hashlib.sha256(repr((self.structure, rows)).encode()).hexdigest()
-        return LIVE + digest if self.mode == "live" else digest
+        if self.mode == "live":
+            return (LIVE_WITH_BLOCKS if has_blocks(self.step) else LIVE) + digest
+        return digest
 
 
 def _read_sources(step: Step) -> set[int | None]:

@@ -17,6 +17,7 @@ from .upgrades import VERSION, PlanBody, upgraded
 
 FORMAT = "checkmate_py plan"
 LIVE = "live:"  # how the fingerprint of a live plan begins
+LIVE_WITH_BLOCKS = f"{LIVE}blocks:"
 MAX_FILE_BYTES = 64 * 2**20
 
 _FIRST_TEXTS = ("fingerprint", "environment", "costs", "solver")

@@ -1,0 +1,117 @@
+"""All that a block's Python reads besides its tensors, so that a rerun finds the same."""
+
+from collections.abc import Iterable
+from types import CellType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _torch
+from ..ir import streams
+from ..tracing.cleanup import Cleanup
+
+_PARAMETERS, _BUFFERS, _ = _torch.MODULE_REGISTRIES
+_KINDS = "cpu", "cuda"
+
+
+def autocast() -> tuple[tuple[torch.dtype, bool], ...]:
+    return tuple((torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in _KINDS)
+
+
+def moves_statistics(module: nn.Module) -> bool:
+    """Whether it is a norm whose buffers move, and have no part in its result."""
+    return isinstance(module, _torch.NORM) and module.training
+
+
+class Conditions:
+    """Make it just before a block first runs, and call `settle` just after.
+
+    It has the random state, autocast, the function's closure and each module's weights, buffers
+    and mode. A rerun gets copies of the registries, so that buffers move only once.
+    """
+
+    def __init__(self, cells: Iterable[CellType]) -> None:
+        self._random = [(each, streams.position(each)) for each in _generators()]
+        self._autocast, self._is_cached = autocast(), torch.is_autocast_cache_enabled()
+        self._attention, self._modes = _torch.attention_switches(), _torch.function_mode_stack()
+        self._cells = [(each, each.cell_contents) for each in cells]
+        self._modules: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
+
+    def add(self, modules: Iterable[nn.Module]) -> None:
+        """They are about to be called."""
+        for module in modules:
+            if id(module) not in self._modules:
+                held = vars(module)
+                self._modules[id(module)] = (
+                    module,
+                    {
+                        "training": held["training"],
+                        _PARAMETERS: held[_PARAMETERS].copy(),
+                        _BUFFERS: held[_BUFFERS].copy(),
+                    },
+                )
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [module for module, _ in self._modules.values()]
+
+    def settle(self, uses_fsdp: bool) -> None:
+        """A generator that has not moved is left alone, and FSDP swaps its own weights."""
+        self._random = [(each, at) for each, at in self._random if streams.position(each) != at]
+        if uses_fsdp:
+            for _, state in self._modules.values():
+                del state[_PARAMETERS]
+
+    def impose(self, cleanup: Cleanup) -> None:
+        for generator, position in self._random:
+            cleanup.add(_move, generator, streams.position(generator))
+            _move(generator, position)
+        for cell, contents in self._cells:
+            cleanup.add(_refill, cell, _contents(cell))
+            cell.cell_contents = contents
+        states = [(vars(module), state) for module, state in self._modules.values()]
+        cleanup.add(_put, [(held, {key: held[key] for key in state}) for held, state in states])
+        for module, state in self._modules.values():
+            vars(module).update(state)
+            if buffers := state[_BUFFERS]:
+                vars(module)[_BUFFERS] = (
+                    _copies(buffers) if moves_statistics(module) else {**buffers}
+                )
+        if (now := _torch.attention_switches()) != self._attention:
+            cleanup.add(_torch.set_attention_switches, now)
+            _torch.set_attention_switches(self._attention)
+        if self._modes or _torch.function_mode_stack():
+            cleanup.enter(_torch.function_modes_set_to(self._modes))
+        for kind, (dtype, is_on) in zip(_KINDS, self._autocast, strict=True):
+            if is_on or torch.is_autocast_enabled(kind):
+                cleanup.enter(torch.autocast(kind, dtype, is_on, self._is_cached))
+
+
+def _generators() -> Iterable[torch.Generator]:
+    return streams.shared_generators() if torch.cuda.is_initialized() else [torch.default_generator]
+
+
+def _move(generator: torch.Generator, position: bytes) -> None:
+    with _torch.modes_off(), _torch.function_modes_off():
+        generator.set_state(torch.frombuffer(bytearray(position), dtype=torch.uint8))
+
+
+def _contents(cell: CellType) -> list[Any]:
+    return [] if cell == CellType() else [cell.cell_contents]
+
+
+def _refill(cell: CellType, contents: list[Any]) -> None:
+    if contents:
+        cell.cell_contents = contents[0]
+    else:
+        del cell.cell_contents
+
+
+def _put(states: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+    for held, state in states:
+        held.update(state)
+
+
+def _copies(buffers: dict[str, Any]) -> dict[str, Any]:
+    return {name: None if each is None else each.clone() for name, each in buffers.items()}

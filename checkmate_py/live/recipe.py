@@ -1,0 +1,186 @@
+"""Run a block's Python again, to refill what autograd saved in it or to make its results anew."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .. import _torch
+from ..regions.edits import RerunError
+from ..tracing.cleanup import Cleanup, with_cleanup
+from ..tracing.writes import Original
+from .conditions import Conditions
+from .keys import is_ordinary
+from .tape import Tape
+from .values import Value
+from .watching import AS_EAGER, Watch, off_tape
+
+Form = tuple[Any, torch.dtype]
+
+
+class Kept(NamedTuple):
+    """A saved tensor. The version counter of `witness` should stay at `version`."""
+
+    tensor: Tensor
+    witness: Tensor
+    version: int
+
+
+class Operand(NamedTuple):
+    """Stands, among a block's arguments, for a tensor that the tape may drop."""
+
+    place: int
+    requires_grad: bool
+
+
+class _Enough(Exception):
+    """Ends a rerun at its last saved tensor, as torch's own checkpoint does."""
+
+
+def form_of(tensor: Tensor) -> Form:
+    return None if tensor.is_nested else tensor.shape, tensor.dtype
+
+
+def kept(tensor: Tensor) -> Kept:
+    """Without its history, since that leads to the node that saved it."""
+    if type(tensor) is not torch.nn.Parameter:
+        tensor = tensor.detach()
+    return Kept(tensor, tensor, _torch.version(tensor))
+
+
+def bundled(saved: Sequence[Kept | None], nbytes: int) -> Tensor:
+    """A *bundle* is all that a block has saved. To the tape it is one storage, which is on the
+    meta device and takes no memory itself. Dropping that frees what it stands for."""
+    with _torch.modes_off(), _torch.function_modes_off():
+        bundle = torch.empty(nbytes, dtype=torch.uint8, device="meta")
+        vars(bundle.untyped_storage())["saved"] = saved
+    return bundle
+
+
+def unbundled(storage: UntypedStorage) -> list[Kept | None]:
+    return vars(storage)["saved"]
+
+
+def tensors_of(result: Any) -> list[Tensor]:
+    return [each for each in _torch.tree_leaves(result) if isinstance(each, Tensor)]
+
+
+class Recipe:
+    """One call of a block, as it can be repeated. Calling it is the block's `Operation`.
+
+    Attributes:
+        forms: Those of the tensors that autograd saved, in order.
+        was_watched: Its first run was under a dispatch mode, where torch takes other paths.
+        results: Each value that it returned, by its place among `tensors_of` the result.
+        originals: Tell of writes through `.data` or NumPy to what it reads, by storage.
+    """
+
+    def __init__(
+        self, tape: Tape, function: Callable[..., Any], args: list[Any], conditions: Conditions
+    ) -> None:
+        self._tape, self._function, self._args = weakref.ref(tape), function, args
+        self.conditions, self.was_watched = conditions, True
+        self.forms: list[Form] = []
+        self.bundle_bytes = 0
+        self.results: dict[int, weakref.ref[Value]] = {}
+        self.originals: dict[int, Original | None] = {}
+        self.is_stale = False
+        self._read: list[Tensor] = []
+        self._versions: list[int] = []
+
+    def watch(self, tensors: list[Tensor], witnesses: Sequence[Tensor] = ()) -> None:
+        """A rerun reads these itself, so they may not change until then."""
+        self._read = [*tensors, *witnesses]
+        self._versions = _torch.versions(self._read)
+        self.originals = dict.fromkeys(map(_torch.storage_id, filter(is_ordinary, tensors)))
+
+    def is_edited(self) -> bool:
+        with _torch.function_modes_off():
+            if self.is_stale or _torch.versions(self._read) != self._versions:
+                return True
+        return any(each.is_edited() for each in self.originals.values() if each is not None)
+
+    def __call__(self, *operands: Tensor) -> list[Tensor | None]:
+        """The bundle, and then the result's tensors if any of them is missing."""
+        tape, saved = self._tape(), list[Kept | None]()
+        assert tape is not None
+        values = filter(None, (each() for each in self.results.values()))
+        is_wanted = any((each.saves or each.locks) and each.find() is None for each in values)
+        with tape.unrecorded():
+            watch = Watch(lambda: tape, is_backward=True) if self.was_watched else None
+            result = self.run(operands, lambda each: saved.append(kept(each)), watch, is_wanted)
+        tape.ledger.read_allocator()
+        return [bundled(saved, self.bundle_bytes), *tensors_of(result)]
+
+    def run(
+        self,
+        operands: Sequence[Tensor],
+        save: Callable[[Tensor], None],
+        watch: Watch | None,
+        is_whole: bool = False,
+    ) -> Any:
+        """Call `save` with each tensor that autograd saves. Only a whole run has a result."""
+        if self.is_edited():
+            raise edited_error()
+        forms, count = self.forms, 0
+
+        def pack(tensor: Tensor) -> None:
+            nonlocal count
+            if count >= len(forms) or form_of(tensor) != forms[count]:
+                first = _described(forms[count]) if count < len(forms) else "nothing more"
+                raise _mismatch(first, _described(form_of(tensor)))
+            save(tensor)
+            count += 1
+            if count == len(forms) and not is_whole:
+                raise _Enough
+
+        result = with_cleanup(partial(self._run, operands, pack, watch))
+        if count < len(forms):
+            raise _mismatch(f"{len(forms)} tensors", str(count))
+        return result
+
+    def _run(self, operands: Any, pack: Any, watch: Watch | None, cleanup: Cleanup) -> Any:
+        cleanup.enter(_torch.autograd_on())
+        cleanup.enter(_torch.function_modes_on())
+        with _torch.modes_off(), _torch.function_modes_off():
+            places = {each for each in self._args if type(each) is Operand}
+            given = {
+                each: operands[each.place].detach().requires_grad_(each.requires_grad)
+                for each in places
+            }
+        off_tape(cleanup, pack, _never_unpacked)
+        if watch is not None:
+            cleanup.add(AS_EAGER.release, cleanup)
+            AS_EAGER.hold(cleanup)
+            _torch.set_modes([*_torch.dispatch_modes(), watch])
+        self.conditions.impose(cleanup)
+        with contextlib.suppress(_Enough):
+            return self._function(*(given[a] if type(a) is Operand else a for a in self._args))
+        return None
+
+
+def edited_error() -> RerunError:
+    return RerunError(
+        "one of the variables needed for gradient computation has been modified by an inplace"
+        " operation: a weight, buffer or input of a checkpointed function changed between forward"
+        " and backward. Edit a clone, or edit it after backward"
+    )
+
+
+def _never_unpacked(_: None) -> Tensor:
+    raise _mismatch("its tensors for backward", "took a gradient of its own")
+
+
+def _described(form: Form) -> str:
+    return f"a tensor of shape {None if form[0] is None else list(form[0])} in {form[1]}"
+
+
+def _mismatch(first: str, again: str) -> RerunError:
+    return RerunError(
+        f"a checkpointed function saved {first} in forward, but {again} when backward ran it"
+        " again: it must take the same path both times, so move what changes out of it"
+    )

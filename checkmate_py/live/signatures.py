@@ -1,0 +1,91 @@
+"""Describe a call of a Python function by all that we can see of what its memory depends on."""
+
+from collections.abc import Hashable
+from functools import partial
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from .conditions import autocast
+
+_BY_VALUE = {bool, str, type(None), torch.dtype, torch.device}
+_DEEPEST, _LONGEST = 5, 64
+_LEAST_LENGTH = 64  # a smaller number is taken for an index or a factor, and must be the same
+
+
+class Signature:
+    """One call, with what its function holds in a closure or a `partial`.
+
+    Attributes:
+        owner: The code, the classes and the modules that it names, which say which block it is.
+        form: The rest of what must be equal for two calls to be alike.
+        lengths: Its tensors' dimensions and its large numbers. With none larger, a call that is
+            alike is taken to need no more memory.
+    """
+
+    def __init__(self, function: Any, args: tuple[Any, ...]) -> None:
+        self.tensors: list[Tensor] = []
+        self.modules: list[nn.Module] = []
+        self.cells: list[CellType] = []
+        self._owner: list[Hashable] = []
+        self._form: list[Hashable] = [autocast(), repr(_torch.attention_switches())]
+        self._lengths: list[int] = []
+        self._name = type(function).__name__
+        self._add(function, 0)
+        self.in_function = set(map(id, self.tensors))
+        for each in args:
+            self._add(each, 1)
+        self.owner, self.form = tuple(self._owner), tuple(self._form)
+        self.lengths = tuple(self._lengths)
+
+    @property
+    def name(self) -> str:
+        return type(self.modules[0]).__name__ if self.modules else self._name
+
+    def _add(self, value: Any, depth: int) -> None:
+        kind = type(value)
+        parts: Any = ()
+        if kind in _BY_VALUE or (kind is int and value < _LEAST_LENGTH):
+            self._form.append(value)
+        elif kind is int:
+            self._form.append(kind)
+            self._lengths.append(value)
+        elif isinstance(value, Tensor):
+            self._add_tensor(value)
+        elif isinstance(value, nn.Module):
+            self.modules.append(value)
+            self._owner.append(id(value))
+        elif isinstance(value, type):
+            self._owner.append(value)
+            self._name = value.__name__
+        elif kind is partial:
+            parts = value.func, *value.args, *value.keywords, *value.keywords.values()
+        elif kind is MethodType:
+            parts = value.__func__, value.__self__
+        elif kind is FunctionType:
+            self._name = self._name if self._owner else value.__name__
+            self._owner.append(value.__code__)
+            cells = [each for each in value.__closure__ or () if each != CellType()]
+            if depth < _DEEPEST:
+                self.cells += cells
+            parts = *(each.cell_contents for each in cells), *(value.__defaults__ or ())
+        elif kind in (tuple, list, dict) and len(value) <= _LONGEST:
+            self._form.append(len(value))
+            parts = value.values() if kind is dict else value
+        else:
+            self._form.append(kind)
+        if depth < _DEEPEST:
+            for each in parts:
+                self._add(each, depth + 1)
+
+    def _add_tensor(self, tensor: Tensor) -> None:
+        self.tensors.append(tensor)
+        self._form += type(tensor), tensor.dtype, tensor.device, tensor.requires_grad
+        if tensor.layout == torch.strided and not tensor.is_nested:
+            self._form += tensor.dim(), tensor.is_contiguous()
+            self._lengths += tensor.shape
+        else:  # its shape does not say how large it is, so no other call is alike
+            self._form.append(object())
