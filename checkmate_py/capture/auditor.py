@@ -186,7 +186,7 @@ class Auditor:
         reach = watcher.reach.again()
         watcher.guard.checks.append(LibraryGuard(watcher.reach, reach).change)
         for name in sorted(self._environment):
-            watcher.guard.elsewhere.summaries.add(partial(os.environ.get, name), f"${name}")
+            watcher.guard.common.summaries.add(partial(os.environ.get, name), f"${name}")
         audit = Audit(watcher, self._ran | self._late, self._late, self._copies)
         try:
             if self._listener.has_missed:
@@ -205,7 +205,7 @@ class Auditor:
         except Exception as error:
             return str(_as_finding(error))
         audit.probes.summaries.add(_torch.function_modes, "the default device or a function mode")
-        watcher.guard.elsewhere.extend(audit.probes)
+        watcher.guard.common.extend(audit.probes)
         return None
 
     def _check_backward(self, audit: Audit, late: Watcher, nodes: set[Any], ran: set[Any]) -> None:
@@ -256,9 +256,8 @@ class Auditor:
         if is_stored or any(type(each) not in (tuple, list, dict) for each in self._copies):
             for line in (line for each in audit.readings.values() for line in each.identities):
                 raise Finding("may test the identity of an argument", line)
-        if names := {name for each in audit.readings.values() for name in each.lookups if name}:
-            reads = [slot.read for slot in watcher.slots]
-            audit.probes.summaries.add(partial(_any_has, names, reads), "a tensor's attributes")
+        readings = audit.readings.values()
+        watcher.watch_lookups({name for each in readings for name in each.lookups if name})
 
 
 def _print_muted() -> contextlib.AbstractContextManager[None]:
@@ -337,7 +336,3 @@ def _outlives_the_call(value: Any, inner: set[int]) -> bool:
         return isinstance(value.__self__, (type, nn.Module))
     is_plain = type(value) in trusted.ATOMS or isinstance(value, (type, nn.Module, enum.Enum))
     return is_plain or trusted.is_pure(value) or value is getattr
-
-
-def _any_has(names: set[str], reads: Iterable[Callable[[], Any]]) -> bool:
-    return not all(names.isdisjoint(getattr(read(), "__dict__", ())) for read in reads)

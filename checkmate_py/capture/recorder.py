@@ -82,6 +82,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.finding: str | None = None  # why a graph of these calls may not be as good as eager
         self.is_careful = False  # whether to stop at a call that cannot be measured
         self.reads_offsets = False
+        self.clears_casts = True  # whether to empty autocast's cache afterwards
         self.constant_bytes = 0  # of the copies that we keep of what `torch.tensor` made
         self.abstract = False
         self.python_products = False  # whether to trace the Python forms of matrix products
@@ -155,9 +156,13 @@ class Recorder(_torch.TorchDispatchMode):
                 return with_history(fake)
             return fake.requires_grad_(real.requires_grad)
 
-    def new_tangent(self, output: Tensor) -> tuple[Tensor, Buffer]:
-        with self.fake_mode:
+    def new_tangent(
+        self, output: Tensor, stride: Sequence[Dim] | None = None
+    ) -> tuple[Tensor, Buffer]:
+        with self.fake_mode, torch.no_grad():
             fake = torch.empty_like(output)
+            if stride is not None:
+                fake = output.new_empty_strided(output.shape, stride)
         return fake, self._allocate(fake)
 
     def ref(self, tensor: Tensor) -> Ref:
@@ -201,6 +206,8 @@ class Recorder(_torch.TorchDispatchMode):
         with _torch.function_modes_off():
             if op in _LIFTS and not isinstance(args[0], _torch.FakeTensor):
                 return self._lift(op, args[0])
+            if op is aten._to_copy.default and self.stand_in(args[0]) is not args[0]:
+                self.clears_casts = True  # autocast may file a fake under this real tensor
             args, kwargs = map_leaves(self.stand_in, (args, kwargs))
             return self._run(op, args, kwargs)
 

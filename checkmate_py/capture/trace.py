@@ -4,6 +4,7 @@ import contextlib
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from numbers import Number
 from typing import Any
@@ -19,7 +20,8 @@ from ..guards.guard import Guard, Invocation
 from ..guards.questions import Answers
 from ..guards.shapes import Shapes
 from ..guards.state import Watcher, check_hooks
-from ..ir import Buffer, Step, leaves, written_sources
+from ..guards.twins import Original
+from ..ir import Buffer, Ref, Step, leaves, written_sources
 from ..tracing import marks
 from ..tracing.refusal import MOVE_IT_OUT, refusal
 from ..tracing.results import Wanted
@@ -30,9 +32,11 @@ from .blame import Witness
 from .existing import Existing, reachable
 from .formulas import eager_backward, nodes_behind
 from .known import Branch
+from .layers import Arrival, LayerStep, Order, cached_casts, ends_at_casts, strides_of
 from .outcome import Outcome
 from .recorder import Recorder
 from .sandbox import call_forward, clear_tainted_caches, sandbox
+from .uses import taken_apart
 
 _WRAPPERS = {
     "FSDPModule": "FSDP2",
@@ -60,14 +64,17 @@ def capture(
     earlier: Shapes | None = None,
     careful: bool = False,
     wanted: Wanted | None = None,
+    is_layer: bool = False,
 ) -> "Capture":
     """Dimensions that have varied since the `earlier` capture stay free, if torch can trace so.
 
     If it is `careful`, it stops before any code whose effects it might not be able to undo.
-    With `wanted`, the step makes only those parts of the result.
+    With `wanted`, the step makes only those parts of the result. If it `is_layer`, it runs inside
+    the module's own hooks, as a part of a larger autograd graph, and its steps are `layer_step`'s.
     """
-    check_module(module)
-    attempt = partial(_capture, module, invocation, careful=careful, wanted=wanted)
+    check_module(module, is_layer)
+    options = {"careful": careful, "wanted": wanted, "is_layer": is_layer}
+    attempt = partial(_capture, module, invocation, **options)
     try:
         return interrupts.deferred(partial(_freest_capture, attempt, invocation, earlier))
     except Stopped as stop:
@@ -104,12 +111,14 @@ def _capture(
         return _capture(module, invocation, shapes, **options | again.precautions)
 
 
-def check_module(module: nn.Module) -> None:
+def check_module(module: nn.Module, is_inside_hooks: bool = False) -> None:
     check_hooks(_torch.global_module_hooks(), "every module")
     for each in module.modules():
         kinds = [kind.__name__ for kind in type(each).__mro__ if "torch." in kind.__module__]
         if _torch.has_fsdp_hooks(each):
             kinds.append("FSDPModule")
+        if each is module and is_inside_hooks:  # FSDP2 has gathered its weights by now
+            kinds = [kind for kind in kinds if kind != "FSDPModule"]
         for kind in filter(_WRAPPERS.__contains__, kinds):
             advice = "Plan the plain module"
             if kind != "ScriptModule":
@@ -131,6 +140,8 @@ class Capture:
         backward_state: The Python state that a custom backward read.
         finding: Why the step may not stand in for the module's Python at some call that the guard
             accepts, as a clause with its source line. It is None where the audit finds nothing.
+        cached: For each source of a layer that forward casts, whether autocast could cache it.
+        original: For a layer, what another module must match to share this capture.
     """
 
     def __init__(
@@ -143,12 +154,16 @@ class Capture:
         copied_inputs: frozenset[int] = frozenset(),
         careful: bool = False,
         wanted: Wanted | None = None,
+        is_layer: bool = False,
     ) -> None:
         self.shapes, self._fake_parameters, self._wanted = shapes, fake_parameters, wanted
         self._module = weakref.ref(module)
         self._recorder = recorder = Recorder(shapes)
         recorder.python_products = python_products
         recorder.is_careful = careful  # a live step measures a real call, where a graph must guess
+        recorder.clears_casts = not is_layer  # the rest of the step shares that cache
+        self._is_layer, self._casts, self.cached = is_layer, dict[int, Tensor](), dict[int, bool]()
+        self._uses: list[tuple[int, Ref | None]] = []
         self._marked: set[Buffer] = set()
         self._steps: dict[tuple[int, ...], Step] = {}
         watcher = Watcher(module, recorder.randomness.watch)
@@ -190,6 +205,7 @@ class Capture:
         self.guard = Guard(
             invocation, (watcher, late), recorder.reals, recorder.reads_offsets, asked
         )
+        self.original = Original(module, watcher) if is_layer and not self.finding else None
         self._source_count = len(recorder.sources)
         recorder.reals.clear()
 
@@ -204,6 +220,18 @@ class Capture:
                 "Hand it over with ctx.save_for_backward.",
             )
         return self._steps[pattern]
+
+    def layer_step(self, arrival: Arrival | None = None) -> LayerStep:
+        """The step in which gradients arrive so, or else the one that was captured last."""
+        if arrival is not None:
+            orders = {index: order for index, order in enumerate(arrival) if order is not None}
+            watcher = Watcher(nn.Module(), self._recorder.randomness.watch)
+            interrupts.deferred(lambda: self._backward(tuple(orders), watcher, orders=orders))
+        step = self.step(self.outcome.expected if arrival is None else tuple(orders))
+        gradients = {use: ref for use, (_, ref) in enumerate(self._uses) if ref is not None}
+        casts = {source: self._recorder.ref(cast).buffer for source, cast in self._casts.items()}
+        uses = tuple(source for source, _ in self._uses)
+        return LayerStep(replace(step, gradients=gradients), uses, casts)
 
     @contextlib.contextmanager
     def _tracing(self, watcher: Watcher) -> Iterator[None]:
@@ -249,6 +277,8 @@ class Capture:
                 forward = partial(call_forward, recorder, module, args, kwargs)
                 with auditor.forward((args, kwargs), arguments):
                     result = interrupts.stoppable(forward)
+                if self._is_layer:
+                    self._casts, self.cached = cached_casts(recorder)
         finally:
             marks.listener.reset(token)
         effects, fault = watcher.undo()
@@ -340,24 +370,33 @@ class Capture:
         pattern: tuple[int, ...],
         watcher: Watcher,
         audited: Callable[[], Any] = contextlib.nullcontext,
+        orders: dict[int, Order] | None = None,
     ) -> None:
         recorder, outcome = self._recorder, self.outcome
         recorder.calls[len(self._forward_calls) :] = []
         recorder.latest = dict(self._latest)
         with _torch.undisturbed():
-            tangents = [recorder.new_tangent(outcome.tensors[index]) for index in pattern]
-        edges = self._edges(pattern)
+            strides = {
+                i: strides_of(each, outcome.tensors[i]) for i, each in (orders or {}).items()
+            }
+            tangents = [recorder.new_tangent(outcome.tensors[i], strides.get(i)) for i in pattern]
+        edges, ends = self._edges(pattern), {each: recorder.edges[each] for each in self.receivers}
+        apart: Any = contextlib.nullcontext()
+        if self._is_layer:
+            self._uses, ends = [], ends_at_casts(edges, ends, self._casts)
+            apart = taken_apart(edges, ends, self._take)
         differentiate = partial(
             torch.autograd.grad,
             edges,
-            [recorder.edges[source] for source in self.receivers],
+            list(ends.values()),
             [fake for fake, _ in tangents],
-            retain_graph=outcome.differentiable > 1,  # for another choice of outputs
+            retain_graph=self._is_layer or outcome.differentiable > 1,  # for other gradients
             allow_unused=True,
         )
         nodes = nodes_behind(edge.node for edge in edges)
-        with self._tracing(watcher), _torch.autocast_off(), eager_backward(nodes), audited():
-            gradients = interrupts.stoppable(differentiate)
+        with self._tracing(watcher), _torch.autocast_off(), eager_backward(nodes), apart:
+            with audited():
+                gradients = interrupts.stoppable(differentiate)
         _check_no_effects(watcher)
         received = zip(self.receivers, gradients, strict=True)
         kind = Branch if recorder.known.answers else Step
@@ -374,6 +413,12 @@ class Capture:
             self._inputs,
             names=outcome.names,
         )
+
+    def _take(self, source: int, gradient: Tensor | None) -> None:
+        recorder = self._recorder
+        with _torch.function_modes_off():
+            ref = None if gradient is None else recorder.ref(recorder.stand_in(gradient))
+        self._uses.append((source, ref))
 
 
 def _check_no_effects(watcher: Watcher) -> None:

@@ -1,5 +1,6 @@
 """Decide whether a capture holds for a call, and fetch the tensors that its step reads."""
 
+import copy
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from operator import call, is_
@@ -116,6 +117,13 @@ class Guard:
         self._distinct = len(firsts)
         self._picks = [firsts[id(real)] for real in reals]
         self._offsets = [real.storage_offset() for real in reals] if reads_offsets else None
+
+    def moved_to(self, watcher: Watcher) -> "Guard":
+        """This guard for another module, of which `watcher` has seen the same reads."""
+        moved = copy.copy(self)
+        moved._states = [watcher.guard, *self._states[1:]]
+        moved._reads = [slot.read for slot in watcher.slots]
+        return moved
 
     def sources(self, invocation: Invocation) -> list[Tensor] | str:
         """The step's sources for this call, or else the name of what has changed."""

@@ -67,12 +67,14 @@ class StateGuard:
     whose entries need no look while their versions stand.
 
     `pinned` has the ids of the lists that the step hands on, for which an equal one will not do.
-    Each of `checks` gives the name of something else that has changed, or None.
+    Each of `checks` gives the name of something else that has changed, or None. Like them, `common`
+    is about the code that ran, and not about the module that it ran for.
     """
 
     dicts: list[dict[Any, Any]] = field(default_factory=list)
     in_dicts: Watched = field(default_factory=Watched)
     elsewhere: Watched = field(default_factory=Watched)
+    common: Watched = field(default_factory=Watched)
     pinned: set[int] = field(default_factory=set)
     checks: list[Callable[[], str | None]] = field(default_factory=list)
     _versions: list[int] | None = None
@@ -85,9 +87,8 @@ class StateGuard:
                 return change
             # An edit of the new list would change no version, so it needs a look at every call.
             self._versions = None if self.in_dicts.holds_another_list() else versions
-        return self.elsewhere.change(self.pinned) or next(
-            filter(None, map(call, self.checks)), None
-        )
+        change = self.elsewhere.change(self.pinned) or self.common.change(self.pinned)
+        return change or next(filter(None, map(call, self.checks)), None)
 
 
 def versions_of(dicts: list[dict[Any, Any]]) -> list[int]:

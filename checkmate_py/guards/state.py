@@ -6,6 +6,7 @@ call must find unchanged, and keeps copies from which to undo whatever forward c
 
 import logging
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -55,6 +56,7 @@ class Watcher:
         self.names = {id(vars(module)): name for name, module in root.named_modules()}
         self.reads: list[tuple[nn.Module, str]] = []
         self.functions: list[type] = []  # the user's own `autograd.Function`s that were applied
+        self.lookups: set[str] = set()  # the attributes that may be asked of any tensor
         self.after_read: Callable[[], None] | None = None
         self.reach, self.generators = Reach(), Generators()
         self.reach.add_class(Tensor)
@@ -88,7 +90,11 @@ class Watcher:
             self._copies[id(attributes)] = attributes, dict(attributes), owner
             self._attribute_dicts.add(id(attributes))
             self.guard.dicts.append(attributes)
-            self.guard.elsewhere.entries.add(partial(type, module), f"the class of {owner}")
+            is_root = not self.names.get(
+                id(attributes), True
+            )  # which its guard must not keep alive
+            kind = partial(_class_of, weakref.ref(module)) if is_root else partial(type, module)
+            self.guard.elsewhere.entries.add(kind, f"the class of {owner}")
             self._watch_namespace(type(module), _MAX_DEPTH)
             for registry in _torch.MODULE_REGISTRIES:
                 self._watch(attributes.get(registry), owner, _MAX_DEPTH)
@@ -121,6 +127,13 @@ class Watcher:
     def before_forward(self, module: nn.Module) -> dict[str, Any]:
         """The attributes of a module that has been read, as forward found them."""
         return self._copies[id(vars(module))][1]
+
+    def watch_lookups(self, names: set[str]) -> None:
+        """Guard that no tensor which the module holds comes to have one of these attributes."""
+        self.lookups = names
+        if names:
+            has_one = partial(_any_has, names, [slot.read for slot in self.slots])
+            self.guard.elsewhere.summaries.add(has_one, "a tensor's attributes")
 
     def on_write(self, module: nn.Module, name: str) -> None:
         self._assigned.append((vars(module), name))
@@ -367,6 +380,14 @@ def _assign(holder: Any, name: str, value: Any) -> None:
         delattr(holder, name)
     else:
         setattr(holder, name, value)
+
+
+def _class_of(module: weakref.ref[nn.Module]) -> type:
+    return type(module())
+
+
+def _any_has(names: set[str], reads: list[Callable[[], Any]]) -> bool:
+    return not all(names.isdisjoint(getattr(read(), "__dict__", ())) for read in reads)
 
 
 def _length(read: Callable[[], Any]) -> int | None:

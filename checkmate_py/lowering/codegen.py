@@ -25,7 +25,7 @@ aten = _torch.aten
 _STATES = (draws.random_state, copies.wait_for_store)  # autograd is not given these to save
 
 # Torch's Python bindings of these take the operator's arguments and cost a third of its dispatch.
-_BINDINGS: dict[Any, Callable[..., Any]] = {
+BINDINGS: dict[Any, Callable[..., Any]] = {
     aten._softmax.default: _torch.private._softmax,
     aten.add.Tensor: torch.add,
     aten.add_.Tensor: torch.Tensor.add_,
@@ -35,9 +35,11 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.cat.default: torch.cat,
     aten.clone.default: torch.clone,
     aten.convolution.default: torch.convolution,
+    aten.div.Scalar: torch.div,
     aten.div_.Scalar: torch.Tensor.div_,
     aten.expand.default: torch.Tensor.expand,
     aten.gelu.default: torch.nn.functional.gelu,
+    aten.mean.dim: torch.mean,
     aten.mm.default: torch.mm,
     aten.mul.Scalar: torch.mul,
     aten.mul.Tensor: torch.mul,
@@ -45,9 +47,14 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.mul_.Tensor: torch.Tensor.mul_,
     aten.native_batch_norm.default: torch.native_batch_norm,
     aten.native_layer_norm.default: torch.native_layer_norm,
+    aten.neg.default: torch.neg,
     aten.permute.default: torch.permute,
+    aten.pow.Tensor_Scalar: torch.pow,
+    aten.pow_.Scalar: torch.Tensor.pow_,
     aten.relu.default: torch.relu,
     aten.relu_.default: torch.relu_,
+    aten.rsqrt.default: torch.rsqrt,
+    aten.rsqrt_.default: torch.rsqrt_,
     aten.select.int: torch.select,
     aten.sum.dim_IntList: torch.sum,
     aten.t.default: torch.t,
@@ -156,7 +163,7 @@ class _Writer:
     def _expression(self, node: Node) -> str:
         if node.target is operator.getitem:
             return f"{self.text(node.args[0])}[{node.args[1]}]"
-        function = _BINDINGS.get(node.target) or _torch.fastest_callable(node.target)
+        function = BINDINGS.get(node.target) or _torch.fastest_callable(node.target)
         arguments = [self.text(each) for each in node.args]
         for key, value in node.kwargs.items():
             plain = key.isidentifier() and not keyword.iskeyword(key)

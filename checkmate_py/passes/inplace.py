@@ -65,6 +65,13 @@ def add_twins(step: Step) -> Step:
     return each_call(step, rewrite)
 
 
+def with_sums_in_place(step: Step) -> Step:
+    """Autograd adds one gradient into another where it can, though not while it is traced."""
+    pairs = zip(step.backward, add_twins(step).backward, strict=True)
+    backward = tuple(new if old.op is aten.add.Tensor else old for old, new in pairs)
+    return replace(step, backward=backward)
+
+
 def _returning_twin(call: Call) -> Twin | None:
     name, target = call.name.removesuffix("_"), call.args[0]
     if name not in _ELEMENTWISE or name == call.name or target.view is not None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ..ir import Step
-from . import free_sizes, inplace, rewrite, shrink
+from . import casts, free_sizes, inplace, rewrite, shrink
 
 Pass = Callable[[Step], Step]
 
@@ -48,6 +48,18 @@ SETTLING: tuple[Pass, ...] = (
 AFTER_FUSION = SETTLING[1:]
 
 PASSES = (*SHRINKING, *SETTLING)
+
+# A layer inside a live step reruns nothing, and autograd settles its gradients.
+OF_A_LAYER: tuple[Pass, ...] = (
+    free_sizes.drop_whole_slices,
+    casts.drop_repeated_casts,
+    shrink.drop_clones,
+    shrink.clamp_backward_reads_result,
+    shrink.unpool_without_input,
+    shrink.add_into_slices,
+    shrink.drop_unused,
+    inplace.add_twins,
+)
 
 
 def run(step: Step, passes: tuple[Pass, ...]) -> Step:

@@ -1,0 +1,217 @@
+"""Run a layer's program under autograd, inside a larger graph that is eager's own.
+
+The outputs come from one node, whose backward only sets the program's going: autograd holds a
+node's incoming gradients until it returns. A chain of pieces then hands the gradients over, with
+an input for each use of a source. Two nodes beside the chain save the inputs and the activations.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from ..capture.layers import Arrival
+from ..capture.uses import cached_cast
+from ..guards.guard import Guard, Invocation
+from ..guards.twins import Original
+from ..tracing.refusal import refusal
+from .layer_programs import LayerProgram, Sized
+from .layer_replay import LayerReplay
+
+_IS_LEAF = attrgetter("is_leaf")
+_PASS = "_checkmate_pass"  # an attribute of a token's gradient
+
+
+@dataclass(eq=False)
+class GuardedProgram:
+    """A program, and the guard with which it serves one module.
+
+    Attributes:
+        leaves: Whether each source that autocast may cache is a leaf, as it must be for that.
+        original: What another module must match to share the program, if this one was captured.
+        arrival: How the gradients of this module's outputs last arrived.
+    """
+
+    program: LayerProgram
+    guard: Guard
+    leaves: dict[int, bool]
+    original: Original | None = None
+    arrival: Arrival | None = None
+
+    def sources(self, invocation: Invocation) -> list[Tensor] | str:
+        """The program's sources for this call, or else the name of what has changed."""
+        sources = self.guard.sources(invocation)
+        if isinstance(sources, str):
+            return sources
+        if not all(map(_IS_LEAF, sources[self.program.inputs :])):
+            return "whether a weight is a leaf"
+        if self.leaves:
+            is_caching = torch.is_autocast_cache_enabled()
+            if any((is_caching and sources[i].is_leaf) != was for i, was in self.leaves.items()):
+                return "what autocast caches"
+        return sources
+
+
+@dataclass(eq=False, slots=True)
+class LayerCall:
+    """One call of a module's forward, as a graph. It edits no tensor and no attribute."""
+
+    module: nn.Module
+    guarded: GuardedProgram
+    sized: Sized
+    invocation: Invocation
+    sources: list[Tensor]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __call__(self) -> Any:
+        """Run it under autograd, and give forward's result."""
+        program, sized, sources = self.guarded.program, self.sized, self.sources
+        expected = program.backward(sized, self.guarded.arrival) or sized.backwards[None]
+        assert expected is not None
+        targets, uncast, token = list(sources), set(program.casts), None
+        for piece in reversed(expected.pieces):
+            # Autograd runs newer nodes first, so a cast's own backward follows its piece at once.
+            for source in filter(uncast.__contains__, piece):
+                targets[source] = cached_cast(sources[source])
+                uncast.remove(source)
+            token = _apply_piece(program.device, token, *map(targets.__getitem__, piece))
+        for source in uncast:
+            targets[source] = cached_cast(sources[source])
+        casts = [targets[source] for source in program.casts]
+        pending = _Pending(self, list(map(_IS_LEAF, targets)))
+        running = program.forward.run(sized.dimensions, sources, casts)
+        pending.inputs = _apply_saving(token, iter([sources[: program.inputs]]))
+        pending.saved = _apply_saving(token, running)
+        outputs = _apply_outputs(token, pending, running)
+        return program.outcome.deliver(outputs, sources, sized.sizes, self.arguments)
+
+
+class _Pending:
+    """What a call leaves for its backward. `inputs` and `saved` are the results of the nodes that
+    saved those, and nothing else here holds an activation."""
+
+    def __init__(self, call: LayerCall, leaves: list[bool]) -> None:
+        self.guarded, self._sized, self._leaves = call.guarded, call.sized, leaves
+        self._program = program = call.guarded.program
+        self._weights = call.sources[program.inputs :]
+        self._versions = _torch.versions(self._weights)
+        self._replay = LayerReplay(call.module, call.invocation, program)
+        self.inputs: Any = None
+        self.saved: Any = None
+
+    def backward(self, gradients: Sequence[Tensor | None], handed: list[Any]) -> Iterator[None]:
+        """Each step of the result adds the gradient of the next use to `handed`."""
+        program, sized, inputs, saved = self._program, self._sized, self.inputs, self.saved
+        if saved is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, after its saved values have"
+                " been freed. Specify retain_graph=True if you need to."
+            )
+        if not _torch.keeps_graph():
+            self.inputs = self.saved = None
+        tangents = [each for each in gradients if each is not None]
+        if not tangents:
+            return self._handing([], handed)
+        backward = None
+        if not torch.is_grad_enabled() and all(map(_is_plain, tangents)):
+            self.guarded.arrival = program.arrival(sized, gradients)
+            backward = program.backward(sized, self.guarded.arrival)
+        if backward is None:
+            del saved
+            self._check_unedited(range(program.inputs, len(self._leaves)))
+            sources = [*inputs.grad_fn.saved_tensors, *self._weights]
+            return self._handing(self._replay.run(sources, gradients, self.guarded.sources), handed)
+        self._check_unedited(program.reread)
+        sources = [*[None] * program.inputs, *self._weights]
+        kept = list(saved.grad_fn.saved_tensors)
+        return backward.code.run(backward.dimensions, sources, kept, tangents, self._leaves, handed)
+
+    def _check_unedited(self, sources: Sequence[int]) -> None:
+        if (versions := _torch.versions(self._weights)) == self._versions:
+            return
+        for place, (now, then) in enumerate(zip(versions, self._versions, strict=True)):
+            if now != then and place + self._program.inputs in sources:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an"
+                    f" inplace operation: a weight of shape {list(self._weights[place].shape)}"
+                )
+
+    def _handing(self, found: list[tuple[int, Any]], handed: list[Any]) -> Iterator[None]:
+        by_source = defaultdict(list)
+        while found:
+            source = found[-1][0]
+            by_source[source].append(found.pop()[1])
+        for source in self._program.uses:
+            handed.append(by_source[source].pop() if by_source[source] else None)
+            yield
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and _torch.is_ordinary(tensor)
+
+
+def _advance(running: Iterator[Any], steps: int = 1) -> Any:
+    """The capture has already done whatever autograd, autocast and function modes would."""
+    with _torch.below_autograd(), _torch.autocast_off(), _torch.function_modes_off():
+        for _ in range(steps - 1):
+            next(running)
+        return next(running)
+
+
+class _Piece(torch.autograd.Function):
+    """Hands over some of the gradients. The token's gradient carries the backward under way."""
+
+    @staticmethod
+    def forward(ctx: Any, device: torch.device, token: Tensor | None, *uses: Tensor) -> Tensor:
+        ctx.count, ctx.is_last = len(uses), token is None
+        ctx.set_materialize_grads(False)
+        return torch.empty(0, dtype=torch.float32, device=device)
+
+    @staticmethod
+    def backward(ctx: Any, token: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (carried := getattr(token, _PASS, None)) is None:
+            raise refusal("a part of a layer's backward is run out of its turn", "Run it whole.")
+        running, handed = carried
+        _advance(running, ctx.count)
+        gradients = tuple(handed)
+        handed.clear()
+        if ctx.is_last:
+            delattr(token, _PASS)
+        return None, None if ctx.is_last else token, *gradients
+
+
+class _Saving(torch.autograd.Function):
+    """Saves what `running` yields next. No gradient comes this way."""
+
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, running: Iterator[list[Tensor]]) -> Tensor:
+        ctx.save_for_backward(*_advance(running))
+        return token.detach()
+
+
+class _Outputs(torch.autograd.Function):
+    """The node from which a layer's outputs come."""
+
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, pending: _Pending, running: Iterator[Any]) -> Any:
+        # Autograd forbids editing a view that a Function returns.
+        outputs = tuple(map(Tensor.detach, _advance(running)))
+        ctx.pending, ctx.count = pending, pending.guarded.program.outcome.differentiable
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*outputs[ctx.count :])
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor, None, None]:
+        pending, handed = ctx.pending, list[Tensor | None]()
+        token = torch.empty(0, dtype=torch.float32, device=pending.guarded.program.device)
+        setattr(token, _PASS, (pending.backward(gradients[: ctx.count], handed), handed))
+        return token, None, None
+
+
+_apply_piece, _apply_saving, _apply_outputs = map(_torch.bare_apply, (_Piece, _Saving, _Outputs))

@@ -1,0 +1,183 @@
+"""A captured layer as code with no reruns, which all layers of its kind share at all its sizes."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ..capture.layers import Arrival, LayerStep, order_of
+from ..capture.trace import Capture
+from ..errors import CheckmateError
+from ..guards.shapes import Geometry, Shapes
+from ..ir import operators
+from ..ir.sizes import Sizes
+from ..lowering import plain
+from ..lowering.lifetimes import Lifetimes
+from ..passes import inplace, pipeline
+from ..tracing.tree import unopened_in
+
+_MOST_GEOMETRIES = 512
+_MOST_BACKWARDS = 8
+
+Strides = tuple[tuple[int, ...] | None, ...]
+"""Those of each output's gradient, or None for an output that gets none."""
+
+
+class _Backward(NamedTuple):
+    """Backward for one way in which gradients arrive."""
+
+    shapes: Shapes
+    eager: Lifetimes
+    ours: Lifetimes
+    code: plain.Code
+
+
+class SizedBackward(NamedTuple):
+    """A backward at one size. Each of `pieces` lists the sources of the uses that it serves."""
+
+    code: plain.Code
+    dimensions: list[int]
+    strides: Strides
+    pieces: list[tuple[int, ...]]
+
+
+@dataclass(eq=False)
+class Sized:
+    """A program at one geometry, with the backwards that have been asked for there."""
+
+    geometry: Geometry
+    sizes: Sizes
+    dimensions: list[int]
+    backwards: dict[Arrival | None, SizedBackward | None] = field(default_factory=dict)
+    arrivals: dict[Strides, Arrival | None] = field(default_factory=dict)
+
+
+def why_unfit(made: Capture) -> str | None:
+    """What keeps one autograd node from standing for all that this capture's forward does."""
+    outcome, step = made.outcome, made.layer_step().step
+    buffers = [ref.buffer for ref in step.outputs]
+    handed_on = (getattr(each, "__self__", each) for each in unopened_in(outcome.spec))
+    if made.written:
+        return "forward edits an input or a buffer"
+    if outcome.kept or any(isinstance(each, nn.Module) for each in handed_on):
+        return "forward returns an object that it did not make"
+    if len(set(buffers)) < len(buffers) or any(each.source is not None for each in buffers):
+        return "forward returns a view of an input or of another output"
+    if outcome.lineage.parents:
+        return "forward returns an output that is computed from another"
+    if len(made.heads) > 1 or len(outcome.expected) < outcome.differentiable:
+        return "forward returns outputs that may each have a backward of their own"
+    return None
+
+
+class LayerProgram:
+    """The code of a captured layer. It holds no real tensor and no module.
+
+    Attributes:
+        uses: The source that each gradient of backward is for, in the order of eager's.
+        casts: The sources that forward reads through autocast's cache.
+        generators: Those that forward draws from.
+    """
+
+    def __init__(self, made: Capture) -> None:
+        self._capture, self._lock = made, threading.RLock()
+        self.outcome, self.shapes = made.outcome, made.shapes.snapshot()
+        step, self.uses, casts = first = made.layer_step()
+        self.inputs, self.casts, self._cast_buffers = step.inputs, tuple(casts), [*casts.values()]
+        eager, ours = self._lifetimes(first)
+        self._saved, self.forward = ours.saved, plain.forward_of(ours)
+        self._first = _Backward(self.shapes, eager, ours, plain.backward_of(ours, self._saved))
+        self._backwards: dict[Arrival | None, _Backward | None] = {None: self._first}
+        self._sized: dict[Geometry, Sized | str | None] = {}
+        self.generators = list(
+            dict.fromkeys(filter(None, map(operators.generator_of, step.forward)))
+        )
+        self.reread = sorted(
+            {b.source for b, last in ours.last.items() if last > ours.turn} - {None}
+        )  # type: ignore[type-var]
+        devices = [ref.layout.device for ref in step.outputs]
+        self.device: torch.device = next((d for d in devices if d.type == "cuda"), devices[0])
+
+    def _lifetimes(self, captured: LayerStep) -> tuple[Lifetimes, Lifetimes]:
+        """Eager's and ours. A backward with fewer uses of a source takes the first of its places."""
+        places = defaultdict(list)
+        for use, source in enumerate(self.uses):
+            places[source].append(use)
+        moved = [places[source].pop(0) for source in captured.uses]
+        gradients = {moved[use]: ref for use, ref in captured.step.gradients.items()}
+        step = replace(captured.step, gradients=dict(sorted(gradients.items())))
+        ours = pipeline.run(step, pipeline.OF_A_LAYER)
+        return (
+            Lifetimes(
+                inplace.with_sums_in_place(step), self.uses, self._cast_buffers, is_eager=True
+            ),
+            Lifetimes(ours, self.uses, self._cast_buffers),
+        )
+
+    def at(self, geometry: Geometry) -> Sized | str | None:
+        """None if the capture does not hold for this geometry, and a reason if it is not to run."""
+        try:
+            return self._sized[geometry]
+        except KeyError:
+            if len(self._sized) >= _MOST_GEOMETRIES:
+                self._sized.clear()
+            self._sized[geometry] = found = self._size(geometry)
+            return found
+
+    def _size(self, geometry: Geometry) -> Sized | str | None:
+        if (sizes := self.shapes.match(geometry)) is None:
+            return None
+        peaks = zip(self._first.ours.peaks(sizes), self._first.eager.peaks(sizes), strict=True)
+        if any(ours > eager for ours, eager in peaks):
+            return "its graph would hold more memory than eager does"
+        sized = Sized(geometry, sizes, list(map(sizes, self.forward.dimensions)))
+        sized.backwards[None] = first = self._size_backward(self._first, sizes)
+        sized.arrivals[first.strides] = None
+        return sized
+
+    def _size_backward(self, backward: _Backward, sizes: Sizes) -> SizedBackward:
+        tangents, uses = backward.ours.step.tangents, iter(self.uses)
+        strides = tuple(
+            tuple(map(sizes, tangents[each].layout.stride)) if each in tangents else None
+            for each in range(self.outcome.differentiable)
+        )
+        counts = backward.ours.pieces(sizes, backward.eager)
+        pieces = [tuple(next(uses) for _ in range(count)) for count in counts]
+        dimensions = list(map(sizes, backward.code.dimensions))
+        return SizedBackward(backward.code, dimensions, strides, pieces)
+
+    def arrival(self, sized: Sized, gradients: Sequence[torch.Tensor | None]) -> Arrival | None:
+        """How these gradients arrive. It is None if each is laid out as its output is."""
+        strides = tuple([None if each is None else each.stride() for each in gradients])
+        if strides not in sized.arrivals:
+            orders = (None if each is None else order_of(each) for each in gradients)
+            sized.arrivals[strides] = tuple(orders)
+        return sized.arrivals[strides]
+
+    def backward(self, sized: Sized, arrival: Arrival | None) -> SizedBackward | None:
+        """Kernels choose their order of arithmetic by strides, so each arrival has a backward of
+        its own. It is None where only eager's autograd can serve."""
+        if arrival not in sized.backwards:
+            with self._lock:
+                if arrival not in self._backwards and len(self._backwards) < _MOST_BACKWARDS:
+                    self._backwards[arrival] = self._capture_backward(arrival)
+            found = self._backwards.get(arrival)
+            if found is None or not found.shapes.holds(sized.sizes):
+                sized.backwards[arrival] = None
+            else:
+                sized.backwards[arrival] = self._size_backward(found, sized.sizes)
+        return sized.backwards[arrival]
+
+    def _capture_backward(self, arrival: Arrival | None) -> _Backward | None:
+        try:
+            eager, ours = self._lifetimes(self._capture.layer_step(arrival))
+        except CheckmateError:
+            return None
+        if not set(ours.saved) <= set(self._saved):
+            return None
+        code = plain.backward_of(ours, self._saved)
+        return _Backward(self._capture.shapes.snapshot(), eager, ours, code)
