@@ -153,7 +153,16 @@ class Auditor:
         elif code.co_qualname in (_COLLECTOR_GET, _COLLECTOR_SET):
             self._is_collecting |= code.co_qualname == _COLLECTOR_SET
             if not self._is_collecting:
-                self._findings.append(Finding("reports its outputs to an enclosing model"))
+                self._listener.unobserved(self._check_collector, frame.f_locals["self"])
+
+    def _check_collector(self, collector: Any) -> None:
+        """The hooks that report to an enclosing model do nothing unless it has asked for outputs.
+        The guard of what the libraries read sees when it does."""
+        if collector.get():
+            finding = Finding("reports its outputs to an enclosing model")
+            if self._careful:
+                raise Stopped(finding)
+            self._findings.append(finding)
 
     def _note(self, frame: FrameType) -> None:
         """Find what a function can name, before it has run."""
@@ -220,7 +229,8 @@ class Auditor:
             if node not in ran:
                 raise Finding(f"uses {kind.__name__}, whose backward was not captured")
             for each in leaves(vars(node)):
-                if type(each) not in trusted.ATOMS and not isinstance(each, (Tensor, *SYMBOLIC)):
+                is_plain = type(each) in trusted.ATOMS or isinstance(each, (Tensor, *SYMBOLIC))
+                if not (is_plain or trusted.is_quant_state(each)):
                     raise Finding(
                         f"is handed an object of class {type(each).__name__}", line, "backward"
                     )
@@ -248,7 +258,8 @@ class Auditor:
             raise Finding("is passed a tensor that has Python attributes or a class of its own")
         held = [*audit.tensors, *(slot.expected for slot in watcher.slots)]
         for tensor in (*held, *others):
-            if type(tensor) not in (Tensor, nn.Parameter, _torch.FakeTensor):
+            is_plain = type(tensor) in (Tensor, nn.Parameter, _torch.FakeTensor)
+            if not (is_plain or trusted.is_packed_weight(tensor)):
                 raise Finding(f"reads a tensor of class {type(tensor).__name__}")
             for name in _torch.own_attributes(tensor) & audit.names.keys():
                 raise Finding(f"uses a tensor's Python attribute, {name}", audit.names[name])

@@ -15,6 +15,7 @@ from .. import _torch
 from ..errors import UnsupportedError
 from ..guards.audit import Stopped
 from ..guards.shapes import Shapes
+from ..guards.trusted import is_packed_weight
 from ..ir import (
     Buffer,
     Call,
@@ -132,7 +133,7 @@ class Recorder(_torch.TorchDispatchMode):
                 "it keeps a tensor from an earlier capture, in a cache that we cannot see",
                 "Keep the cache in an attribute of the module.",
             )
-        if not _torch.is_plain_tensor(tensor):
+        if not (_torch.is_plain_tensor(tensor) or is_packed_weight(tensor)):
             raise self.refuse(
                 f"it uses a tensor subclass, {type(tensor).__name__}", "Pass plain tensors."
             )

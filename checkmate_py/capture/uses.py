@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from .. import _torch
 from .formulas import nodes_behind
 
 Take = Callable[[int, Tensor | None], None]
@@ -54,8 +55,8 @@ def cached_cast(weight: Tensor) -> Tensor:
     Torch offers no way to ask for it, so it is taken from an operator that autocast wraps.
     """
     if weight.is_cuda:
-        view = torch.einsum("...", weight)
-        return view if (base := getattr(view, "_base", None)) is None else base
+        view = _torch.core._VariableFunctions.einsum("...", (weight,))
+        return _torch.base_of(view)
     try:
         with torch.autograd.graph.saved_tensors_hooks(_stop, _stop):
             torch.mm(weight, weight)

@@ -22,6 +22,8 @@ from .undoing import differs
 
 _DEFINITION = attrgetter("__code__", "__defaults__")
 _CONTENTS = vars(types.CellType)["cell_contents"].__get__
+# Transformers has a list in it for each kind of output that is wanted, and no dict outside a model.
+_COLLECTOR = "output_collector"
 _HIDDEN = object()  # what is behind a patch that does not say what it replaces
 # Their patches change no result. The first use of `torch.compile` wraps `Module.__init__`.
 _PATCHERS = ("checkmate_py.", "torch._dynamo.")
@@ -197,6 +199,8 @@ def _is_patch(value: Any) -> bool:
 def _reader_of(variable: Any, names: set[str]) -> Callable[[], Any]:
     """For what a context variable or a thread-local object holds for the caller."""
     if isinstance(variable, contextvars.ContextVar):
+        if variable.name == _COLLECTOR:
+            return lambda: list(variable.get(None) or ())
         return partial(variable.get, None)
 
     def read() -> list[Any]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from itertools import repeat
-from operator import call, is_
+from itertools import compress, repeat
+from operator import call, is_, is_not
 from types import CellType
 from typing import Any
 
@@ -49,8 +49,9 @@ class Watched:
 
     def holds_another_list(self) -> bool:
         """Whether an equal list or tuple has taken the place of one that was watched."""
-        rows = zip(self.entries.reads, self.entries.expected, strict=True)
-        return any(isinstance(then, (list, tuple)) and read() is not then for read, then in rows)
+        found, expected = map(call, self.entries.reads), self.entries.expected
+        others = compress(expected, map(is_not, found, expected))
+        return any(isinstance(then, (list, tuple)) for then in others)
 
     def change(self, pinned: Container[int]) -> str | None:
         summaries, entries = self.summaries, self.entries

@@ -20,7 +20,7 @@ from .. import _torch
 from ..tracing.code import is_users, names_in
 from ..tracing.patching import is_patch
 from ..tracing.refusal import MOVE_IT_OUT, refusal
-from . import caches, writers
+from . import caches, trusted, writers
 from .generators import Generators, is_generator, is_global_draw, is_stand_in
 from .probes import MISSING, PLAIN, StateGuard, Watched, contents, same
 from .reach import LRU_CACHE, Place, Reach
@@ -182,6 +182,9 @@ class Watcher:
             self.slots.append(Probe(read, value, label))
             if vars(value):
                 self._watch_namespace(value, depth)
+            if trusted.is_packed_weight(value):  # another weight would come with other scales
+                self.guard.elsewhere.entries.add(read, label)
+                self._watch_attribute(value, "quant_state")
         elif type(value) is tuple and any(map(torch.is_tensor, value)):
             # A recurrent state: a new tuple of like tensors for each call.
             self.guard.elsewhere.summaries.add(partial(_length, read), label)
@@ -223,6 +226,8 @@ class Watcher:
                 self._seen[id(value), key] = None
                 read = partial(dict.get, value, key, MISSING)
                 self._watch_entry(read, f"{label}.{key}", depth, group)
+            if trusted.is_library(type(value).__module__):  # such as diffusers' configuration
+                self._watch_object(value, label, depth)
         elif isinstance(value, (list, deque)):
             self._copies[id(value)] = value, list(value), label
             summaries.add(value.__len__, label)

@@ -30,7 +30,21 @@ from .. import _torch
 from .probes import PLAIN
 
 # The code of these may run. It is not audited, but what it names is guarded.
-_LIBRARIES = {"checkmate_py", "peft", "torch", "torchvision", "transformers"}
+_LIBRARIES = {
+    "bitsandbytes", "checkmate_py", "diffusers", "peft", "torch", "torchvision", "transformers",
+}  # fmt: skip
+# Of these, only the listed parts may. Others move weights about, or keep state on tensors.
+_IN_PART = {
+    library: tuple(f"{library}.{part}" for part in parts.split())
+    for library, parts in {
+        "bitsandbytes": "autograd._functions.MatMul4Bit. autograd._functions.matmul_4bit"
+        " functional.QuantState.__getattr__"
+        " functional.dequantize_4bit functional.dequantize_blockwise nn.modules.Linear4bit.forward"
+        " nn.modules.Linear4bit.set_compute_type nn.modules.fix_4bit_weight_quant_state_from_module",
+        "diffusers": "configuration_utils models. utils.deprecation_utils utils.import_utils"
+        " utils.logging utils.outputs utils.peft_utils utils.torch_utils",
+    }.items()
+}
 # The libraries call these for themselves. The user's code may not name them, as it may not name
 # anything else that is missing from the lists below.
 _HELPERS = {
@@ -50,6 +64,7 @@ _MACHINERY = tuple(
         "torch": "_compile _dispatch _dynamo _functorch _guards _inductor _library _logging _ops"
         " _subclasses autograd.profiler fx.experimental overrides profiler utils._config_module"
         " utils._python_dispatch utils._pytree utils._stats utils._sympy",
+        "diffusers": "utils.logging",
         "transformers": "utils.logging",
     }.items()
     for part in parts.split()
@@ -60,6 +75,7 @@ _COMPUTING = tuple(
     f"{library}.{part}"
     for library, parts in {
         "checkmate_py": "regions runtime tracing.marks",
+        "diffusers": "configuration_utils models. utils.outputs",
         "peft": "config mixed_model peft_model tuners utils.other utils.peft_types",
         "torch": "_dynamo.external_utils _tensor amp autograd.function autograd.grad_mode cpu.amp"
         " cuda.amp distributions export functional fx nn.attention nn.functional nn.grad nn.init"
@@ -169,14 +185,30 @@ def is_users(module_name: object) -> bool:
 
 def may_run(code: types.CodeType, scope: dict[str, Any]) -> bool:
     """Whether `code`, with these globals, is trusted without a look at what it reads."""
-    package = package_of(scope.get("__name__"))
+    package = package_of(home := scope.get("__name__"))
+    if package in _IN_PART and f"{home}.{code.co_qualname}".startswith(_IN_PART[package]):
+        return True
     return (
-        package in _LIBRARIES
+        (package in _LIBRARIES and package not in _IN_PART)
         or package in _HELPERS
         or package.startswith("namedtuple_")
         or code.co_qualname.startswith("__create_fn__.")  # a dataclass's generated methods
         or code.co_filename.startswith(_torch.FX_CODE_FILES)
     )
+
+
+def is_packed_weight(value: Any) -> bool:
+    """Whether it is one of bitsandbytes' 4-bit weights. Operators take that as a plain tensor, and
+    its layer gives them its `quant_state` besides."""
+    return _full_name(type(value)) == "bitsandbytes.nn.modules.Params4bit"
+
+
+def is_quant_state(value: Any) -> bool:
+    return _full_name(type(value)) == "bitsandbytes.functional.QuantState"
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def only_computes(module_name: object) -> bool:

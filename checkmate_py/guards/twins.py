@@ -71,6 +71,7 @@ class _Pairs:
 
     def __init__(self, watcher: Watcher) -> None:
         self._watcher, self._theirs, self._ours = watcher, dict[int, int](), dict[int, int]()
+        self._held = {id(slot.expected) for slot in watcher.slots}
 
     def join(self, first: int, second: int) -> bool:
         there, back = self._theirs.setdefault(first, second), self._ours.setdefault(second, first)
@@ -97,11 +98,11 @@ class _Pairs:
         if kind in (set, frozenset):
             return first == second and all(map(self.match, first, first))
         if isinstance(first, nn.Module):  # whose attributes are compared where they were read
-            return self._theirs.get(id(first), id(first)) == id(second) and self._join(
-                first, second
-            )
+            is_unread = not any(self._watcher.copied(vars(each)) for each in (first, second))
+            is_paired = first is second or id(first) in self._theirs
+            return (is_paired or is_unread) and self._join(first, second)
         if isinstance(first, Tensor):  # the guard compares those that are sources
-            return first is second or any(second is slot.expected for slot in self._watcher.slots)
+            return first is second or id(second) in self._held
         if kind is list and not self._watcher.copied(second):
             return self.match_all(first, second)
         return self._join(first, second) and (first is second or self._is_watched(second))
@@ -113,8 +114,8 @@ class _Pairs:
         """Whether all that the object holds is among the values that are compared."""
         kinds, attributes = type(value).__mro__, getattr(value, "__dict__", None)
         if isinstance(value, (dict, list)):
-            is_bare = not attributes and not hasattr(value, "__missing__")
-            return is_bare and self._watcher.copied(value)
+            is_seen = not attributes or self._watcher.copied(attributes)
+            return is_seen and self._watcher.copied(value) and not hasattr(value, "__missing__")
         is_open = all(trusted.is_followed(each.__module__) for each in kinds[:-1])
         has_slots = any(vars(each).get("__slots__") for each in kinds)
         return is_open and not has_slots and self._watcher.copied(attributes)

@@ -4,12 +4,11 @@ A layer's step has a gradient for each use of a source, and those are handed ove
 """
 
 from collections.abc import Collection, Sequence
-from functools import cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ..ir import Buffer, Call, Step
+from ..ir import Buffer, Call, Dim, Step
 from ..ir.sizes import Sizes
 
 _SMALL_SHARE = 256  # one part in this many
@@ -59,53 +58,71 @@ class Lifetimes:
             return call.overwrites
         return [each for each in call.overwrites if self.may_overwrite(each, place)]
 
-    @cached_property
-    def _counts(self) -> tuple[list[object], np.ndarray]:
-        """The distinct sizes, and how many buffers of each are held during each call."""
-        step, ends = self.step, dict(self.last)
-        for place, call in enumerate(step.calls):
+    def counts(self, columns: dict[Dim, int]) -> np.ndarray:
+        """How many buffers of each size are held during each call, if no gradient waits."""
+        ends = dict(self.last)
+        for place, call in enumerate(self.step.calls):
             ends.update(dict.fromkeys(self.overwritten(call, place), place - 1))
-        made = [each for each in self.first if each.source is None]
-        made = [each for each in made if each.layout.device.type == "cuda"] or made
-        columns = {size: n for n, size in enumerate(dict.fromkeys(each.nbytes for each in made))}
-        changes = np.zeros((len(step.calls) + 1, len(columns)), np.int64)
-        for buffer in made:
+        changes = np.zeros((len(self.step.calls) + 1, len(columns)), np.int64)
+        for buffer in self.counted():
             start, end = self.first[buffer], ends[buffer]
             if buffer in self.casts:
                 start, end = start if self._is_eager else 0, max(end, self.turn)
             changes[start, columns[buffer.nbytes]] += 1
             changes[end + 1, columns[buffer.nbytes]] -= 1
-        return list(columns), changes.cumsum(axis=0)
+        return changes.cumsum(axis=0)[:-1]
 
-    def _memory(self, sizes: Sizes) -> list[int]:
-        expressions, counts = self._counts
-        return (counts @ np.array(list(map(sizes, expressions)), np.int64)).tolist()
+    def counted(self) -> list[Buffer]:
+        """A budget counts the accelerator's memory, if there is one."""
+        made = [each for each in self.first if each.source is None]
+        return [each for each in made if each.layout.device.type == "cuda"] or made
 
-    def peaks(self, sizes: Sizes) -> tuple[int, int]:
-        """The bytes of forward and of backward, if each gradient is handed over at once."""
-        memory = self._memory(sizes)
-        return max(memory[: self.turn], default=0), max(memory[self.turn :])
 
-    def pieces(self, sizes: Sizes, eager: "Lifetimes") -> list[int]:
+class Comparison:
+    """Compares what a layer's code holds with what eager does, quickly and at any size."""
+
+    def __init__(self, ours: Lifetimes, eager: Lifetimes) -> None:
+        step, self._turns = ours.step, (ours.turn, eager.turn)
+        buffers = *ours.counted(), *eager.counted()
+        self._sizes = list(dict.fromkeys(each.nbytes for each in buffers))
+        columns = {size: column for column, size in enumerate(self._sizes)}
+        self._ours, self._eager = ours.counts(columns), eager.counts(columns)
+        made = (call.made[0] if call.made else None for call in step.calls)
+        self._peers = np.array([eager.first.get(each, eager.turn) for each in made])  # type: ignore[arg-type]
+        self._handed = ours.handed
+        self._gradients = {
+            use: (columns[ref.buffer.nbytes], ours.last[ref.buffer])
+            for use, ref in step.gradients.items()
+            if ref.buffer.nbytes in columns
+        }
+
+    def _memory(self, sizes: Sizes) -> tuple[list[int], np.ndarray, np.ndarray]:
+        nbytes = list(map(sizes, self._sizes))
+        vector = np.array(nbytes, np.int64)
+        return nbytes, self._ours @ vector, self._eager @ vector
+
+    def is_within_eager(self, sizes: Sizes) -> bool:
+        """Whether the peak of forward, and that of backward, is no higher than eager's."""
+        (_, ours, eager), (turn, its_turn) = self._memory(sizes), self._turns
+        is_lower = ours[:turn].max(initial=0) <= eager[:its_turn].max(initial=0)
+        return bool(is_lower and ours[turn:].max() <= eager[its_turn:].max())
+
+    def pieces(self, sizes: Sizes) -> list[int]:
         """How many gradients to hand over together, piece by piece, since each piece costs the
         host an autograd node.
 
         Kernels take workspace that we know nothing of. So gradients wait only in what we hold less
-        than `eager` at the same call, and away from its peak in a small share of that as well.
+        than eager at the same call, and away from its peak in a small share of that as well.
         """
-        step, ours, theirs = self.step, self._memory(sizes), eager._memory(sizes)
-        peak = max(theirs[eager.turn :])
-        room = dict.fromkeys(range(len(ours)), peak)
-        for place, call in enumerate(step.backward, self.turn + 1):
-            if call.made and call.made[0] in eager.first:
-                limit = theirs[eager.first[call.made[0]]] + peak // _SMALL_SHARE
-                room[place] = min(limit, peak) - ours[place]
-        counts, waiting = [1], set[Buffer]()
-        for use, (start, end) in enumerate(pairwise(self.handed)):
-            if use in step.gradients:
-                waiting.add(step.gradients[use].buffer)
-            held = sum(sizes(each.nbytes) for each in waiting if self.last[each] < end)
-            if held and any(room[place] < held for place in range(start + 1, end + 1)):
+        nbytes, ours, eager = self._memory(sizes)
+        peak = eager[self._turns[1] :].max()
+        room = (np.minimum(eager[self._peers] + peak // _SMALL_SHARE, peak) - ours).tolist()
+        counts, waiting = [1], []
+        for use, (start, end) in enumerate(pairwise(self._handed)):
+            if use in self._gradients:
+                waiting.append(self._gradients[use])
+            held = sum(nbytes[column] for column, last in waiting if last < end)
+            if held and start < end and min(room[start + 1 : end + 1]) < held:
                 counts.append(0)
                 waiting.clear()
             counts[-1] += 1

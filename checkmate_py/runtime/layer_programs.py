@@ -16,7 +16,7 @@ from ..guards.shapes import Geometry, Shapes
 from ..ir import operators
 from ..ir.sizes import Sizes
 from ..lowering import plain
-from ..lowering.lifetimes import Lifetimes
+from ..lowering.lifetimes import Comparison, Lifetimes
 from ..passes import inplace, pipeline
 from ..tracing.tree import unopened_in
 
@@ -31,8 +31,8 @@ class _Backward(NamedTuple):
     """Backward for one way in which gradients arrive."""
 
     shapes: Shapes
-    eager: Lifetimes
     ours: Lifetimes
+    memory: Comparison
     code: plain.Code
 
 
@@ -88,9 +88,9 @@ class LayerProgram:
         self.outcome, self.shapes = made.outcome, made.shapes.snapshot()
         step, self.uses, casts = first = made.layer_step()
         self.inputs, self.casts, self._cast_buffers = step.inputs, tuple(casts), [*casts.values()]
-        eager, ours = self._lifetimes(first)
+        ours, memory = self._lifetimes(first)
         self._saved, self.forward = ours.saved, plain.forward_of(ours)
-        self._first = _Backward(self.shapes, eager, ours, plain.backward_of(ours, self._saved))
+        self._first = _Backward(self.shapes, ours, memory, plain.backward_of(ours, self._saved))
         self._backwards: dict[Arrival | None, _Backward | None] = {None: self._first}
         self._sized: dict[Geometry, Sized | str | None] = {}
         self.generators = list(
@@ -102,15 +102,15 @@ class LayerProgram:
         devices = [ref.layout.device for ref in step.outputs]
         self.device: torch.device = next((d for d in devices if d.type == "cuda"), devices[0])
 
-    def _lifetimes(self, captured: LayerStep) -> tuple[Lifetimes, Lifetimes]:
-        """Eager's and ours. A backward with fewer uses of a source takes the first of its places."""
+    def _lifetimes(self, captured: LayerStep) -> tuple[Lifetimes, Comparison]:
+        """A backward with fewer uses of a source takes the first of its places."""
         places = defaultdict(list)
         for use, source in enumerate(self.uses):
             places[source].append(use)
         moved = [places[source].pop(0) for source in captured.uses]
         gradients = {moved[use]: ref for use, ref in captured.step.gradients.items()}
         step = replace(captured.step, gradients=dict(sorted(gradients.items())))
-        ours = pipeline.run(step, pipeline.OF_A_LAYER)
+        ours = Lifetimes(pipeline.run(step, pipeline.OF_A_LAYER), self.uses, self._cast_buffers)
         return (
             Lifetimes(
                 inplace.with_sums_in_place(step), self.uses, self._cast_buffers, is_eager=True
@@ -131,8 +131,7 @@ class LayerProgram:
     def _size(self, geometry: Geometry) -> Sized | str | None:
         if (sizes := self.shapes.match(geometry)) is None:
             return None
-        peaks = zip(self._first.ours.peaks(sizes), self._first.eager.peaks(sizes), strict=True)
-        if any(ours > eager for ours, eager in peaks):
+        if not self._first.memory.is_within_eager(sizes):
             return "its graph would hold more memory than eager does"
         sized = Sized(geometry, sizes, list(map(sizes, self.forward.dimensions)))
         sized.backwards[None] = first = self._size_backward(self._first, sizes)
@@ -145,7 +144,7 @@ class LayerProgram:
             tuple(map(sizes, tangents[each].layout.stride)) if each in tangents else None
             for each in range(self.outcome.differentiable)
         )
-        counts = backward.ours.pieces(sizes, backward.eager)
+        counts = backward.memory.pieces(sizes)
         pieces = [tuple(next(uses) for _ in range(count)) for count in counts]
         dimensions = list(map(sizes, backward.code.dimensions))
         return SizedBackward(backward.code, dimensions, strides, pieces)
@@ -174,10 +173,10 @@ class LayerProgram:
 
     def _capture_backward(self, arrival: Arrival | None) -> _Backward | None:
         try:
-            eager, ours = self._lifetimes(self._capture.layer_step(arrival))
+            ours, memory = self._lifetimes(self._capture.layer_step(arrival))
         except CheckmateError:
             return None
         if not set(ours.saved) <= set(self._saved):
             return None
         code = plain.backward_of(ours, self._saved)
-        return _Backward(self._capture.shapes.snapshot(), eager, ours, code)
+        return _Backward(self._capture.shapes.snapshot(), ours, memory, code)
