@@ -153,7 +153,16 @@ class Auditor:
         elif code.co_qualname in (_COLLECTOR_GET, _COLLECTOR_SET):
             self._is_collecting |= code.co_qualname == _COLLECTOR_SET
             if not self._is_collecting:
-                self._findings.append(Finding("reports its outputs to an enclosing model"))
+                self._listener.unobserved(self._check_collector, frame.f_locals["self"])
+
+    def _check_collector(self, collector: Any) -> None:
+        """The hooks that report to an enclosing model do nothing unless it has asked for outputs.
+        The guard of what the libraries read sees when it does."""
+        if collector.get():
+            finding = Finding("reports its outputs to an enclosing model")
+            if self._careful:
+                raise Stopped(finding)
+            self._findings.append(finding)
 
     def _note(self, frame: FrameType) -> None:
         """Find what a function can name, before it has run."""
@@ -186,7 +195,7 @@ class Auditor:
         reach = watcher.reach.again()
         watcher.guard.checks.append(LibraryGuard(watcher.reach, reach).change)
         for name in sorted(self._environment):
-            watcher.guard.elsewhere.summaries.add(partial(os.environ.get, name), f"${name}")
+            watcher.guard.common.summaries.add(partial(os.environ.get, name), f"${name}")
         audit = Audit(watcher, self._ran | self._late, self._late, self._copies)
         try:
             if self._listener.has_missed:
@@ -205,7 +214,7 @@ class Auditor:
         except Exception as error:
             return str(_as_finding(error))
         audit.probes.summaries.add(_torch.function_modes, "the default device or a function mode")
-        watcher.guard.elsewhere.extend(audit.probes)
+        watcher.guard.common.extend(audit.probes)
         return None
 
     def _check_backward(self, audit: Audit, late: Watcher, nodes: set[Any], ran: set[Any]) -> None:
@@ -220,7 +229,8 @@ class Auditor:
             if node not in ran:
                 raise Finding(f"uses {kind.__name__}, whose backward was not captured")
             for each in leaves(vars(node)):
-                if type(each) not in trusted.ATOMS and not isinstance(each, (Tensor, *SYMBOLIC)):
+                is_plain = type(each) in trusted.ATOMS or isinstance(each, (Tensor, *SYMBOLIC))
+                if not (is_plain or trusted.is_quant_state(each)):
                     raise Finding(
                         f"is handed an object of class {type(each).__name__}", line, "backward"
                     )
@@ -248,7 +258,8 @@ class Auditor:
             raise Finding("is passed a tensor that has Python attributes or a class of its own")
         held = [*audit.tensors, *(slot.expected for slot in watcher.slots)]
         for tensor in (*held, *others):
-            if type(tensor) not in (Tensor, nn.Parameter, _torch.FakeTensor):
+            is_plain = type(tensor) in (Tensor, nn.Parameter, _torch.FakeTensor)
+            if not (is_plain or trusted.is_packed_weight(tensor)):
                 raise Finding(f"reads a tensor of class {type(tensor).__name__}")
             for name in _torch.own_attributes(tensor) & audit.names.keys():
                 raise Finding(f"uses a tensor's Python attribute, {name}", audit.names[name])
@@ -256,9 +267,8 @@ class Auditor:
         if is_stored or any(type(each) not in (tuple, list, dict) for each in self._copies):
             for line in (line for each in audit.readings.values() for line in each.identities):
                 raise Finding("may test the identity of an argument", line)
-        if names := {name for each in audit.readings.values() for name in each.lookups if name}:
-            reads = [slot.read for slot in watcher.slots]
-            audit.probes.summaries.add(partial(_any_has, names, reads), "a tensor's attributes")
+        readings = audit.readings.values()
+        watcher.watch_lookups({name for each in readings for name in each.lookups if name})
 
 
 def _print_muted() -> contextlib.AbstractContextManager[None]:
@@ -337,7 +347,3 @@ def _outlives_the_call(value: Any, inner: set[int]) -> bool:
         return isinstance(value.__self__, (type, nn.Module))
     is_plain = type(value) in trusted.ATOMS or isinstance(value, (type, nn.Module, enum.Enum))
     return is_plain or trusted.is_pure(value) or value is getattr
-
-
-def _any_has(names: set[str], reads: Iterable[Callable[[], Any]]) -> bool:
-    return not all(names.isdisjoint(getattr(read(), "__dict__", ())) for read in reads)
