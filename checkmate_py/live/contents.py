@@ -30,6 +30,9 @@ from .traits import Traits
 from .values import Cell, Value
 
 _SMALL_SOURCE_BYTES = 4096
+_LEAST_TABLE_BYTES = 2**24
+_GATHERS = {"index", "index_select", "gather", "take", "embedding"}
+_GATHERS |= {"_embedding_bag", "_embedding_bag_forward_only"}
 
 
 class Contents:
@@ -129,6 +132,9 @@ class Contents:
         if cell.is_exposed or (storage := cell.value.find()) is None:
             return
         if cell.snapshot is None:
+            if storage.nbytes() > _LEAST_TABLE_BYTES and traits.name.split(".")[1] in _GATHERS:
+                cell.is_exposed = True  # a data set or a table, of which this call reads a few rows
+                return
             copy = writes.copy_of(bytes_of(storage)).untyped_storage()
             cell.snapshot = Value(-1, None, copy.nbytes())
             cell.snapshot.move_to(self.ledger.enter(copy, counts=False))

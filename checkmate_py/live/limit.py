@@ -164,13 +164,14 @@ class _Session:
         if self.tape.resume_watching is not None and _torch.running_node() is not None:
             self.tape.resume_watching()
         watch, adviser = watch_in_force(), self._limit.adviser
+        budget = adviser.planner.request.budget
         if watch is None:
             self._interpose(cleanup)
         elif not watch.is_backward:
             if watch.find() is self.tape:
                 self._visit(cleanup)
-        # "auto" has no size until it has seen a whole step.
-        elif adviser.solution or not adviser.planner.request.budget.auto:
+        # "auto" and a share have no size until they have seen a whole step.
+        elif adviser.solution or not (budget.auto or budget.share is not None):
             patches.when_grad_is_enabled(cleanup, partial(self._interpose, cleanup))
 
     def _visit(self, cleanup: Cleanup) -> None:

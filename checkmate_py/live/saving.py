@@ -12,6 +12,7 @@ from ..offload.copies import bytes_of
 from ..tracing.tensors import witness_of
 from . import devices, remaking
 from .keys import Geometry, geometry_of, is_ordinary, plain
+from .sparse import is_sparse, parts_of
 from .tape import Tape, Token
 from .values import Cell, Value
 
@@ -99,6 +100,8 @@ def pack(tape: Tape, tensor: Tensor) -> Saved:
         tape.saves_only_meta &= view is None and tensor.is_meta and not devices.is_fake(tensor)
         if view is None:
             devices.check(tensor)
+            if is_sparse(tensor):
+                tape.saved_parts |= parts_of(tensor)
             held = tensor if tensor.grad_fn is None else tensor.detach()
         else:
             with _torch.modes_off():

@@ -22,6 +22,11 @@ def is_sparse(tensor: Tensor) -> bool:
     return tensor.layout in _LAYOUTS and _torch.is_plain_tensor(tensor) and not tensor.is_meta
 
 
+def parts_of(tensor: Tensor) -> set[int]:
+    with _torch.modes_off():
+        return set(map(_torch.key_of, _torch.storages_behind(tensor)))
+
+
 class Sparse:
     """A sparse tensor as one call read it. It is held whole, and is never made again.
 
@@ -34,6 +39,7 @@ class Sparse:
         with _torch.modes_off():
             self._tensor = tensor.detach()  # an edit that gives `tensor` new parts leaves this one
             sizes = [each.nbytes() for each in _torch.storages_behind(tensor)]
+            self.parts = parts_of(tensor)
             self.key = (
                 tensor.shape,
                 tensor.device,

@@ -78,6 +78,7 @@ class Tape:
         self.frames: weakref.WeakSet[Any] = weakref.WeakSet()
         self.passage: Callable[..., None] | None = None
         self.resume_watching: Callable[..., None] | None = None
+        self.saved_parts: set[int] = set()  # of the sparse tensors saved for the coming call
         self.set_modes(())
 
     def set_modes(self, modes: tuple[Any, ...]) -> None:
@@ -153,6 +154,9 @@ class Tape:
             if given.sparse:
                 only_reads = not any(map(is_sparse, traits.written(args, kwargs)))
                 is_planned = is_planned and only_reads and all(e.repeats for e in given.sparse)
+                # A rerun would hold one that autograd does not, and forbid edits that eager allows.
+                saved, self.saved_parts = self.saved_parts, set()
+                is_planned = is_planned and all(e.parts <= saved for e in given.sparse)
             has_history = not (given.on_card and self.is_on_side_stream(on_card=True))
             for each in inputs:
                 if each and each.is_foreign and is_planned and each not in edited:
@@ -173,8 +177,13 @@ class Tape:
             if operation is not None and traits.known.is_random:
                 work = self._drawing(operation, args, kwargs)
             places = [(c, c.value.block, t.untyped_storage()) for c, t in written.items()]
-            for cell in written:
+            for cell, tensor in written.items():
                 contents.vacate(cell.value)
+                if self.watchers and not (traits.is_asynchronous or traits.reshapes):
+                    # This forward is inside a backward, whose reruns know it by an older value.
+                    for older in contents.sources_in(_torch.storage_id(tensor)):
+                        if not older.is_edited():
+                            contents.vacate(older)
             backed = contents.copy_backups(cells) if given.on_card and not is_pure else []
             before = _undeclared_positions(traits, args, kwargs) if traits.is_promised else None
         values = (each.value for each in cells)

@@ -17,6 +17,8 @@ _BOOKKEEPING = ("prim", "profiler")
 # They go on using their tensors after they return, and do not declare all that they write.
 _ASYNCHRONOUS = ("c10d", "_c10d_functional", "c10d_functional", "symm_mem")
 _MASKS = (torch.bool, torch.uint8)
+# Its second result is empty unless an argument requires grad, which none of a rerun's does.
+_SPARSE_REDUCE = aten._sparse_mm_reduce_impl.default
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,8 @@ class Traits:
     def repeats(self, args: tuple[Any, ...], kwargs: dict[str, Any], on_card: bool) -> bool:
         """Whether a second run gives the same bits, and on a card does not wait for the host."""
         known = self.known
+        if self.op is _SPARSE_REDUCE:
+            return False
         if self.is_steady and not on_card:
             return not torch.is_inference_mode_enabled()
         if (

@@ -106,13 +106,18 @@ def _trains_outside(module: nn.Module, result: Any, made: range, planned: list[r
     if not pending:
         return not planned and len(made) > _FEW_NODES
     weights, seen = functools.cache(lambda: set(map(id, module.parameters()))), set(pending)
+    first = made.start  # the first node outside any plan, which may feed one
+    for span in sorted(planned, key=lambda each: each.start):
+        first = span.stop if first in span else first
     while pending:
         number = _torch.node_number(node := pending.pop())
-        if number in made and not any(number in each for each in planned):
-            following = {each for each, _ in node.next_functions if each is not None} - seen
+        if first <= number < made.stop:
+            following = {each for each, _ in node.next_functions if each is not None}
             leaves = (each.variable for each in following if hasattr(each, "variable"))
-            if any(id(each) in weights() for each in leaves):
+            is_planned = any(number in each for each in planned)
+            if not is_planned and any(id(each) in weights() for each in leaves):
                 return True
+            following -= seen
             seen |= following
             pending += following
     return False
@@ -122,5 +127,6 @@ def _tensors(result: Any) -> list[Tensor]:
     """A VAE's `encode` may return a distribution, so objects are opened one level down."""
     leaves = _torch.tree_leaves(result)
     inside = (getattr(each, "__dict__", {}) for each in leaves if not isinstance(each, Tensor))
-    leaves += _torch.tree_leaves([list(each.values()) for each in inside])
+    with contextlib.suppress(RecursionError):  # an attribute may hold itself
+        leaves += _torch.tree_leaves([list(each.values()) for each in inside])
     return [each for each in leaves if isinstance(each, Tensor)]
