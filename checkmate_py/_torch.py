@@ -308,6 +308,11 @@ def has_fsdp_hooks(module: torch.nn.Module) -> bool:
     return bool(hooks) and any(is_fsdps(getattr(hook, "__module__", "")) for hook in hooks)
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether `torch.compile` has wrapped this module, or its `compile` has been called."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
 Switch = tuple[Callable[[], Any], Callable[[Any], None]]
 
 
@@ -542,6 +547,7 @@ def versions_preserved(tensors: list[torch.Tensor]) -> contextlib.AbstractContex
 modes_off = core._DisableTorchDispatch
 transforms_off = core._DisableFuncTorch
 lazy_clone = private._lazy_clone
+to_numpy = core.TensorBase.numpy  # with no word to those who listen for writes
 running_node = core._current_autograd_node
 dispatch_keys = core._dispatch_keys
 NO_TORCH_FUNCTION: Any = core._disabled_torch_function_impl

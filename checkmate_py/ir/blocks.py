@@ -1,15 +1,24 @@
 """Blocks: calls that stand in a live step as one operator, though they run many."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 
 from .step import Step
 
 
-class BlockOp:
-    """The operator of a block, named for its module or function. `kind` says what made it one."""
+class Kind(StrEnum):
+    """What has made a call a block."""
 
-    def __init__(self, name: str, kind: str) -> None:
+    CHECKPOINT = "checkpoint"
+    FUNCTION = "custom function"
+    LAYER = "layer"
+
+
+class BlockOp:
+    """The operator of a block, named for its module or function."""
+
+    def __init__(self, name: str, kind: Kind) -> None:
         self.__name__ = self.__qualname__ = "".join(c if c.isalnum() else "_" for c in name)
         self.kind = kind
 

@@ -35,7 +35,7 @@ def shared_generators() -> list[torch.Generator]:
 def position(generator: torch.Generator) -> Any:
     """A value that changes whenever `generator` is drawn from or seeded, and holds no tensor."""
     with _torch.modes_off(), _torch.function_modes_off():
-        return generator.get_state().numpy().tobytes()
+        return _torch.to_numpy(generator.get_state()).tobytes()
 
 
 def positions(generators: Iterable[torch.Generator] = ()) -> list[Any]:

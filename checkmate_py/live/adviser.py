@@ -46,6 +46,7 @@ class Adviser:
         self.solution: Solution | None = None
         self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_STEPS)
         self._plans, self._steps_to_wait, self._is_first = 0, 0, True
+        self._has_layers = False
         self._lock = threading.RLock()
 
     def ceiling(self) -> Ceiling:
@@ -90,10 +91,22 @@ class Adviser:
                 others = (each for each in self.guides if each is not guide)
                 self.guides, self.solution = [guide, *others][:_MOST_GUIDES], guide.solution
                 self.wants_record = self._is_first = not guide.fits and self._breaks_up(step)
+            if self._has_new_layers(step):
+                self.wants_record = self._is_first = True
             last = self.solution
             if last and self.planner.request.budget.is_min and usage.peak_bytes > last.budget_bytes:
                 # "min" is the least that the step could do with.
                 self.solution = replace(last, budget_bytes=usage.peak_bytes)
+
+    def _has_new_layers(self, step: LiveStep) -> bool:
+        """Whether layers will leave the tape from the next step on, which then needs a plan."""
+        most_bytes = self.ceiling().most_bytes  # a share has only now become bytes
+        for each in step.profiles:
+            each.fits &= each.needed_bytes <= most_bytes
+        layers = (each.profile for each in step.stretches)
+        is_new = any(each.fits and each.is_steady and each.after_bytes for each in layers)
+        is_new, self._has_layers = is_new and not self._has_layers, is_new or self._has_layers
+        return is_new and self.profiles.for_speed
 
     def _breaks_up(self, step: LiveStep) -> bool:
         """No plan has met the budget with these blocks. Put those back on the tape that can be."""
@@ -102,12 +115,15 @@ class Adviser:
             each.fits = False
         return bool(needless)
 
-    def _plan(self, step: LiveStep, usage: StepUsage, offload: Offload | None) -> Guide:
+    def _plan(self, step: LiveStep, usage: StepUsage, offload: Offload | None) -> Guide | None:
         planner, record, sizes = self.planner, step.record, Sizes()
         assert record is not None
         recorded = record.finish(
             [each for each in step.alive() if each.saves], offload, step.on_tape
         )
+        given = planner.request.given
+        if given and step.stretches and given.fingerprint != recorded.fingerprint(sizes):
+            return None  # it may be that of the next step, in which these layers are blocks
         self._plans += 1
         self._steps_to_wait = 2 ** max(self._plans - _PLANS_WITHOUT_WAITING, 0) - 1
         if was_a_share := planner.request.wanted.share is not None:

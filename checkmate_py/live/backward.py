@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -13,10 +14,12 @@ from .. import _torch
 from ..capture.formulas import eager_backward
 from ..tracing.cleanup import Cleanup, with_cleanup
 from .edits import EditListener
-from .frame import Passage
 from .keys import is_ordinary
+from .passage import Passage
 from .tape import Tape
 from .watching import Watch, is_off_tape, watch_in_force
+
+_IS_BLOCK = attrgetter("is_block")
 
 
 class Pending(Protocol):
@@ -58,7 +61,7 @@ def run_backward(
             cleanup.enter(eager_backward(nodes))
             host.tape.contents.step.has_inner_backward = True
             return run()
-        between = passage.nodes_behind(starts, bool)[0] if passage.has_frames else nodes
+        between = passage.nodes_behind(starts, _IS_BLOCK)[0] if passage.has_frames else nodes
         form = hash((*(node.name() for node in between), args[1], *_places(args[3], between)))
         weights, ended = [node for node in nodes if hasattr(node, "variable")], threading.Event()
         for each in involved:

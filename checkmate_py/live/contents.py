@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
 
 from .. import _torch
 from ..ir import Call
@@ -19,9 +20,9 @@ from ..offload.copies import bytes_of
 from ..tracing import writes
 from ..tracing.cleanup import Cleanup
 from ..tracing.tensors import witness_of
-from ..tracing.writes import EarlierAliases
+from ..tracing.writes import EarlierAliases, Original
 from .enforcer import Enforcer
-from .keys import geometry_of
+from .keys import geometry_of, is_ordinary
 from .ledger import Block
 from .record import unseen
 from .scopes import ModulePosition
@@ -125,6 +126,12 @@ class Contents:
         elif value.original is not None and (value.readers or value.original.checksum is None):
             self.settle(value)
         return cell
+
+    def originals(self, tensors: list[Tensor]) -> dict[int, Original]:
+        """By storage, for those of the weights among them that could already be written unseen."""
+        weights = (each for each in tensors if isinstance(each, Parameter) and is_ordinary(each))
+        found = ((each, self._earlier.original(each, True, bytes_of)) for each in weights)
+        return {_torch.storage_id(each): original for each, original in found if original}
 
     def snapshot(self, cell: Cell, traits: Traits, tensors: list[Tensor]) -> None:
         """See that a rerun can read a foreign storage as this call is about to. It is copied only

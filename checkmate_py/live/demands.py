@@ -27,7 +27,6 @@ _CPU = torch.device("cpu")
 _WRAPPED_NUMBERS_BYTES = 64  # Python's numbers reach a kernel as small tensors
 # Workspace over the bytes read and made. A convolution may unfold its input, and a sort its keys.
 _USUAL_GUESS, _LARGE_GUESS, _MARGIN = 2.0, 10.0, 1.25
-_HUNGRY = ("conv", "rnn", "sort", "topk", "unique", "isin", "linalg", "fft", "embedding_bag")
 
 
 @dataclass(slots=True)
@@ -147,7 +146,7 @@ class FirstCall:
 
     def _share(self) -> float:
         traits, seen = self._traits, _shares.get(self._kind)
-        is_hungry = any(part in traits.op.__name__ for part in _HUNGRY)
+        is_hungry = traits.chooses_by_size
         if seen is not None:  # such a kernel may choose another method at another size
             return max(seen * _MARGIN, _USUAL_GUESS if is_hungry or traits.varies else 0)
         if is_hungry or traits.varies or not traits.known.is_pure:

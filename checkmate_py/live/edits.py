@@ -11,6 +11,7 @@ from ..offload.copies import bytes_of
 from ..tracing.writes import Original, is_same_place
 from . import remaking
 from .keys import plain
+from .reads import edited_error
 from .saving import note_new_data
 from .tape import Tape
 from .traits import Traits
@@ -26,10 +27,8 @@ class EditListener:
 
     def originals(self, tensor: Tensor) -> Iterator[Original]:
         key = _torch.storage_id(tensor)
-        for recipe in self._recipes_reading({key}):
-            if recipe.originals[key] is None:
-                recipe.originals[key] = Original(bytes_of(tensor.untyped_storage()), may_copy=False)
-            yield recipe.originals[key]
+        for frame in self._frames_reading({key}):
+            yield frame.recipe.reads.original(tensor)
         block = self._tape.ledger.blocks.get(key)
         cell = None if block is None else block.cell
         if block is None or (cell is not None and cell.is_exposed):
@@ -49,25 +48,26 @@ class EditListener:
                 )
             yield value.original
 
-    def _recipes_reading(self, keys: Set[int]) -> list[Any]:
-        recipes = (each.recipe for each in self._tape.frames)
-        return [
-            each for each in recipes if each is not None and not keys.isdisjoint(each.originals)
-        ]
+    def _rerunnable(self) -> list[Any]:
+        return [each for each in self._tape.frames if each.is_block and each.recipe is not None]
+
+    def _frames_reading(self, keys: Set[int]) -> list[Any]:
+        return [e for e in self._rerunnable() if not keys.isdisjoint(e.recipe.reads.storage_ids)]
 
     def before_assignment(self, tensor: Tensor, data: Any) -> None:
         if self._tape.survey is not None:
             self._tape.survey.object_to("it assigns to a tensor's .data")
         if not is_same_place(tensor, data):
-            for recipe in self._recipes_reading({_torch.storage_id(tensor)}):
-                recipe.is_stale = True
+            for frame in self._frames_reading({_torch.storage_id(tensor)}):
+                frame.recipe.reads.before_assignment(tensor)
+                frame.is_sure = False
         block = self._tape.ledger.blocks.get(_torch.storage_id(tensor))
         if block is not None and block.cell is not None:
             note_new_data(self._tape, tensor, data)
 
     def after_step(self, storage_ids: Set[int]) -> None:
-        for recipe in self._recipes_reading(storage_ids):
-            recipe.is_stale = True
+        for frame in self._frames_reading(storage_ids):
+            frame.recipe.reads.is_stepped = True
         for key in storage_ids:
             for value in self._contents.sources_in(key):
                 value.version = -1
@@ -77,7 +77,7 @@ class EditListener:
         operations = (
             operation for value in self._contents.sources() for operation in value.live_readers()
         )
-        return any(
+        return any(each.profile.reads_statistics for each in self._rerunnable()) or any(
             operation.traits.known.without_statistics and not operation.args[5]
             for operation in operations
         )
@@ -99,9 +99,13 @@ class EditListener:
         with _torch.modes_off(), _torch.function_modes_off():
             lost = [each for each in self._watched() if not self._settle(each)]
             lost += [each for each in self._contents.sources() if not self._contents.settle(each)]
+            edited = [each for each in self._rerunnable() if each.recipe.reads.is_lost()]
+            dropped = [each for each in edited if not each.keep()]
         self._exposed.clear()
         if lost and is_first:
             raise remaking.lost_error(lost[0])
+        if is_first and any(each.recipe.reads.is_lost_unseen() for each in dropped):
+            raise edited_error()
 
     def _watched(self) -> Iterator[Value]:
         values = (each() for each in self._exposed)

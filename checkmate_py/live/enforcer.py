@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from ..errors import BudgetError, BudgetWarning
 from ..notices import Notice, Warner
 from ..offload.setting import Offload
 from ..tracing.refusal import users_line
+from . import similar
 from .demands import Demand, FirstCall
 from .devices import Cards
 from .eviction import Evictor
@@ -26,8 +27,10 @@ from .traits import Traits
 from .values import Value
 
 Function = Callable[..., Any]
+Key = tuple[Any, ...]
 
 _CPU = torch.device("cpu")
+_LITTLE = 1 / 16  # of the aim
 _SIMILAR = 1.25  # a step that needs no more than this times its aim is not taken for a larger one
 
 
@@ -88,7 +91,7 @@ class Enforcer:
         self.evictor.before_drop = None if offload is None else self.offloading.spill
 
     def call(
-        self, traits: Traits, key: Hashable, call: Function, args: Any, kwargs: dict[str, Any]
+        self, traits: Traits, key: Key, call: Function, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Demand]:
         demand = store.entries.get(key)
         if demand is None or not demand.is_sure:
@@ -117,8 +120,11 @@ class Enforcer:
             self.ledger.take(self.cards.warm_up(card))
 
     def _first_call(
-        self, traits: Traits, key: Hashable, call: Function, args: Any, kwargs: dict[str, Any]
+        self, traits: Traits, key: Key, call: Function, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Demand]:
+        likeness = similar.Likeness.of(traits, key) if self.ledger.on_card else None
+        if likeness and not self.is_timing and (demand := self._borrowed(likeness)):
+            return call(*args, **kwargs), demand
         with _torch.modes_off():
             first = FirstCall(traits, args, kwargs)
         device = first.device
@@ -128,6 +134,8 @@ class Enforcer:
         may_copy = held + first.least_bytes + 2 * first.trial_bytes <= self.ceiling.most_bytes
         result, demand = first.run(partial(call, *args, **kwargs), may_copy)
         store.put(key, demand)
+        if likeness and demand.is_sure:
+            similar.note(likeness, demand)
         needed = self.counted(demand.total_bytes + (first.trial_bytes if may_copy else 0), device)
         if held + hoped > self._aim:
             self._reach_floor(held + needed)
@@ -135,15 +143,28 @@ class Enforcer:
             self.notice(held + needed, f"{traits.op} took far more than its like")
         return result, demand
 
+    def _borrowed(self, likeness: similar.Likeness) -> Demand | None:
+        """That of a larger call, if there is room for it with little or nothing dropped."""
+        if (demand := similar.larger(likeness)) is None:
+            return None
+        needed_bytes = self.counted(demand.total_bytes, demand.device)
+        self.make_room(0, needed_bytes if needed_bytes <= _LITTLE * self._aim else 0)
+        if self.ledger.held_bytes + needed_bytes > self._aim:
+            return None
+        self._reach(self.ledger.held_bytes + needed_bytes)
+        return demand
+
     def make_room(self, needed_bytes: int, hoped_bytes: int = 0) -> None:
-        ledger, usage = self.ledger, self.usage
-        wanted = max(needed_bytes, hoped_bytes)
+        ledger, wanted = self.ledger, max(needed_bytes, hoped_bytes)
         ledger.read_allocator()
         if ledger.held_bytes + wanted > self._aim:
             self._aim = self._aim_now()
             if not self._free(wanted, partial(self._free_some, wanted)):
                 self._reach_floor(ledger.held_bytes + needed_bytes)
-        held_bytes = ledger.held_bytes + needed_bytes
+        self._reach(ledger.held_bytes + needed_bytes)
+
+    def _reach(self, held_bytes: int) -> None:
+        ledger, usage = self.ledger, self.usage
         if held_bytes > usage.peak_bytes:
             usage.peak_bytes = held_bytes
         if held_bytes + ledger.shifted_bytes > self.top_bytes:

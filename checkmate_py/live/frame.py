@@ -1,18 +1,17 @@
-"""One call of a block as autograd holds it, and the way of a backward through such calls."""
+"""One call of a block as autograd holds it."""
 
-import bisect
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import _torch
 from ..regions.edits import RerunError
 from . import saving
-from .profiles import Profile
-from .recipe import Form, Kept, Recipe, edited_error, form_of, kept, unbundled
+from .passage import Opened, Stretch
+from .reads import edited_error
+from .recipe import Form, Kept, Recipe, form_of, kept, unbundled
 from .saving import Saved
 from .tape import Tape
 from .watching import Watch
@@ -38,34 +37,27 @@ def unpack(ticket: Ticket) -> Tensor:
     return saving.unpack(held) if isinstance(held, Saved) else held
 
 
-class Frame:
+class Frame(Stretch):
     """Only its tickets hold it, so it goes when backward has passed through it.
 
     Attributes:
         saved: What autograd has saved so far, in a first run that is off the tape.
         bundle: Its claim on the value that stands for all of that. None until that run has ended.
         operands: Its claims on the arguments that the tape may drop.
-        nodes: The numbers of its autograd nodes, and `before` the nodes that those lead to.
-        is_sure: Its backward is known to fit what `profile` says, and so need not be watched.
         spare_bytes: By how much its own tensors are smaller than the profile's.
     """
 
+    is_block = True
     recipe: Recipe | None = None
-    profile: Profile
 
     def __init__(self, tape: Tape) -> None:
-        self.tape = tape
+        super().__init__(tape)
         self.tickets: list[weakref.ref[Ticket]] = []
         self.forms: list[Form] = []
         self.saved: list[Kept | None] = []
         self.bundle: Saved | None = None
         self.operands: list[Saved] = []
-        self.nodes, self.before = range(0), list[Any]()
-        self.is_sure = self.has_unpacked_early = False
-        self.spare_bytes, self.expected_saves = 0, -1
-        self._start: int | None = None
-        self._gradients: dict[int, tuple[int, int]] = {}
-        self._opened: tuple[int, int] | None = None
+        self.has_unpacked_early, self.spare_bytes, self.most_saves = False, 0, -1
 
     def _ticket(self, tensor: Tensor, held: Saved | None) -> Ticket:
         ticket = Ticket()
@@ -78,7 +70,7 @@ class Frame:
         return self._ticket(tensor, saving.pack(self.tape, tensor))
 
     def pack(self, tensor: Tensor) -> Ticket:
-        if len(self.saved) == self.expected_saves:  # it is doing more than it did
+        if len(self.saved) == self.most_saves:  # it is doing more than it did
             self.tape.enforcer.drop_bundles()
         self.saved.append(kept(tensor))
         return self._ticket(tensor, None)
@@ -89,8 +81,11 @@ class Frame:
         for ticket in filter(None, (each() for each in self.tickets)):
             ticket.frame = None
 
-    def empty(self) -> None:
+    def take_claims(self) -> list[Saved | None]:
+        """Empty the tickets of a first run that was on the tape."""
+        claims: list[Any] = [ticket and ticket.held for ticket in (e() for e in self.tickets)]
         self._hand_out([None] * len(self.tickets))
+        return claims
 
     def _hand_out(self, held: Iterable[Tensor | Saved | None]) -> None:
         for known, each in zip(self.tickets, held, strict=False):
@@ -109,21 +104,36 @@ class Frame:
         with tape.lock:
             if tape.passage is not None:
                 tape.passage()
-            if self._start is not None and self._opened is None:
-                self.profile.before_bytes = enforcer.rise_since(self._start)
+            is_first = self._start is not None and self._opened is None
+            if is_first and self.profile.after_bytes is None:
+                self.profile.before_bytes = enforcer.rise_since(self._start or 0)
             saving.read(tape, [self.bundle, *self.operands])
-            floor_bytes = 0 if self._start is None else enforcer.undroppable_bytes()
+            floor_bytes = enforcer.undroppable_bytes() if is_first else 0
             if value.producer is not None and self._needs_the_tape():
                 value.leave()
                 self._rerun_on_tape()
             else:
                 self._hand_out(self._from_bundle())
-            if self._start is not None and self._opened is None:
+            if is_first:
                 record = tape.contents.step.record
                 self._start = enforcer.mark()
-                self._opened = floor_bytes, record.loose_bytes if record else 0
+                self._opened = Opened(floor_bytes, record.loose_bytes if record else 0)
             elif self.is_sure and enforcer.in_backward:
                 enforcer.make_room((self.profile.after_bytes or 0) + self.spare_bytes)
+
+    def keep(self) -> bool:
+        """It can no longer be rerun. Gives whether all that backward needs of it is still there."""
+        assert self.bundle is not None and self.bundle.cell is not None
+        if (operation := self.bundle.cell.value.producer) is None:
+            return True
+        values = [value for _, each in operation.made if (value := each()) is not None]
+        missing = [each for each in values if each.find() is None]
+        if any(each.saves or not each.free_dependents() for each in missing):
+            return False
+        for each in values:
+            if each not in missing:
+                self.tape.contents.keep(each)
+        return True
 
     def _needs_the_tape(self) -> bool:
         """On the tape, a rerun can drop some of what it makes. That serves a backward for which a
@@ -181,91 +191,20 @@ class Frame:
             self._hand_out(saved)
 
     def arrive(self) -> None:
-        """A backward has come to its first node."""
         assert self.bundle is not None and self.bundle.cell is not None
         enforcer = self.tape.enforcer
         enforcer.now = self.bundle.cell.value.number
         if self.is_sure:
             enforcer.make_room(self.profile.before_bytes)
-        elif self.profile.after_bytes is None:
-            self._start, self._opened = enforcer.mark(), None
-            self._gradients = self._gradient_versions()
+        elif self.profile.after_bytes is None or self.tape.contents.step.record is not None:
+            self._begin_measuring()
 
     def leave(self) -> None:
-        """That backward has gone on to a node that is not its own."""
-        tape, profile, start, self._start = self.tape, self.profile, self._start, None
-        if start is None or self._opened is None:
+        tape, opened, after_bytes = self.tape, self._opened, self._end_measuring()
+        if opened is None or after_bytes is None:
             return
-        floor_bytes, loose_bytes = self._opened
-        after_bytes = tape.enforcer.rise_since(start) + self._added_bytes()
-        most = max(profile.demand.total_bytes, profile.bundle_bytes + after_bytes)
-        profile.fits = floor_bytes + profile.input_bytes + most <= tape.enforcer.ceiling.most_bytes
-        profile.after_bytes = after_bytes
+        assert self.bundle is not None and self.bundle.cell is not None
+        if self.profile.after_bytes is None:
+            self._learn(after_bytes, opened.floor_bytes)
         if record := tape.contents.step.record:
-            record.reach_in_all(loose_bytes + profile.bundle_bytes + after_bytes)
-
-    def _added_bytes(self) -> int:
-        """Gradients that were added to earlier ones would be new in another step."""
-        now = self._gradient_versions()
-        return sum(then[0] for key, then in self._gradients.items() if now.get(key) != then)
-
-    def _gradient_versions(self) -> dict[int, tuple[int, int]]:
-        with _torch.function_modes_off():
-            weights = filter(torch.is_tensor, (each() for each in self.profile.weights))
-            held = (each for each in weights if each.is_leaf and each.grad is not None)
-            return {id(each): (each.nbytes, _torch.version(each.grad)) for each in held}
-
-
-class Passage:
-    """Follows one backward through a tape's frames. Call it as each node begins its work."""
-
-    def __init__(self, frames: Iterable[Frame]) -> None:
-        ordered = sorted(frames, key=lambda each: each.nodes.start)
-        self._starts = [each.nodes.start for each in ordered]
-        self._frames = list(map(weakref.ref, ordered))
-        self.has_frames = bool(ordered)
-        self._current: Frame | None = None
-        self._number: int | None = None
-
-    def frame_of(self, node: Any) -> Frame | None:
-        number = _torch.node_number(node)
-        place = bisect.bisect_right(self._starts, number)
-        frame = self._frames[place - 1]() if place else None
-        return frame if frame is not None and number in frame.nodes else None
-
-    def nodes_behind(
-        self, roots: Iterable[Any], skips: Callable[[Frame], bool]
-    ) -> tuple[list[Any], list[Any]]:
-        """The nodes of an autograd graph, but for those of the frames that it `skips`. Of those it
-        gives the ones by which a backward comes in."""
-        found = list(dict.fromkeys(each for each in roots if each is not None))
-        seen, nodes, entries = {None, *found}, [], []
-        for node in found:
-            frame = self.frame_of(node) if self.has_frames else None
-            if frame is not None and skips(frame):
-                entries.append(node)
-                following = frame.before
-            else:
-                nodes.append(node)
-                following = [each for each, _ in node.next_functions]
-            for each in following:
-                if each not in seen:
-                    seen.add(each)
-                    found.append(each)
-        return nodes, entries
-
-    def __call__(self, *_: Any) -> None:
-        node = _torch.running_node()
-        if node is None or hasattr(node, "variable") or _torch.node_number(node) == self._number:
-            return
-        self._number, frame = _torch.node_number(node), self.frame_of(node)
-        if frame is not self._current:
-            self.end()
-            self._current = frame
-            if frame is not None:
-                frame.arrive()
-
-    def end(self) -> None:
-        frame, self._current = self._current, None
-        if frame is not None:
-            frame.leave()
+            record.reach_in_all(opened.loose_bytes + self.bundle.cell.value.size + after_bytes)

@@ -18,10 +18,11 @@ from torch import nn
 
 from .. import _torch
 from ..capture.sandbox import without_checkpoint, without_reentrant_checkpoint
+from ..ir.blocks import Kind
 from ..tracing.cleanup import Cleanup
 from ..tracing.patching import Patches
 from ..tracing.refusal import refusal
-from . import blocks, frame, saving
+from . import blocks, frame, layers, saving
 from .tape import Tape
 from .watching import forward_tape, watch_in_force
 
@@ -43,6 +44,9 @@ def _call_module(call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> 
         tape.survey.before_module(module)
     outer = tape.scopes.enter(module)
     try:
+        if tape.survey is None and tape.spares_the_host() and _tape_for_blocks():
+            tape.profiles.has_met_fsdp |= _torch.has_fsdp_hooks(module)
+            return layers.call_module(tape, call, module, args, kwargs)
         return call(module, *args, **kwargs)
     finally:
         tape.scopes.leave(outer)
@@ -72,7 +76,7 @@ def _as_block(function: Any, /, *args: Any) -> Any:
     if (tape := _tape_for_blocks()) is None:
         return function(*args)
     _object_to("it has another checkpoint inside it")
-    return blocks.call(tape, blocks.CHECKPOINT, function, args)
+    return blocks.call(tape, Kind.CHECKPOINT, function, args)
 
 
 def _checkpoint(checkpoint: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -92,10 +96,9 @@ def _is_plain_call() -> bool:
 
 def _apply(apply: Any, kind: type, /, *args: Any, **kwargs: Any) -> Any:
     tape = None if kwargs or kind is _REENTRANT else _tape_for_blocks()
-    is_wanted = tape and tape.survey is None and tape.ledger.on_card and tape.profiles.for_speed
-    if tape is None or not is_wanted or kind in tape.profiles.brief:
+    if tape is None or tape.survey or not tape.spares_the_host() or kind in tape.profiles.brief:
         return apply(kind, *args, **kwargs)
-    return blocks.call(tape, blocks.FUNCTION, MethodType(apply, kind), args)
+    return blocks.call(tape, Kind.FUNCTION, MethodType(apply, kind), args)
 
 
 def _reentrant_checkpoint(apply: Any, function: Any, preserve: Any, /, *inputs: Any) -> Any:

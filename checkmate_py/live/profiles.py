@@ -3,11 +3,12 @@
 import operator
 import weakref
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
+from ..layers.graphs import LayerGraphs
 from .demands import Demand
 
 _MOST_KEYS, _MOST_SIZES = 4096, 8
@@ -22,7 +23,7 @@ class Profile:
         modules, weights: The modules that it called, and the weights and buffers that it read.
         reads: The places, among its signature's tensors, of those that it read.
         outside: The storages that it read and did not make.
-        saves: How many tensors autograd saved in it, which held `bundle_bytes` of its own making.
+        bundle_bytes: What autograd saved in it, of its own making.
         demand: That of its forward, with those tensors kept.
         may_chain: It may be rerun for its results, and not only in its own backward.
         is_steady: It takes no more memory in any call that is alike and no longer.
@@ -30,7 +31,11 @@ class Profile:
         before_bytes: What its backward took before it first asked for a saved tensor.
         after_bytes: What it took from then on. None until a backward has been measured.
         expected_bytes: The same from an earlier run at these lengths.
-        fits: Whether the budget had room for it as a whole.
+        saves: How many tensors autograd saves in it, by how many of its layers run as graphs.
+        takes_graphs: Those graphs have not been seen to hold more than its own code did.
+        eager_bytes: For a layer, that of its graph's `Sized`.
+        needed_bytes: What the whole step needs in order to hold it as a whole.
+        fits: Whether the budget has room for that.
     """
 
     lengths: tuple[int, ...]
@@ -38,18 +43,22 @@ class Profile:
     weights: list[weakref.ref[Tensor]]
     reads: list[int]
     outside: frozenset[int]
-    saves: int
     bundle_bytes: int
     input_bytes: int
     trained_bytes: int
     demand: Demand
     uses_fsdp: bool
+    reads_statistics: bool
     may_chain: bool
     is_steady: bool
     is_opaque: bool
     before_bytes: int = 0
     after_bytes: int | None = None
     expected_bytes: int | None = None
+    saves: dict[int, int] = field(default_factory=dict)
+    takes_graphs: bool = True
+    eager_bytes: int = 0
+    needed_bytes: int = 0
     fits: bool = True
 
     def __post_init__(self) -> None:
@@ -58,10 +67,20 @@ class Profile:
     def _parts(self) -> tuple[list[Any], list[Any]]:
         return list(map(operator.call, self.modules)), list(map(operator.call, self.weights))
 
-    def parts(self) -> tuple[list[nn.Module], list[Tensor]] | None:
-        """Its modules and weights, unless one has gone, changed its mode or been unfrozen."""
-        parts = self._parts()
-        return parts if _state(*parts) == self._state else None
+    def has_changed(self) -> bool:
+        """Whether a module or a weight has gone, changed its mode or been unfrozen."""
+        return _state(*self._parts()) != self._state
+
+    def living_modules(self) -> list[nn.Module]:
+        return [each for each in map(operator.call, self.modules) if each is not None]
+
+    def living_weights(self) -> list[Tensor]:
+        return [each for each in map(operator.call, self.weights) if each is not None]
+
+    @property
+    def kept_bytes(self) -> int:
+        """What the step holds for it if it cannot be rerun."""
+        return self.demand.output_bytes + self.input_bytes
 
     def covers(self, lengths: tuple[int, ...]) -> bool:
         return all(map(operator.le, lengths, self.lengths))
@@ -78,11 +97,13 @@ class Profiles:
     Attributes:
         for_speed: Whether a call that the tape could serve may be a block, to spare the host.
         for_memory: Whether one that it cannot rerun may be.
+        has_met_fsdp: Some module has had FSDP's hooks, so any weight may be only lent.
         brief: The custom functions that run too few operators to be worth a block.
     """
 
     def __init__(self, for_speed: bool, for_memory: bool) -> None:
         self.for_speed, self.for_memory = for_speed, for_memory
+        self.graphs, self.has_met_fsdp = LayerGraphs(), False
         self.brief: weakref.WeakSet[type] = weakref.WeakSet()
         self._known: dict[Hashable, list[Profile]] = {}
 

@@ -12,9 +12,9 @@ from torch import Tensor, UntypedStorage
 from .. import _torch
 from ..regions.edits import RerunError
 from ..tracing.cleanup import Cleanup, with_cleanup
-from ..tracing.writes import Original
 from .conditions import Conditions
-from .keys import is_ordinary
+from .reads import Reads, edited_error
+from .scripts import Script
 from .tape import Tape
 from .values import Value
 from .watching import AS_EAGER, Watch, off_tape
@@ -76,33 +76,24 @@ class Recipe:
         forms: Those of the tensors that autograd saved, in order.
         was_watched: Its first run was under a dispatch mode, where torch takes other paths.
         results: Each value that it returned, by its place among `tensors_of` the result.
-        originals: Tell of writes through `.data` or NumPy to what it reads, by storage.
     """
 
     def __init__(
-        self, tape: Tape, function: Callable[..., Any], args: list[Any], conditions: Conditions
+        self,
+        tape: Tape,
+        function: Callable[..., Any],
+        args: list[Any],
+        conditions: Conditions,
+        reads: Reads,
+        script: Script | None,
+        was_watched: bool,
     ) -> None:
         self._tape, self._function, self._args = weakref.ref(tape), function, args
-        self.conditions, self.was_watched = conditions, True
+        self._conditions, self._script = conditions, script
+        self.reads, self.was_watched = reads, was_watched
         self.forms: list[Form] = []
         self.bundle_bytes = 0
         self.results: dict[int, weakref.ref[Value]] = {}
-        self.originals: dict[int, Original | None] = {}
-        self.is_stale = False
-        self._read: list[Tensor] = []
-        self._versions: list[int] = []
-
-    def watch(self, tensors: list[Tensor], witnesses: Sequence[Tensor] = ()) -> None:
-        """A rerun reads these itself, so they may not change until then."""
-        self._read = [*tensors, *witnesses]
-        self._versions = _torch.versions(self._read)
-        self.originals = dict.fromkeys(map(_torch.storage_id, filter(is_ordinary, tensors)))
-
-    def is_edited(self) -> bool:
-        with _torch.function_modes_off():
-            if self.is_stale or _torch.versions(self._read) != self._versions:
-                return True
-        return any(each.is_edited() for each in self.originals.values() if each is not None)
 
     def __call__(self, *operands: Tensor) -> list[Tensor | None]:
         """The bundle, and then the result's tensors if any of them is missing."""
@@ -124,7 +115,7 @@ class Recipe:
         is_whole: bool = False,
     ) -> Any:
         """Call `save` with each tensor that autograd saves. Only a whole run has a result."""
-        if self.is_edited():
+        if self.reads.is_lost():
             raise edited_error()
         forms, count = self.forms, 0
 
@@ -157,18 +148,13 @@ class Recipe:
             cleanup.add(AS_EAGER.release, cleanup)
             AS_EAGER.hold(cleanup)
             _torch.set_modes([*_torch.dispatch_modes(), watch])
-        self.conditions.impose(cleanup)
+        self.reads.restore(cleanup)
+        self._conditions.impose(cleanup)
+        if self._script is not None:
+            self._script.begin(cleanup, is_rerun=True)
         with contextlib.suppress(_Enough):
             return self._function(*(given[a] if type(a) is Operand else a for a in self._args))
         return None
-
-
-def edited_error() -> RerunError:
-    return RerunError(
-        "one of the variables needed for gradient computation has been modified by an inplace"
-        " operation: a weight, buffer or input of a checkpointed function changed between forward"
-        " and backward. Edit a clone, or edit it after backward"
-    )
 
 
 def _never_unpacked(_: None) -> Tensor:

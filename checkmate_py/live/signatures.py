@@ -10,10 +10,16 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .conditions import autocast
+from .keys import is_ordinary
 
 _BY_VALUE = {bool, str, type(None), torch.dtype, torch.device}
 _DEEPEST, _LONGEST = 5, 64
 _LEAST_LENGTH = 64  # a smaller number is taken for an index or a factor, and must be the same
+
+
+def _attention() -> Hashable:
+    *flags, order = _torch.attention_switches()
+    return *flags, *order
 
 
 class Signature:
@@ -31,7 +37,7 @@ class Signature:
         self.modules: list[nn.Module] = []
         self.cells: list[CellType] = []
         self._owner: list[Hashable] = []
-        self._form: list[Hashable] = [autocast(), repr(_torch.attention_switches())]
+        self._form: list[Hashable] = [autocast(), _attention()]
         self._lengths: list[int] = []
         self._name = type(function).__name__
         self._add(function, 0)
@@ -40,6 +46,7 @@ class Signature:
             self._add(each, 1)
         self.owner, self.form = tuple(self._owner), tuple(self._form)
         self.lengths = tuple(self._lengths)
+        self.nbytes = sum(each.nbytes for each in filter(is_ordinary, self.tensors))
 
     @property
     def name(self) -> str:

@@ -29,7 +29,9 @@ class LiveStep:
         to_store: The values that are yet to be stored.
         visits: How often each block has been called.
         profiles: Those that it has measured.
-        on_tape: Why each checkpoint that could not be a block could not, by name.
+        stretches: Those of its layers that are only measured.
+        on_tape: Why each checkpoint or layer that could not be a block could not, by name.
+        no_graph: Why each layer inside a block could not be a graph. `graphs` blocks had one.
         kept_bytes: What its blocks hold that cannot be rerun.
         forward_end: The number of the first value that was made after its turn.
     """
@@ -48,7 +50,10 @@ class LiveStep:
         self._stages, self._node_number = 0, -1
         self.visits: Counter[Hashable] = Counter()
         self.profiles: list[Profile] = []
+        self.stretches: list[Any] = []
         self.on_tape: dict[str, str] = {}
+        self.no_graph: dict[str, str] = {}
+        self.graphs = 0
         self.kept_bytes, self.has_left_the_tape, self.forward_end = 0, False, 0
 
     def place(self) -> tuple[int, int, Guide | None]:

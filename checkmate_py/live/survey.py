@@ -27,14 +27,15 @@ class Survey:
         objection: Why the call's Python may not be rerun, as a clause with its line.
         outside: By storage, a tensor for each that it read and did not make.
         is_steady: No size in it has depended on a tensor's values.
+        reads_statistics: It runs a norm in eval mode.
     """
 
-    def __init__(self, first: int, conditions: Conditions) -> None:
+    def __init__(self, first: int, conditions: Conditions, uses_fsdp: bool) -> None:
         self.first, self._conditions = first, conditions
         self.objection: str | None = None
         self.outside: dict[int, Tensor] = {}
         self.demands: list[Demand] = []
-        self.is_steady, self.uses_fsdp = True, False
+        self.is_steady, self.uses_fsdp, self.reads_statistics = True, uses_fsdp, False
         self._statistics: set[int] = set()
         self._trained: dict[int, int] = {}
         self._positions = streams.positions()
@@ -75,8 +76,11 @@ class Survey:
                 self._trained[id(weight)] = weight.nbytes
             if cell in written:
                 self.object_to("it edits a tensor that it did not make")
+            elif cell.is_foreign or (cell.is_exposed and cell.value.number < 0):
+                self.object_to("it reads a tensor that NumPy or another process may refill")
             elif not (self.uses_fsdp and (cell.is_lent or _torch.is_weight(tensor))):
                 self.outside.setdefault(_torch.storage_id(tensor), _torch.base_of(tensor))
+        self.reads_statistics |= bool(traits.known.without_statistics) and not args[5]
         if traits.is_asynchronous:
             self.object_to("it uses a collective or another stream")
         if any(isinstance(each, torch.Generator) for each in (*args, *given.kwargs.values())):

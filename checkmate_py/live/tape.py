@@ -51,7 +51,7 @@ class Tape:
         new_data: What was assigned to the `.data` of saved tensors, by their identity.
         watchers: How many running backwards know of it.
         survey: That of the call that is running, if it may become a block.
-        frames: The calls of blocks that autograd holds.
+        frames: The calls of blocks that autograd holds, and the stretches that are measured.
         passage: While a backward passes through those, what to call as each node begins.
         resume_watching: While that backward watches only some nodes, what has it watch this one.
     """
@@ -89,6 +89,11 @@ class Tape:
     def read_settings(self) -> None:
         self.setting = Setting.now(self._modes)
         self._setting_key = hash(repr(store.settings(on_gpu=True)))
+
+    def spares_the_host(self) -> bool:
+        """Whether calls should leave the tape. A CPU is its own host, and only a GPU's allocator
+        can say what code that nobody watches has left behind."""
+        return self.profiles.for_speed and self.ledger.on_card and not self.is_on_side_stream()
 
     def current_setting_key(self) -> int:
         now = switches.read(), torch.get_default_dtype()

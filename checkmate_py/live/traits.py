@@ -16,6 +16,7 @@ aten = _torch.aten
 _BOOKKEEPING = ("prim", "profiler")
 # They go on using their tensors after they return, and do not declare all that they write.
 _ASYNCHRONOUS = ("c10d", "_c10d_functional", "c10d_functional", "symm_mem")
+_HUNGRY = ("conv", "rnn", "sort", "topk", "unique", "isin", "linalg", "fft", "embedding_bag")
 _MASKS = (torch.bool, torch.uint8)
 # Its second result is empty unless an argument requires grad, which none of a rerun's does.
 _SPARSE_REDUCE = aten._sparse_mm_reduce_impl.default
@@ -37,6 +38,7 @@ class Traits:
         reshapes: It changes a tensor's geometry or storage in place.
         is_asynchronous: It may read or write its tensors at any later time.
         varies: Its memory can depend on the values that it reads.
+        chooses_by_size: It may take much workspace, by a method that depends on its sizes.
     """
 
     op: Any
@@ -53,6 +55,7 @@ class Traits:
     minds_switches: bool = True
     writes_first: bool = False
     is_promised: bool = False
+    chooses_by_size: bool = False
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         if self.is_asynchronous:
@@ -136,4 +139,5 @@ def _traits(op: Any) -> Traits:
         not is_pointwise or "gelu" in op.__name__,  # oneDNN has a GELU of its own
         is_simple,
         op in allowed,
+        any(part in op.__name__ for part in _HUNGRY),
     )

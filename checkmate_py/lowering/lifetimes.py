@@ -37,7 +37,12 @@ class Lifetimes:
         for place, call in enumerate(step.calls):
             self.last.update((ref.buffer, place) for ref in call.refs)
         buffers = [getattr(step.gradients.get(use), "buffer", None) for use in range(len(uses))]
-        self.handed = list(accumulate((max(self.first.get(b, 0), turn) for b in buffers), max))  # type: ignore[arg-type]
+        ready = [max(self.first.get(each, 0), turn) for each in buffers]  # type: ignore[arg-type]
+        # A hook may step a weight as soon as its last gradient has been handed over.
+        for source, use in {source: use for use, source in enumerate(uses)}.items():
+            if source >= step.inputs:
+                ready[use] = max(ready[use], self.last.get(step.sources[source], 0))
+        self.handed = list(accumulate(ready, max))
         for use, ref in step.gradients.items():
             self.last[ref.buffer] = max(self.last.get(ref.buffer, 0), self.handed[use])
         self.saved = [
@@ -101,11 +106,12 @@ class Comparison:
         vector = np.array(nbytes, np.int64)
         return nbytes, self._ours @ vector, self._eager @ vector
 
-    def is_within_eager(self, sizes: Sizes) -> bool:
-        """Whether the peak of forward, and that of backward, is no higher than eager's."""
+    def eagers_peak_if_within(self, sizes: Sizes) -> int | None:
+        """None if the peak of our forward, or that of our backward, is higher than eager's."""
         (_, ours, eager), (turn, its_turn) = self._memory(sizes), self._turns
         is_lower = ours[:turn].max(initial=0) <= eager[:its_turn].max(initial=0)
-        return bool(is_lower and ours[turn:].max() <= eager[its_turn:].max())
+        is_lower = is_lower and ours[turn:].max() <= eager[its_turn:].max()
+        return int(eager.max()) if is_lower else None
 
     def pieces(self, sizes: Sizes) -> list[int]:
         """How many gradients to hand over together, piece by piece, since each piece costs the

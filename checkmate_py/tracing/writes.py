@@ -5,12 +5,13 @@ has none, and a fused optimizer moves none. So while a backward is awaited we no
 and each optimizer's step, and we look for the aliases that were there before.
 """
 
+import contextlib
 import functools
 import gc
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any, Protocol
 
 import numpy as np
@@ -210,9 +211,30 @@ class WriteListener(Protocol):
 
 def is_same_place(tensor: Tensor, data: Any) -> bool:
     """Whether `tensor.data = data` changes nothing, as in `module.to` on its own device."""
-    if not (isinstance(data, Tensor) and _torch.is_ordinary(data)):
-        return False
-    return (tensor.dtype, tensor.device) == (data.dtype, data.device) and tensor.is_set_to(data)
+    return isinstance(data, Tensor) and _torch.is_ordinary(data) and _place(tensor) == _place(data)
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+    return _torch.storage_id(tensor), tensor.dtype, geometry
+
+
+@contextlib.contextmanager
+def with_data(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """For a while, give the first tensor of each pair the data of the second. Nobody is told."""
+
+    def assign(rows: Sequence[tuple[Tensor, Tensor]]) -> None:
+        with _torch.modes_off(), _torch.function_modes_off():
+            for tensor, data in rows:
+                _torch.DATA.__set__(tensor, data)
+
+    with _torch.modes_off(), _torch.function_modes_off():
+        now = [(tensor, tensor.detach()) for tensor, _ in pairs]
+    try:
+        assign(pairs)
+        yield
+    finally:
+        assign(now)
 
 
 def _originals(tensor: Tensor | None) -> Iterator[Original]:

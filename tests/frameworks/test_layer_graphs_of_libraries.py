@@ -9,8 +9,8 @@ import torch
 import transformers
 from torch import nn
 
-from checkmate_py.runtime.layer_graphs import LayerGraphs
-from tests.runtime.test_layer_graphs import assert_like_eager, captures, no_replay  # noqa: F401
+from checkmate_py.layers.graphs import LayerGraphs
+from tests.layers.test_layer_graphs import assert_like_eager, captures, no_replay  # noqa: F401
 from tests.support import rows, same_bits
 
 pytestmark = pytest.mark.usefixtures("no_replay")
@@ -139,7 +139,9 @@ def test_the_blocks_of_timm():
     blocks = nn.ModuleList(
         [
             models.convnext.ConvNeXtBlock(32),
-            models.swin_transformer.SwinTransformerBlock(32, (8, 8), 2, window_size=4, shift_size=2),
+            models.swin_transformer.SwinTransformerBlock(
+                32, (8, 8), 2, window_size=4, shift_size=2
+            ),
             models.vision_transformer.Block(32, 2, drop_path=0.2),
         ]
     )

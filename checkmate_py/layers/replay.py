@@ -5,7 +5,7 @@ That is one with `create_graph=True`, or one whose gradients arrive in a form th
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,18 +16,30 @@ from ..capture.uses import cached_cast, taken_apart
 from ..guards.guard import Invocation
 from ..ir import switches
 from ..tracing.refusal import refusal
-from ..tracing.tree import unflatten
-from .layer_programs import LayerProgram
+from ..tracing.tree import Spec, unflatten
+from ..tracing.writes import with_data
+from .programs import LayerProgram
+
+
+class CallForm(NamedTuple):
+    """A call without its tensors. `sources` has the number of each among the distinct ones."""
+
+    spec: Spec
+    settings: tuple[Any, ...]
+    sources: list[int]
+
+    @classmethod
+    def of(cls, invocation: Invocation) -> "CallForm":
+        ids = list(map(id, invocation.tensors))
+        return cls(invocation.spec, invocation.settings, [*map([*dict.fromkeys(ids)].index, ids)])
 
 
 class LayerReplay:
     """What a second forward needs to know of the first, which has yet to run. It has no tensor."""
 
-    def __init__(self, module: nn.Module, invocation: Invocation, program: LayerProgram) -> None:
+    def __init__(self, module: nn.Module, form: CallForm, program: LayerProgram) -> None:
         self._module, self._program = module, program
-        self._spec, self._settings = invocation.spec, invocation.settings
-        places = dict.fromkeys(ids := list(map(id, invocation.tensors)))
-        self._sources = list(map(list(places).index, ids))  # of each tensor among the arguments
+        self._spec, self._settings, self._sources = form
         self._modes, self._caches = _torch.function_mode_stack(), torch.is_autocast_cache_enabled()
         self._states = [each.clone_state() for each in program.generators]
 
@@ -36,11 +48,15 @@ class LayerReplay:
         sources: list[Tensor],
         gradients: Sequence[Tensor | None],
         guard: Callable[[Invocation], list[Tensor] | str],
+        assigned: list[tuple[Tensor, Tensor]],
     ) -> list[tuple[int, Tensor | None]]:
-        """The source and the gradient of each use, in the order in which eager adds them up."""
+        """The source and the gradient of each use, in the order in which eager adds them up.
+
+        `assigned` has each weight that has been given new data, with what forward read of it.
+        """
         program, create_graph = self._program, torch.is_grad_enabled()
         arguments: list[Any] = []
-        with self._as_at_first():
+        with self._as_at_first(), with_data(assigned):
             # Backward must end at an alias, since one input may be computed from another.
             sources = [each if each.is_leaf else _torch.aten.alias(each) for each in sources]
             args, kwargs = unflatten(self._spec, [sources[i] for i in self._sources], arguments)

@@ -16,11 +16,9 @@ from ..capture.sandbox import capturing
 from ..capture.trace import capture
 from ..guards.guard import Invocation
 from ..guards.shapes import Shapes
-from . import cards
-from .layer_calls import GuardedProgram, LayerCall
-from .layer_programs import LayerProgram, Sized, why_unfit
-
-__all__ = ["LayerCall", "LayerGraphs"]
+from .calls import BoundLayer, GuardedProgram, LayerCall
+from .programs import LayerProgram, Sized, aside, why_unfit
+from .replay import CallForm
 
 _MOST_PROGRAMS = 6  # for one module
 _MOST_FAILURES = 3  # among modules of one structure, before the rest are refused untried
@@ -28,10 +26,7 @@ _MOST_FAILURES = 3  # among modules of one structure, before the rest are refuse
 
 @dataclass(eq=False)
 class _Layer:
-    """One module's programs, the oldest first, and why it is to have no more.
-
-    None is ever dropped, so a call that is made again finds the same program.
-    """
+    """One module's programs, the oldest first, and why it is to have no more."""
 
     programs: list[GuardedProgram] = field(default_factory=list)
     reason: str | None = None
@@ -52,8 +47,8 @@ class LayerGraphs:
     ) -> LayerCall | str:
         """A call that stands for `module.forward(*args, **kwargs)`, or why there is none.
 
-        The module's own hooks are left to the caller. A call that has been found is found again,
-        and saves the same tensors. One that has been refused may be found later.
+        The module's own hooks are left to the caller. A call that has been refused may be found
+        later.
         """
         if not torch.is_grad_enabled():
             return "gradients are off"
@@ -72,7 +67,7 @@ class LayerGraphs:
             found = _first_to_serve(layer.programs, invocation) or layer.reason
             if found is None:
                 with self._lock:
-                    found = self._add(module, layer, invocation)
+                    found = aside(self._add, module, layer, invocation)
         except Exception as error:  # if the fault is the module's own, eager will raise it
             logging.getLogger("checkmate_py").debug("a layer has no graph", exc_info=error)
             found = layer.reason = getattr(error, "cause", None) or _in_words(error)
@@ -80,11 +75,12 @@ class LayerGraphs:
         if isinstance(found, str):
             return found
         guarded, sized, sources = found
-        return LayerCall(module, guarded, sized, invocation, sources, (args, kwargs))
+        count = guarded.program.inputs
+        bound = BoundLayer(module, guarded, sized, CallForm.of(invocation), sources[count:])
+        return LayerCall(bound, sources[:count], (args, kwargs))
 
     def _add(self, module: nn.Module, layer: _Layer, invocation: Invocation) -> "_Found | str":
         """Give the module one more program: that of a twin if there is one, or else its own."""
-        cards.check_may_plan()
         structure = _structure(module)
         if len(layer.programs) >= _MOST_PROGRAMS:
             change = layer.programs[-1].sources(invocation)

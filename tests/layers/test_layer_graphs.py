@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from checkmate_py.runtime import layer_graphs, layer_replay
-from checkmate_py.runtime.layer_graphs import LayerGraphs
+from checkmate_py.layers import graphs as layer_graphs
+from checkmate_py.layers import replay as layer_replay
+from checkmate_py.layers.graphs import LayerGraphs
 from tests.support import Function, differences, peak_bytes, rows, snapshot
 
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,10 @@ from ..capture.uses import cached_cast
 from ..guards.guard import Guard, Invocation
 from ..guards.twins import Original
 from ..tracing.refusal import refusal
-from .layer_programs import LayerProgram, Sized
-from .layer_replay import LayerReplay
+from ..tracing.tree import flatten
+from ..tracing.writes import is_same_place
+from .programs import LayerProgram, Sized
+from .replay import CallForm, LayerReplay
 
 _IS_LEAF = attrgetter("is_leaf")
 _PASS = "_checkmate_pass"  # an attribute of a token's gradient
@@ -58,19 +60,19 @@ class GuardedProgram:
 
 
 @dataclass(eq=False, slots=True)
-class LayerCall:
-    """One call of a module's forward, as a graph. It edits no tensor and no attribute."""
+class BoundLayer:
+    """A program with the weights of one call. It edits no tensor and no attribute, and reads
+    nothing of the module, so it does the same again whatever has become of that."""
 
     module: nn.Module
     guarded: GuardedProgram
     sized: Sized
-    invocation: Invocation
-    sources: list[Tensor]
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    form: CallForm
+    weights: list[Tensor]
 
-    def __call__(self) -> Any:
-        """Run it under autograd, and give forward's result."""
-        program, sized, sources = self.guarded.program, self.sized, self.sources
+    def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """The graph's outputs, under autograd."""
+        program, sized, sources = self.guarded.program, self.sized, [*inputs, *self.weights]
         expected = program.backward(sized, self.guarded.arrival) or sized.backwards[None]
         assert expected is not None
         targets, uncast, token = list(sources), set(program.casts), None
@@ -85,22 +87,48 @@ class LayerCall:
         casts = [targets[source] for source in program.casts]
         pending = _Pending(self, list(map(_IS_LEAF, targets)))
         running = program.forward.run(sized.dimensions, sources, casts)
-        pending.inputs = _apply_saving(token, iter([sources[: program.inputs]]))
+        pending.inputs = _apply_saving(token, iter([inputs]))
         pending.saved = _apply_saving(token, running)
-        outputs = _apply_outputs(token, pending, running)
-        return program.outcome.deliver(outputs, sources, sized.sizes, self.arguments)
+        return _apply_outputs(token, pending, running)
+
+    def called_with(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "LayerCall | None":
+        """None if the tensors among these arguments are not laid out as the first call's were."""
+        tensors = flatten((args, kwargs))[0]
+        if tuple((tuple(each.shape), each.stride()) for each in tensors) != self.sized.geometry:
+            return None
+        inputs = dict(zip(self.form.sources, tensors, strict=True))
+        return LayerCall(self, list(inputs.values()), (args, kwargs))
+
+
+class LayerCall(NamedTuple):
+    """One call of a module's forward, as a graph."""
+
+    bound: BoundLayer
+    inputs: list[Tensor]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __call__(self) -> Any:
+        return self.result(self.bound.run(*self.inputs))
+
+    def result(self, outputs: Sequence[Tensor]) -> Any:
+        """What forward returns."""
+        bound, outcome = self.bound, self.bound.guarded.program.outcome
+        sources = [*self.inputs, *bound.weights]
+        return outcome.deliver(outputs, sources, bound.sized.sizes, self.arguments)
 
 
 class _Pending:
     """What a call leaves for its backward. `inputs` and `saved` are the results of the nodes that
     saved those, and nothing else here holds an activation."""
 
-    def __init__(self, call: LayerCall, leaves: list[bool]) -> None:
+    def __init__(self, call: BoundLayer, leaves: list[bool]) -> None:
         self.guarded, self._sized, self._leaves = call.guarded, call.sized, leaves
         self._program = program = call.guarded.program
-        self._weights = call.sources[program.inputs :]
-        self._versions = _torch.versions(self._weights)
-        self._replay = LayerReplay(call.module, call.invocation, program)
+        self._weights = call.weights
+        with _torch.modes_off(), _torch.function_modes_off():
+            self._versions = _torch.versions(call.weights)
+            self._as_read = list(map(Tensor.detach, call.weights))
+        self._replay = LayerReplay(call.module, call.form, program)
         self.inputs: Any = None
         self.saved: Any = None
 
@@ -117,19 +145,29 @@ class _Pending:
         tangents = [each for each in gradients if each is not None]
         if not tangents:
             return self._handing([], handed)
-        backward = None
-        if not torch.is_grad_enabled() and all(map(_is_plain, tangents)):
+        backward, assigned = None, self._assigned()
+        if not (torch.is_grad_enabled() or assigned) and all(map(_is_plain, tangents)):
             self.guarded.arrival = program.arrival(sized, gradients)
             backward = program.backward(sized, self.guarded.arrival)
         if backward is None:
             del saved
             self._check_unedited(range(program.inputs, len(self._leaves)))
             sources = [*inputs.grad_fn.saved_tensors, *self._weights]
-            return self._handing(self._replay.run(sources, gradients, self.guarded.sources), handed)
+            found = self._replay.run(sources, gradients, self.guarded.sources, assigned)
+            return self._handing(found, handed)
         self._check_unedited(program.reread)
         sources = [*[None] * program.inputs, *self._weights]
         kept = list(saved.grad_fn.saved_tensors)
         return backward.code.run(backward.dimensions, sources, kept, tangents, self._leaves, handed)
+
+    def _assigned(self) -> list[tuple[Tensor, Tensor]]:
+        """Eager reads such a weight's new data where it saved the weight, and the old where it
+        saved a view."""
+        with _torch.modes_off(), _torch.function_modes_off():
+            if all(map(Tensor.is_set_to, self._weights, self._as_read)):
+                return []
+            pairs = zip(self._weights, self._as_read, strict=True)
+            return [(now, then) for now, then in pairs if not is_same_place(now, then)]
 
     def _check_unedited(self, sources: Sequence[int]) -> None:
         if (versions := _torch.versions(self._weights)) == self._versions:

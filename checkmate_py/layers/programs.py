@@ -2,13 +2,14 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
+from .. import _torch
 from ..capture.layers import Arrival, LayerStep, order_of
 from ..capture.trace import Capture
 from ..errors import CheckmateError
@@ -18,7 +19,10 @@ from ..ir.sizes import Sizes
 from ..lowering import plain
 from ..lowering.lifetimes import Comparison, Lifetimes
 from ..passes import inplace, pipeline
+from ..tracing.cleanup import Cleanup, with_cleanup
 from ..tracing.tree import unopened_in
+
+T = TypeVar("T")
 
 _MOST_GEOMETRIES = 512
 _MOST_BACKWARDS = 8
@@ -47,13 +51,30 @@ class SizedBackward(NamedTuple):
 
 @dataclass(eq=False)
 class Sized:
-    """A program at one geometry, with the backwards that have been asked for there."""
+    """A program at one geometry, with the backwards that have been asked for there.
+
+    `eager_bytes` is the most that eager would hold for the same call, but for workspace.
+    """
 
     geometry: Geometry
     sizes: Sizes
     dimensions: list[int]
+    eager_bytes: int
     backwards: dict[Arrival | None, SizedBackward | None] = field(default_factory=dict)
     arrivals: dict[Strides, Arrival | None] = field(default_factory=dict)
+
+
+def aside(function: Callable[..., T], *args: Any) -> T:
+    """Call it out of sight of the dispatch modes and the saved-tensor hooks that are in force."""
+
+    def run(cleanup: Cleanup) -> T:
+        cleanup.add(_torch.set_modes, _torch.dispatch_modes())
+        _torch.set_modes(())
+        while _torch.has_saved_tensor_hooks():
+            cleanup.enter(_torch.saved_tensor_hooks_lifted())
+        return function(*args)
+
+    return with_cleanup(run)
 
 
 def why_unfit(made: Capture) -> str | None:
@@ -131,9 +152,9 @@ class LayerProgram:
     def _size(self, geometry: Geometry) -> Sized | str | None:
         if (sizes := self.shapes.match(geometry)) is None:
             return None
-        if not self._first.memory.is_within_eager(sizes):
+        if (eager_bytes := self._first.memory.eagers_peak_if_within(sizes)) is None:
             return "its graph would hold more memory than eager does"
-        sized = Sized(geometry, sizes, list(map(sizes, self.forward.dimensions)))
+        sized = Sized(geometry, sizes, list(map(sizes, self.forward.dimensions)), eager_bytes)
         sized.backwards[None] = first = self._size_backward(self._first, sizes)
         sized.arrivals[first.strides] = None
         return sized
@@ -163,7 +184,7 @@ class LayerProgram:
         if arrival not in sized.backwards:
             with self._lock:
                 if arrival not in self._backwards and len(self._backwards) < _MOST_BACKWARDS:
-                    self._backwards[arrival] = self._capture_backward(arrival)
+                    self._backwards[arrival] = aside(self._capture_backward, arrival)
             found = self._backwards.get(arrival)
             if found is None or not found.shapes.holds(sized.sizes):
                 sized.backwards[arrival] = None

@@ -1,0 +1,127 @@
+"""Follow a backward through the stretches of its graph that blocks have made, and measure those."""
+
+import bisect
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from .. import _torch
+from .profiles import Profile
+from .tape import Tape
+
+
+class Opened(NamedTuple):
+    """What a step held as a stretch first asked for a saved tensor: all that could not be dropped,
+    and all that was none of the tape's values."""
+
+    floor_bytes: int
+    loose_bytes: int
+
+
+class Stretch:
+    """The autograd nodes of one call. This class only measures their backward, for the profile.
+
+    Attributes:
+        nodes: Their numbers. For a block, `before` has the nodes that they lead to.
+        is_sure: Their backward is known to fit what `profile` says, and so need not be watched.
+    """
+
+    is_block = False
+    profile: Profile
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape, self.nodes, self.before, self.is_sure = tape, range(0), list[Any](), False
+        self._start: int | None = None
+        self._opened: Opened | None = None
+        self._gradients: dict[int, tuple[int, int]] = {}
+
+    def arrive(self) -> None:
+        """A backward has come to its first node."""
+        if self.profile.after_bytes is None and not self.tape.contents.step.follows:
+            self._begin_measuring()
+            self._opened = Opened(self.tape.enforcer.undroppable_bytes(), 0)
+
+    def leave(self) -> None:
+        """That backward has gone on to a node that is not its own."""
+        if (opened := self._opened) and (after_bytes := self._end_measuring()) is not None:
+            self._learn(after_bytes, opened.floor_bytes)
+
+    def _begin_measuring(self) -> None:
+        self._start, self._opened = self.tape.enforcer.mark(), None
+        self._gradients = self._gradient_versions()
+
+    def _end_measuring(self) -> int | None:
+        """Gradients that were added to earlier ones would be new in another step."""
+        start, self._start = self._start, None
+        if start is None:
+            return None
+        now = self._gradient_versions()
+        added = sum(then[0] for key, then in self._gradients.items() if now.get(key) != then)
+        return self.tape.enforcer.rise_since(start) + added
+
+    def _learn(self, after_bytes: int, floor_bytes: int) -> None:
+        profile, most_bytes = self.profile, self.tape.enforcer.ceiling.most_bytes
+        whole_bytes = max(profile.demand.total_bytes, profile.bundle_bytes + after_bytes)
+        profile.needed_bytes = floor_bytes + profile.input_bytes + whole_bytes
+        profile.fits, profile.after_bytes = profile.needed_bytes <= most_bytes, after_bytes
+
+    def _gradient_versions(self) -> dict[int, tuple[int, int]]:
+        with _torch.function_modes_off():
+            weights = self.profile.living_weights()
+            held = (each for each in weights if each.is_leaf and each.grad is not None)
+            return {id(each): (each.nbytes, _torch.version(each.grad)) for each in held}
+
+
+class Passage:
+    """Follows one backward through a tape's stretches. Call it as each node begins its work."""
+
+    def __init__(self, frames: Iterable[Stretch]) -> None:
+        ordered = sorted(frames, key=lambda each: each.nodes.start)
+        self._starts = [each.nodes.start for each in ordered]
+        self._frames = list(map(weakref.ref, ordered))
+        self.has_frames = bool(ordered)
+        self._current: Stretch | None = None
+        self._number: int | None = None
+
+    def frame_of(self, node: Any) -> Stretch | None:
+        number = _torch.node_number(node)
+        place = bisect.bisect_right(self._starts, number)
+        frame = self._frames[place - 1]() if place else None
+        return frame if frame is not None and number in frame.nodes else None
+
+    def nodes_behind(
+        self, roots: Iterable[Any], skips: Callable[[Stretch], bool]
+    ) -> tuple[list[Any], list[Any]]:
+        """The nodes of an autograd graph, but for those of the frames that it `skips`. Of those it
+        gives the ones by which a backward comes in."""
+        found = list(dict.fromkeys(each for each in roots if each is not None))
+        seen, nodes, entries = {None, *found}, [], []
+        for node in found:
+            frame = self.frame_of(node) if self.has_frames else None
+            if frame is not None and skips(frame):
+                entries.append(node)
+                following = frame.before
+            else:
+                nodes.append(node)
+                following = [each for each, _ in node.next_functions]
+            for each in following:
+                if each not in seen:
+                    seen.add(each)
+                    found.append(each)
+        return nodes, entries
+
+    def __call__(self, *_: Any) -> None:
+        node = _torch.running_node()
+        if node is None or hasattr(node, "variable") or _torch.node_number(node) == self._number:
+            return
+        self._number, frame = _torch.node_number(node), self.frame_of(node)
+        if frame is not self._current:
+            self.end()
+            self._current = frame
+            if frame is not None:
+                frame.arrive()
+
+    def end(self) -> None:
+        frame, self._current = self._current, None
+        if frame is not None:
+            frame.leave()

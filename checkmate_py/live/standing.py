@@ -1,0 +1,144 @@
+"""Put a call that has run on the tape as one operation, which can run it again."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from .. import _torch
+from ..ir import Call
+from ..ir.blocks import BlockOp, Kind
+from ..ir.descriptions import Description
+from ..tracing.writes import Original
+from . import saving
+from .conditions import Conditions
+from .frame import Frame
+from .keys import geometry_of, is_ordinary
+from .profiles import Profile
+from .reads import Reads
+from .recipe import Kept, Operand, Recipe, bundled
+from .scripts import Script
+from .signatures import Signature
+from .tape import Tape
+from .traits import Traits
+from .values import Cell, Operation, Value
+
+
+@dataclass(eq=False)
+class Run:
+    """The first run of a block. All but its first six fields are filled in as it goes.
+
+    Attributes:
+        saved: What autograd saved, or None if some of that has been dropped already.
+        made: By their places in the result, the tensors whose storages it made.
+        read, witnesses, earlier: As in `Reads`.
+        was_watched: It was under the tape's dispatch mode.
+    """
+
+    kind: Kind
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    signature: Signature
+    position: Hashable
+    conditions: Conditions
+    script: Script | None = None
+    saved: list[Kept | None] | None = None
+    bundle_bytes: int = 0
+    made: dict[int, Tensor] = field(default_factory=dict)
+    read: list[Tensor] = field(default_factory=list)
+    witnesses: list[Tensor] = field(default_factory=list)
+    earlier: dict[int, Original] = field(default_factory=dict)
+    was_watched: bool = False
+    may_rerun: bool = True
+    has_graphs: bool = False
+
+
+def stand(tape: Tape, run: Run, frame: Frame, profile: Profile) -> None:
+    contents, step, record = tape.contents, tape.contents.step, tape.contents.step.record
+    may_rerun = run.may_rerun and run.kind is not Kind.FUNCTION
+    operands = _operands(tape, run) if may_rerun else {}
+    tensors = list(operands.values())
+    values = [contents.cell_of(each).value for each in tensors]
+    step.note((run.position, run.signature.lengths, *(v.number - step.base for v in values)))
+    op = BlockOp(run.signature.name, run.kind)
+    call = Call(op, record.refs(tensors, {})[0] if record else (), scope=tape.scopes.name)
+    new = _new_values(tape, run)
+    bundle = new[0][1]
+    if may_rerun:
+        frame.recipe = recipe = _recipe(tape, run, operands, profile)
+        recipe.forms, recipe.bundle_bytes = frame.forms, bundle.size
+        operation = _operation(tape, Traits(op, recipe, Description()), tensors, values)
+        operation.demand, operation.only_in_turn = profile.demand, not profile.may_chain
+        for origin, value, _ in new if profile.may_chain else new[:1]:
+            value.producer = operation
+            operation.made.append((origin, weakref.ref(value)))
+            if value is not bundle:
+                recipe.results[origin[0]] = weakref.ref(value)
+                value.storage = value.find() if value.is_kept else None
+    else:
+        step.kept_bytes += profile.kept_bytes
+    if record is not None:
+        record.block(call, may_rerun, profile.demand, run.position, new, profile.may_chain)
+    frame.operands = [saving.pack(tape, each) for each in tensors]
+    frame.bundle, frame.profile = saving.claim_bundle(tape, bundle), profile
+    if run.saved is None:
+        bundle.leave()
+    run.saved = None
+    frame.before = [each.grad_fn for each in run.signature.tensors if each.grad_fn is not None]
+    tape.frames.add(frame)
+    step.graphs += run.has_graphs
+
+
+def _new_values(tape: Tape, run: Run) -> list[tuple[Any, Value, Tensor | None]]:
+    """The bundle, and then the results. Each comes with its place in what a rerun returns."""
+    contents, ledger = tape.contents, tape.ledger
+    whole = bundled(run.saved or [], max(run.bundle_bytes, 1))
+    storage = whole.untyped_storage()
+    bundle = contents.new_value(ledger.enter(storage), storage.nbytes(), (run.position, 0))
+    bundle.is_bundle, bundle.storage = True, storage
+    new: list[tuple[Any, Value, Tensor | None]] = [((0,), bundle, None)]
+    for place, tensor in run.made.items():
+        block = ledger.block_of(storage := tensor.untyped_storage())
+        if block.cell is None:
+            block.cell = Cell(contents.new_value(block, storage.nbytes(), (run.position, len(new))))
+            contents.arm(block.cell, tensor)
+            new.append(((place + 1,), block.cell.value, tensor))
+    return new
+
+
+def _operands(tape: Tape, run: Run) -> dict[int, Tensor]:
+    """By id, the arguments that the step has made, and that nothing else of the call holds."""
+    found = {}
+    for each in run.args:
+        is_plain = type(each) is Tensor and is_ordinary(each) and not vars(each)
+        if is_plain and id(each) not in run.signature.in_function:
+            cell = tape.ledger.blocks[_torch.storage_id(each)].cell
+            if cell is not None and cell.value.number >= 0:
+                found[id(each)] = each
+    return found
+
+
+def _recipe(tape: Tape, run: Run, operands: dict[int, Tensor], profile: Profile) -> Recipe:
+    places = {key: place for place, key in enumerate(operands)}
+    args = [
+        Operand(places[id(each)], each.requires_grad) if id(each) in places else each
+        for each in run.args
+    ]
+    run.conditions.settle(profile.uses_fsdp)
+    reads = Reads([each for each in run.read if id(each) not in places], run.witnesses, run.earlier)
+    return Recipe(tape, run.function, args, run.conditions, reads, run.script, run.was_watched)
+
+
+def _operation(tape: Tape, traits: Traits, tensors: list[Tensor], values: list[Value]) -> Operation:
+    args = [geometry_of(each, place) for place, each in enumerate(tensors)]
+    operation = Operation(traits, tape.setting, args, {}, has_grad=True, operands=[*values])
+    operation.number = tape.contents.count
+    for value, tensor in zip(values, tensors, strict=True):
+        if value not in operation.inputs:
+            operation.inputs.append(value)
+            value.readers.append(weakref.ref(operation))
+            if value.producer is None:
+                operation.pins.append(tensor.untyped_storage())
+    return operation
