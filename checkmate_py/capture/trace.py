@@ -394,9 +394,8 @@ class Capture:
             allow_unused=True,
         )
         nodes = nodes_behind(edge.node for edge in edges)
-        with self._tracing(watcher), _torch.autocast_off(), eager_backward(nodes), apart:
-            with audited():
-                gradients = interrupts.stoppable(differentiate)
+        with self._tracing(watcher), _torch.autocast_off(), eager_backward(nodes), apart, audited():
+            gradients = interrupts.stoppable(differentiate)
         _check_no_effects(watcher)
         received = zip(self.receivers, gradients, strict=True)
         kind = Branch if recorder.known.answers else Step

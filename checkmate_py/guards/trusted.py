@@ -40,7 +40,8 @@ _IN_PART = {
         "bitsandbytes": "autograd._functions.MatMul4Bit. autograd._functions.matmul_4bit"
         " functional.QuantState.__getattr__"
         " functional.dequantize_4bit functional.dequantize_blockwise nn.modules.Linear4bit.forward"
-        " nn.modules.Linear4bit.set_compute_type nn.modules.fix_4bit_weight_quant_state_from_module",
+        " nn.modules.Linear4bit.set_compute_type"
+        " nn.modules.fix_4bit_weight_quant_state_from_module",
         "diffusers": "configuration_utils models. utils.deprecation_utils utils.import_utils"
         " utils.logging utils.outputs utils.peft_utils utils.torch_utils",
     }.items()

@@ -89,12 +89,13 @@ class LayerGraphs:
             return layer.reason
         captured = self._captured.setdefault(structure, weakref.WeakSet())
         for other in list(captured):
-            if other.original and other.program.at(invocation.geometry) is not None:
-                if guard := other.original.guard_for(module, other.guard):
-                    shared = GuardedProgram(other.program, guard, other.leaves)
-                    if found := _first_to_serve([shared], invocation):
-                        layer.programs.append(shared)
-                        return found
+            if other.original is None or other.program.at(invocation.geometry) is None:
+                continue
+            if guard := other.original.guard_for(module, other.guard):
+                shared = GuardedProgram(other.program, guard, other.leaves)
+                if found := _first_to_serve([shared], invocation):
+                    layer.programs.append(shared)
+                    return found
         for (kind, reason), count in self._failures.items():
             if kind == structure and count >= _MOST_FAILURES and not captured:
                 layer.reason = reason
@@ -114,9 +115,9 @@ _Found = tuple[GuardedProgram, Sized, list[Tensor]]
 
 def _first_to_serve(programs: list[GuardedProgram], invocation: Invocation) -> _Found | str | None:
     for guarded in programs:
-        if (sized := guarded.program.at(invocation.geometry)) is not None:
-            if not isinstance(sources := guarded.sources(invocation), str):
-                return sized if isinstance(sized, str) else (guarded, sized, sources)
+        sized = guarded.program.at(invocation.geometry)
+        if sized is not None and not isinstance(sources := guarded.sources(invocation), str):
+            return sized if isinstance(sized, str) else (guarded, sized, sources)
     return None
 
 

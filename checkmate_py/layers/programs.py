@@ -132,12 +132,9 @@ class LayerProgram:
         gradients = {moved[use]: ref for use, ref in captured.step.gradients.items()}
         step = replace(captured.step, gradients=dict(sorted(gradients.items())))
         ours = Lifetimes(pipeline.run(step, pipeline.OF_A_LAYER), self.uses, self._cast_buffers)
-        return (
-            Lifetimes(
-                inplace.with_sums_in_place(step), self.uses, self._cast_buffers, is_eager=True
-            ),
-            Lifetimes(ours, self.uses, self._cast_buffers),
-        )
+        eagers = inplace.with_sums_in_place(step)
+        eager = Lifetimes(eagers, self.uses, self._cast_buffers, is_eager=True)
+        return ours, Comparison(ours, eager)
 
     def at(self, geometry: Geometry) -> Sized | str | None:
         """None if the capture does not hold for this geometry, and a reason if it is not to run."""

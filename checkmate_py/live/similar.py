@@ -1,4 +1,4 @@
-"""Let a kernel at a new size borrow the demand of a larger call, so that it need not be measured."""
+"""Let a kernel at a new size borrow the demand of a larger call, and so go unmeasured."""
 
 from collections.abc import Hashable
 from operator import le
