@@ -66,6 +66,11 @@ class Original:
         return guard.moved_to(watcher)
 
 
+def lineage_of(module: nn.Module) -> tuple[Any, ...]:
+    kind = type(module)
+    return kind.__module__, kind.__qualname__, kind.__bases__
+
+
 class _Pairs:
     """Which of the twin's objects stands for which of the original's. Each has only one."""
 
@@ -82,7 +87,7 @@ class _Pairs:
 
     def match(self, first: Any, second: Any) -> bool:
         kind = type(first)
-        if kind is not type(second):
+        if kind is not type(second) and not self._are_unread_namesakes(first, second):
             return False
         if kind is float:
             return first.hex() == second.hex()
@@ -106,6 +111,13 @@ class _Pairs:
         if kind is list and not self._watcher.copied(second):
             return self.match_all(first, second)
         return self._join(first, second) and (first is second or self._is_watched(second))
+
+    def _are_unread_namesakes(self, first: Any, second: Any) -> bool:
+        """Transformers gives each layer a submodule whose class is made anew for it."""
+        if not (isinstance(first, nn.Module) and isinstance(second, nn.Module)):
+            return False
+        is_unread = not self._watcher.copied(vars(second))
+        return is_unread and lineage_of(first) == lineage_of(second)
 
     def _join(self, first: Any, second: Any) -> bool:
         return self.join(id(first), id(second))

@@ -16,6 +16,7 @@ from ..capture.sandbox import capturing
 from ..capture.trace import capture
 from ..guards.guard import Invocation
 from ..guards.shapes import Shapes
+from ..guards.twins import lineage_of
 from .calls import BoundLayer, GuardedProgram, LayerCall
 from .programs import LayerProgram, Sized, aside, why_unfit
 from .replay import CallForm
@@ -146,7 +147,8 @@ def _captured(module: nn.Module, layer: _Layer, invocation: Invocation) -> Guard
 
 
 def _structure(module: nn.Module) -> Hashable:
-    return tuple((name, type(each)) for name, each in module.named_modules(remove_duplicate=False))
+    modules = module.named_modules(remove_duplicate=False)
+    return tuple((name, lineage_of(each)) for name, each in modules)
 
 
 def _in_words(error: Exception) -> str:

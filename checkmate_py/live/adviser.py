@@ -103,8 +103,7 @@ class Adviser:
         most_bytes = self.ceiling().most_bytes  # a share has only now become bytes
         for each in step.profiles:
             each.fits &= each.needed_bytes <= most_bytes
-        layers = (each.profile for each in step.stretches)
-        is_new = any(each.fits and each.is_steady and each.after_bytes for each in layers)
+        is_new = any(each.fits and each.is_steady and each.after_bytes for each in step.layers)
         is_new, self._has_layers = is_new and not self._has_layers, is_new or self._has_layers
         return is_new and self.profiles.for_speed
 
@@ -122,7 +121,7 @@ class Adviser:
             [each for each in step.alive() if each.saves], offload, step.on_tape
         )
         given = planner.request.given
-        if given and step.stretches and given.fingerprint != recorded.fingerprint(sizes):
+        if given and step.layers and given.fingerprint != recorded.fingerprint(sizes):
             return None  # it may be that of the next step, in which these layers are blocks
         self._plans += 1
         self._steps_to_wait = 2 ** max(self._plans - _PLANS_WITHOUT_WAITING, 0) - 1

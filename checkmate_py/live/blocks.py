@@ -80,7 +80,7 @@ class BlockCall:
         return profile
 
     def remember(self, profile: Profile) -> None:
-        self._tape.profiles.add(self._key, profile)
+        self._tape.profiles.add(self._key, self._signature.lengths, profile)
         self._tape.contents.step.profiles.append(profile)
 
     def is_too_large(self) -> bool:
@@ -171,8 +171,6 @@ class BlockCall:
             frame.spare_bytes = profile.bundle_bytes - run.bundle_bytes
             frame.spare_bytes += max(profile.input_bytes - run.signature.nbytes, 0)
             frame.is_sure = self._tape.contents.step.record is None
-        elif self._layer is not None:
-            profile.fits = False
         elif graphs and run.may_rerun:
             profile.takes_graphs = False
         else:
@@ -220,8 +218,7 @@ class BlockCall:
                 step.on_tape.setdefault(self._signature.name, survey.objection)
                 return result
             run.saved, run.made = surveyed.collapse(frame.take_claims()), surveyed.made
-            known = tape.profiles.nearest(self._key, profile.lengths)
-            if known is not None and known.lengths == profile.lengths:
+            if known := tape.profiles.at(self._key, self._signature.lengths):
                 profile.expected_bytes = known.after_bytes
             self.remember(profile)
             frame.nodes, run.bundle_bytes = surveyed.nodes, profile.bundle_bytes

@@ -81,7 +81,6 @@ class Surveyed:
         is_exposed = any(tape.contents.cell_of(each).is_exposed for each in self.made.values())
         weights = (e for e in survey.outside.values() if _torch.is_weight(e) or id(e) in buffers)
         return Profile(
-            signature.lengths,
             list(map(weakref.ref, modules)),
             list(map(weakref.ref, weights)),
             [place for place, each in enumerate(signature.tensors) if self._is_read(each)],

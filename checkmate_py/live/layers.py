@@ -18,7 +18,9 @@ from ..layers.programs import aside
 from ..tracing.cleanup import Cleanup, with_cleanup
 from . import scripts
 from .blocks import BlockCall
+from .collapse import Surveyed
 from .passage import Stretch
+from .profiles import Profile
 from .tape import Tape
 
 _CONTAINERS = nn.ModuleList, nn.Sequential, nn.ModuleDict
@@ -50,7 +52,7 @@ def _has_stack(module: nn.Module) -> bool:
 def _forward(tape: Tape, module: nn.Module, args: Any, kwargs: Any) -> Any:
     found = scripts.ungoverned(aside, tape.profiles.graphs.find, module, args, kwargs)
     if isinstance(found, str):
-        tape.contents.step.on_tape.setdefault(type(module).__name__, found)
+        tape.contents.step.no_graph.setdefault(type(module).__name__, found)
         return module.forward(*args, **kwargs)
     return with_cleanup(partial(_as_block, tape, found))
 
@@ -58,24 +60,37 @@ def _forward(tape: Tape, module: nn.Module, args: Any, kwargs: Any) -> Any:
 def _as_block(tape: Tape, call: LayerCall, cleanup: Cleanup) -> Any:
     layer, step = call.bound, tape.contents.step
     block = BlockCall(tape, Kind.LAYER, layer.run, tuple(call.inputs), layer)
-    profile = block.profile()
-    is_covered = profile is not None and layer.sized.eager_bytes <= profile.eager_bytes
-    if profile is not None and is_covered and block.may_leave_the_tape(profile):
+    forward = partial(layer.module.forward, *call.arguments[0], **call.arguments[1])
+    if (profile := block.profile()) and layer.sized.eager_bytes <= profile.eager_bytes:
+        if not (profile.takes_graphs and block.may_leave_the_tape(profile)):
+            return forward()
         block.entrust(cleanup)
         return call.result(block.run_off_tape(profile))
-    forward = partial(layer.module.forward, *call.arguments[0], **call.arguments[1])
-    if is_covered or step.follows or step.drops_spare or block.is_too_large():
+    if step.follows or step.drops_spare or block.is_too_large():
         return forward()
-    result, measured = block.survey(forward)
-    with _torch.modes_off(), _torch.function_modes_off():
-        profile = measured.profile()
-    profile.eager_bytes = layer.sized.eager_bytes
-    is_hidden = profile.demand.estimate_ns > _HIDDEN_NS * len(profile.demand.parts)
-    if measured.survey.objection is not None:
-        step.on_tape.setdefault(type(layer.module).__name__, measured.survey.objection)
-    elif profile.bundle_bytes and not is_hidden and tape.contents.step is step:
+    result, surveyed = block.survey(forward)
+    if tape.contents.step is step and (profile := _profile_of(tape, surveyed, layer.module)):
+        profile.eager_bytes = max(profile.eager_bytes, layer.sized.eager_bytes)
         block.remember(profile)
-        step.stretches.append(stretch := Stretch(tape))
-        stretch.nodes, stretch.profile = measured.nodes, profile
-        tape.frames.add(stretch)
+        step.layers.append(profile)
     return result
+
+
+def _profile_of(tape: Tape, surveyed: Surveyed, module: nn.Module) -> Profile | None:
+    """Its backward has yet to be measured. It is None if the layer is to stay as it is."""
+    survey, step = surveyed.survey, tape.contents.step
+    if survey.has_checkpoint:  # if that is all that it does, the checkpoint's profile is its own
+        inside = [each for each in tape.frames if each.nodes.start in surveyed.nodes]
+        is_all = len(inside) == 1 and inside[0].recipe is not None and not survey.demands
+        return inside[0].profile if is_all else None
+    if survey.objection is not None:
+        step.on_tape.setdefault(type(module).__name__, survey.objection)
+        return None
+    with _torch.modes_off(), _torch.function_modes_off():
+        profile = surveyed.profile()
+    if not profile.bundle_bytes or profile.demand.estimate_ns > _HIDDEN_NS * len(survey.demands):
+        return None
+    step.stretches.append(stretch := Stretch(tape))
+    stretch.nodes, stretch.profile = surveyed.nodes, profile
+    tape.frames.add(stretch)
+    return profile

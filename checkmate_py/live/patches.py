@@ -75,7 +75,8 @@ def _object_to(cause: str) -> None:
 def _as_block(function: Any, /, *args: Any) -> Any:
     if (tape := _tape_for_blocks()) is None:
         return function(*args)
-    _object_to("it has another checkpoint inside it")
+    if tape.survey is not None:
+        tape.survey.before_checkpoint()
     return blocks.call(tape, Kind.CHECKPOINT, function, args)
 
 
@@ -89,8 +90,8 @@ def _checkpoint(checkpoint: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_plain_call() -> bool:
-    if is_ours := _has_our_hooks():
-        _object_to("it has another checkpoint inside it")
+    if (is_ours := _has_our_hooks()) and (tape := forward_tape()) and tape.survey:
+        tape.survey.before_checkpoint()
     return is_ours
 
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from ..layers.graphs import LayerGraphs
 from .demands import Demand
 
+Lengths = tuple[int, ...]
+
 _MOST_KEYS, _MOST_SIZES = 4096, 8
 
 
@@ -19,7 +21,6 @@ class Profile:
     """One measured run of a block. Its bytes are above what the step held at that point.
 
     Attributes:
-        lengths: As in `Signature`.
         modules, weights: The modules that it called, and the weights and buffers that it read.
         reads: The places, among its signature's tensors, of those that it read.
         outside: The storages that it read and did not make.
@@ -38,7 +39,6 @@ class Profile:
         fits: Whether the budget has room for that.
     """
 
-    lengths: tuple[int, ...]
     modules: list[weakref.ref[nn.Module]]
     weights: list[weakref.ref[Tensor]]
     reads: list[int]
@@ -82,9 +82,6 @@ class Profile:
         """What the step holds for it if it cannot be rerun."""
         return self.demand.output_bytes + self.input_bytes
 
-    def covers(self, lengths: tuple[int, ...]) -> bool:
-        return all(map(operator.le, lengths, self.lengths))
-
 
 def _state(modules: list[Any], weights: list[Any]) -> list[bool | None]:
     modes = [None if each is None else each.training for each in modules]
@@ -105,28 +102,33 @@ class Profiles:
         self.for_speed, self.for_memory = for_speed, for_memory
         self.graphs, self.has_met_fsdp = LayerGraphs(), False
         self.brief: weakref.WeakSet[type] = weakref.WeakSet()
-        self._known: dict[Hashable, list[Profile]] = {}
+        self._known: dict[Hashable, dict[Lengths, Profile]] = {}
 
-    def add(self, key: Hashable, profile: Profile) -> None:
-        known = self._known.pop(key, [])
-        others = [each for each in known if each.lengths != profile.lengths]
-        self._known[key] = sorted([*others, profile], key=lambda each: each.bundle_bytes)
-        if len(others) >= _MOST_SIZES:  # the shortest serve the fewest calls
-            del self._known[key][0]
+    def add(self, key: Hashable, lengths: Lengths, profile: Profile) -> None:
+        known = self._known.pop(key, {}) | {lengths: profile}
+        ordered = sorted(known.items(), key=lambda each: each[1].bundle_bytes)
+        self._known[key] = dict(ordered[-_MOST_SIZES:])  # the shortest serve the fewest calls
         if len(self._known) > _MOST_KEYS:
             del self._known[next(iter(self._known))]
 
     def forget(self, key: Hashable) -> None:
         self._known.pop(key, None)
 
-    def nearest(self, key: Hashable, lengths: tuple[int, ...]) -> Profile | None:
+    def at(self, key: Hashable, lengths: Lengths) -> Profile | None:
+        return self._known.get(key, {}).get(lengths)
+
+    def nearest(self, key: Hashable, lengths: Lengths) -> Profile | None:
         """That of the next longer call whose backward has been measured, and has fitted."""
-        for each in self._known.get(key, ()):
-            if each.after_bytes is not None and each.fits and each.covers(lengths):
+        for longer, each in self._known.get(key, {}).items():
+            if (
+                each.after_bytes is not None
+                and each.fits
+                and all(map(operator.le, lengths, longer))
+            ):
                 return each
         return None
 
-    def is_too_large(self, key: Hashable, lengths: tuple[int, ...]) -> bool:
+    def is_too_large(self, key: Hashable, lengths: Lengths) -> bool:
         """Whether a call that was no longer has been seen not to fit as a whole."""
-        misfits = (each for each in self._known.get(key, ()) if not each.fits)
-        return any(all(map(operator.ge, lengths, each.lengths)) for each in misfits)
+        misfits = (shorter for shorter, each in self._known.get(key, {}).items() if not each.fits)
+        return any(all(map(operator.ge, lengths, each)) for each in misfits)

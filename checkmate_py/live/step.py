@@ -29,9 +29,10 @@ class LiveStep:
         to_store: The values that are yet to be stored.
         visits: How often each block has been called.
         profiles: Those that it has measured.
-        stretches: Those of its layers that are only measured.
-        on_tape: Why each checkpoint or layer that could not be a block could not, by name.
-        no_graph: Why each layer inside a block could not be a graph. `graphs` blocks had one.
+        layers: Those among them of layers that may run as graphs from the next step on.
+        stretches: Where its backward is to measure those.
+        on_tape: Why each call that could not be a block could not, by name.
+        no_graph: Why each kind of layer could not be a graph. `graphs` blocks had one.
         kept_bytes: What its blocks hold that cannot be rerun.
         forward_end: The number of the first value that was made after its turn.
     """
@@ -50,6 +51,7 @@ class LiveStep:
         self._stages, self._node_number = 0, -1
         self.visits: Counter[Hashable] = Counter()
         self.profiles: list[Profile] = []
+        self.layers: list[Profile] = []
         self.stretches: list[Any] = []
         self.on_tape: dict[str, str] = {}
         self.no_graph: dict[str, str] = {}

@@ -36,6 +36,7 @@ class Survey:
         self.outside: dict[int, Tensor] = {}
         self.demands: list[Demand] = []
         self.is_steady, self.uses_fsdp, self.reads_statistics = True, uses_fsdp, False
+        self.has_checkpoint = False
         self._statistics: set[int] = set()
         self._trained: dict[int, int] = {}
         self._positions = streams.positions()
@@ -46,6 +47,10 @@ class Survey:
 
     def object_to(self, cause: str) -> None:
         self.objection = self.objection or f"{cause}{users_line()}"
+
+    def before_checkpoint(self) -> None:
+        self.has_checkpoint = True
+        self.object_to("it has another checkpoint inside it")
 
     def before_module(self, module: nn.Module) -> None:
         self._conditions.add([module])
