@@ -23,7 +23,7 @@ class Original:
     """What one module's forward read, as it was at capture. It holds the module only weakly."""
 
     def __init__(self, module: nn.Module, watcher: Watcher) -> None:
-        modules = dict(module.named_modules(remove_duplicate=False))
+        modules = _modules_of(module)
         paths = {id(each): path for path, each in modules.items()}
         self._ids = {path: id(each) for path, each in modules.items()}
         self._reads = [(paths.get(id(each), each), name) for each, name in watcher.reads]
@@ -50,7 +50,7 @@ class Original:
 
     def guard_for(self, twin: nn.Module, guard: Guard) -> Guard | None:
         """The counterpart of the original's `guard`, if `twin`'s forward would do just the same."""
-        modules = dict(twin.named_modules(remove_duplicate=False))
+        modules = _modules_of(twin)
         if self._values is None or modules.keys() != self._ids.keys():
             return None
         try:
@@ -66,9 +66,15 @@ class Original:
         return guard.moved_to(watcher)
 
 
-def lineage_of(module: nn.Module) -> tuple[Any, ...]:
-    kind = type(module)
-    return kind.__module__, kind.__qualname__, kind.__bases__
+def _modules_of(root: nn.Module) -> dict[str, nn.Module]:
+    """With those that are kept in a plain dict, as Transformers keeps each layer's kernels."""
+    found = dict(root.named_modules(remove_duplicate=False))
+    for path, module in list(found.items()):
+        for name, held in vars(module).items():
+            if type(held) is dict and name not in _torch.MODULE_REGISTRIES:
+                inside = (pair for pair in held.items() if isinstance(pair[1], nn.Module))
+                found.update((f"{path}.{name}[{key!r}]", each) for key, each in inside)
+    return found
 
 
 class _Pairs:
@@ -87,7 +93,7 @@ class _Pairs:
 
     def match(self, first: Any, second: Any) -> bool:
         kind = type(first)
-        if kind is not type(second) and not self._are_unread_namesakes(first, second):
+        if kind is not type(second):
             return False
         if kind is float:
             return first.hex() == second.hex()
@@ -111,13 +117,6 @@ class _Pairs:
         if kind is list and not self._watcher.copied(second):
             return self.match_all(first, second)
         return self._join(first, second) and (first is second or self._is_watched(second))
-
-    def _are_unread_namesakes(self, first: Any, second: Any) -> bool:
-        """Transformers gives each layer a submodule whose class is made anew for it."""
-        if not (isinstance(first, nn.Module) and isinstance(second, nn.Module)):
-            return False
-        is_unread = not self._watcher.copied(vars(second))
-        return is_unread and lineage_of(first) == lineage_of(second)
 
     def _join(self, first: Any, second: Any) -> bool:
         return self.join(id(first), id(second))

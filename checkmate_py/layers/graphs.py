@@ -16,7 +16,6 @@ from ..capture.sandbox import capturing
 from ..capture.trace import capture
 from ..guards.guard import Invocation
 from ..guards.shapes import Shapes
-from ..guards.twins import lineage_of
 from .calls import BoundLayer, GuardedProgram, LayerCall
 from .programs import LayerProgram, Sized, aside, why_unfit
 from .replay import CallForm
@@ -147,8 +146,7 @@ def _captured(module: nn.Module, layer: _Layer, invocation: Invocation) -> Guard
 
 
 def _structure(module: nn.Module) -> Hashable:
-    modules = module.named_modules(remove_duplicate=False)
-    return tuple((name, lineage_of(each)) for name, each in modules)
+    return tuple((name, type(each)) for name, each in module.named_modules(remove_duplicate=False))
 
 
 def _in_words(error: Exception) -> str:
