@@ -547,6 +547,7 @@ def versions_preserved(tensors: list[torch.Tensor]) -> contextlib.AbstractContex
 modes_off = core._DisableTorchDispatch
 transforms_off = core._DisableFuncTorch
 lazy_clone = private._lazy_clone
+bare_einsum = core._VariableFunctions.einsum  # type: ignore[attr-defined]
 to_numpy = core.TensorBase.numpy  # with no word to those who listen for writes
 running_node = core._current_autograd_node
 dispatch_keys = core._dispatch_keys

@@ -104,7 +104,7 @@ def sandbox(recorder: Recorder, watcher: Watcher, fake_parameters: bool = False)
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         # Autocast's cache of cast weights would otherwise keep fakes for the user's next step.
-        stack.callback(lambda: recorder.clears_casts and torch.clear_autocast_cache())
+        stack.callback(lambda: torch.clear_autocast_cache() if recorder.clears_casts else None)
         with recorder.fake_mode, recorder, _Substitution(recorder):
             yield
         if fault := recorder.randomness.fault():

@@ -73,7 +73,7 @@ def capture(
     the module's own hooks, as a part of a larger autograd graph, and its steps are `layer_step`'s.
     """
     check_module(module, is_layer)
-    options = {"careful": careful, "wanted": wanted, "is_layer": is_layer}
+    options: dict[str, Any] = {"careful": careful, "wanted": wanted, "is_layer": is_layer}
     attempt = partial(_capture, module, invocation, **options)
     try:
         return interrupts.deferred(partial(_freest_capture, attempt, invocation, earlier))

@@ -7,7 +7,7 @@ part of a larger graph gives eager's bits only if it hands them over one by one,
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -45,7 +45,7 @@ class _Found(Exception):
     """Carries the first tensor that an operator saves, and keeps its kernel from running."""
 
 
-def _stop(tensor: Tensor) -> None:
+def _stop(tensor: Tensor) -> NoReturn:
     raise _Found(tensor)
 
 
@@ -55,7 +55,7 @@ def cached_cast(weight: Tensor) -> Tensor:
     Torch offers no way to ask for it, so it is taken from an operator that autocast wraps.
     """
     if weight.is_cuda:
-        view = _torch.core._VariableFunctions.einsum("...", (weight,))
+        view = _torch.bare_einsum("...", (weight,))
         return _torch.base_of(view)
     try:
         with torch.autograd.graph.saved_tensors_hooks(_stop, _stop):

@@ -145,7 +145,7 @@ def _captured(module: nn.Module, layer: _Layer, invocation: Invocation) -> Guard
     return guarded
 
 
-def _structure(module: nn.Module) -> Hashable:
+def _structure(module: nn.Module) -> tuple[Any, ...]:
     return tuple((name, type(each)) for name, each in module.named_modules(remove_duplicate=False))
 
 

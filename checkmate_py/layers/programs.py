@@ -117,9 +117,8 @@ class LayerProgram:
         self.generators = list(
             dict.fromkeys(filter(None, map(operators.generator_of, step.forward)))
         )
-        self.reread = sorted(
-            {b.source for b, last in ours.last.items() if last > ours.turn} - {None}
-        )  # type: ignore[type-var]
+        late = (each.source for each, last in ours.last.items() if last > ours.turn)
+        self.reread = sorted({each for each in late if each is not None})
         devices = [ref.layout.device for ref in step.outputs]
         self.device: torch.device = next((d for d in devices if d.type == "cuda"), devices[0])
 

@@ -46,7 +46,7 @@ class Adviser:
         self.solution: Solution | None = None
         self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_STEPS)
         self._plans, self._steps_to_wait, self._is_first = 0, 0, True
-        self._has_layers = False
+        self._has_left = False
         self._lock = threading.RLock()
 
     def ceiling(self) -> Ceiling:
@@ -91,21 +91,24 @@ class Adviser:
                 others = (each for each in self.guides if each is not guide)
                 self.guides, self.solution = [guide, *others][:_MOST_GUIDES], guide.solution
                 self.wants_record = self._is_first = not guide.fits and self._breaks_up(step)
-            if self._has_new_layers(step):
+            if self._will_leave_the_tape(step):
                 self.wants_record = self._is_first = True
             last = self.solution
             if last and self.planner.request.budget.is_min and usage.peak_bytes > last.budget_bytes:
                 # "min" is the least that the step could do with.
                 self.solution = replace(last, budget_bytes=usage.peak_bytes)
 
-    def _has_new_layers(self, step: LiveStep) -> bool:
-        """Whether layers will leave the tape from the next step on, which then needs a plan."""
+    def _will_leave_the_tape(self, step: LiveStep) -> bool:
+        """Whether the next step is the first that may run graphs, and so needs a plan of its own."""
         most_bytes = self.ceiling().most_bytes  # a share has only now become bytes
         for each in step.profiles:
             each.fits &= each.needed_bytes <= most_bytes
-        is_new = any(each.fits and each.is_steady and each.after_bytes for each in step.layers)
-        is_new, self._has_layers = is_new and not self._has_layers, is_new or self._has_layers
-        return is_new and self.profiles.for_speed
+        ready = (
+            each for each in step.profiles if each.fits and each.is_steady and each.after_bytes
+        )
+        is_ready = any(ready)
+        is_first, self._has_left = is_ready and not self._has_left, is_ready or self._has_left
+        return is_first and self.profiles.for_speed
 
     def _breaks_up(self, step: LiveStep) -> bool:
         """No plan has met the budget with these blocks. Put those back on the tape that can be."""
@@ -117,9 +120,8 @@ class Adviser:
     def _plan(self, step: LiveStep, usage: StepUsage, offload: Offload | None) -> Guide | None:
         planner, record, sizes = self.planner, step.record, Sizes()
         assert record is not None
-        recorded = record.finish(
-            [each for each in step.alive() if each.saves], offload, step.on_tape
-        )
+        unread = [each for each in step.alive() if each.saves]
+        recorded = record.finish(unread, offload, step.on_tape, step.no_graph)
         given = planner.request.given
         if given and step.layers and given.fingerprint != recorded.fingerprint(sizes):
             return None  # it may be that of the next step, in which these layers are blocks

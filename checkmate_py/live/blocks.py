@@ -104,7 +104,7 @@ class BlockCall:
 
     def _new_frame(self, cleanup: Cleanup) -> Frame:
         frame = Frame(self._tape)
-        cleanup.add(lambda: frame.bundle is None and frame.dissolve())
+        cleanup.add(frame.dissolve)
         return frame
 
     def _run_off_tape(self, profile: Profile, cleanup: Cleanup) -> Any:

@@ -111,7 +111,7 @@ class Surveyed:
         viewed = (each.block for each in own if (s := each.find()) and _torch.is_viewed(s))
         self._lasting = {each.key: each for each in viewed if each and each.key not in returned}
         is_whole = all(c.cell.value.find() is not None for c in claims if c and c.cell)
-        saved = [each and _kept(each) for each in claims] if is_whole else None
+        saved = [_kept(each) if each else None for each in claims] if is_whole else None
         claims.clear()
         for value in own:
             tape.contents.disown(value)

@@ -76,7 +76,9 @@ class Frame(Stretch):
         return self._ticket(tensor, None)
 
     def dissolve(self) -> None:
-        """The call is no block, and its tickets are only what they hold."""
+        """Unless the call has become a block, its tickets are from now on only what they hold."""
+        if self.bundle is not None:
+            return
         self._hand_out([each and each.tensor for each in self.saved])
         for ticket in filter(None, (each() for each in self.tickets)):
             ticket.frame = None

@@ -68,8 +68,8 @@ class Stretch:
     def _gradient_versions(self) -> dict[int, tuple[int, int]]:
         with _torch.function_modes_off():
             weights = self.profile.living_weights()
-            held = (each for each in weights if each.is_leaf and each.grad is not None)
-            return {id(each): (each.nbytes, _torch.version(each.grad)) for each in held}
+            held = ((each, each.grad) for each in weights if each.is_leaf)
+            return {id(w): (w.nbytes, _torch.version(grad)) for w, grad in held if grad is not None}
 
 
 class Passage:

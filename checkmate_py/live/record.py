@@ -321,7 +321,11 @@ class Record:
                 del self._loose[id(block)]
 
     def finish(
-        self, unread: Sequence[Value], offload: Offload | None, on_tape: dict[str, str]
+        self,
+        unread: Sequence[Value],
+        offload: Offload | None,
+        on_tape: dict[str, str],
+        no_graph: dict[str, str],
     ) -> Prepared:
         """The `unread` values are still saved, by nodes that backward did not reach."""
         self._end_stage()
@@ -359,6 +363,7 @@ class Record:
             marked=frozenset(self._marked),
             lasting=frozenset(lasting),
             on_tape=tuple(on_tape.items()),
+            no_graph=tuple(no_graph.items()),
             weights=frozenset(each.source for each in self._weights if each.source is not None),
         )
         on_card, beside = self._ledger.on_card, self._ledger.lasting_bytes

@@ -36,8 +36,8 @@ class Signature:
         self.tensors: list[Tensor] = []
         self.modules: list[nn.Module] = []
         self.cells: list[CellType] = []
-        self._owner: list[Hashable] = []
-        self._form: list[Hashable] = [autocast(), _attention()]
+        self._owner: list[Any] = []
+        self._form: list[Any] = [autocast(), _attention()]
         self._lengths: list[int] = []
         self._name = type(function).__name__
         self._add(function, 0)

@@ -61,8 +61,9 @@ def stand(tape: Tape, run: Run, frame: Frame, profile: Profile) -> None:
     operands = _operands(tape, run) if may_rerun else {}
     tensors = list(operands.values())
     values = [contents.cell_of(each).value for each in tensors]
-    step.note((run.position, run.signature.lengths, *(v.number - step.base for v in values)))
-    op = BlockOp(run.signature.name, run.kind)
+    origins = (each.number - step.base for each in values)
+    step.note((run.position, run.signature.lengths, run.has_graphs, *origins))
+    op = BlockOp(run.signature.name, run.kind, run.has_graphs)
     call = Call(op, record.refs(tensors, {})[0] if record else (), scope=tape.scopes.name)
     new = _new_values(tape, run)
     bundle = new[0][1]
@@ -88,7 +89,6 @@ def stand(tape: Tape, run: Run, frame: Frame, profile: Profile) -> None:
     run.saved = None
     frame.before = [each.grad_fn for each in run.signature.tensors if each.grad_fn is not None]
     tape.frames.add(frame)
-    step.graphs += run.has_graphs
 
 
 def _new_values(tape: Tape, run: Run) -> list[tuple[Any, Value, Tensor | None]]:

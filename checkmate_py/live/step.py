@@ -32,7 +32,7 @@ class LiveStep:
         layers: Those among them of layers that may run as graphs from the next step on.
         stretches: Where its backward is to measure those.
         on_tape: Why each call that could not be a block could not, by name.
-        no_graph: Why each kind of layer could not be a graph. `graphs` blocks had one.
+        no_graph: Why each kind of layer could not be a graph.
         kept_bytes: What its blocks hold that cannot be rerun.
         forward_end: The number of the first value that was made after its turn.
     """
@@ -55,7 +55,6 @@ class LiveStep:
         self.stretches: list[Any] = []
         self.on_tape: dict[str, str] = {}
         self.no_graph: dict[str, str] = {}
-        self.graphs = 0
         self.kept_bytes, self.has_left_the_tape, self.forward_end = 0, False, 0
 
     def place(self) -> tuple[int, int, Guide | None]:

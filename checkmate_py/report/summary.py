@@ -10,7 +10,7 @@ from ..planning.history import History
 from ..planning.room import EXPANDABLE
 from ..planning.solution import Solution
 from ..text import commonest, printable
-from . import groups, offload, pace, tiles
+from . import blocks, groups, offload, pace, tiles
 
 _KINDS_SHOWN = 4
 _WORTH_A_HINT = 0.05  # of the budget
@@ -33,6 +33,7 @@ def rows(solution: Solution, reason: str | None = None) -> dict[str, str]:
         "Gap": f"{result.gap:.2%} to the proved {bound} ({result.status})",
         "Solver": "none: no search was needed" if result.solver == "none" else result.solver,
         "Recomputed": _reruns(solution),
+        **blocks.rows(solution),
         **({"Tiles": tiles.in_brief(solution)} if is_tiled else {}),
         **({"Offloaded": offload.in_brief(solution)} if solution.link else {}),
         **({"Fused": groups.in_brief(solution)} if solution.prepared.fusion else {}),
