@@ -91,24 +91,20 @@ class Adviser:
                 others = (each for each in self.guides if each is not guide)
                 self.guides, self.solution = [guide, *others][:_MOST_GUIDES], guide.solution
                 self.wants_record = self._is_first = not guide.fits and self._breaks_up(step)
-            if self._will_leave_the_tape(step):
-                self.wants_record = self._is_first = True
+            if self._is_ready(step):
+                self.wants_record = self._is_first = self._has_left = True
             last = self.solution
             if last and self.planner.request.budget.is_min and usage.peak_bytes > last.budget_bytes:
                 # "min" is the least that the step could do with.
                 self.solution = replace(last, budget_bytes=usage.peak_bytes)
 
-    def _will_leave_the_tape(self, step: LiveStep) -> bool:
-        """Whether the next step is the first that may run graphs, and so needs a plan of its own."""
+    def _is_ready(self, step: LiveStep) -> bool:
+        """Whether the next step is the first that may leave the tape, and so needs its own plan."""
         most_bytes = self.ceiling().most_bytes  # a share has only now become bytes
         for each in step.profiles:
             each.fits &= each.needed_bytes <= most_bytes
-        ready = (
-            each for each in step.profiles if each.fits and each.is_steady and each.after_bytes
-        )
-        is_ready = any(ready)
-        is_first, self._has_left = is_ready and not self._has_left, is_ready or self._has_left
-        return is_first and self.profiles.for_speed
+        is_ready = any(each.fits and each.is_steady and each.after_bytes for each in step.profiles)
+        return is_ready and step.spares_the_host and not self._has_left
 
     def _breaks_up(self, step: LiveStep) -> bool:
         """No plan has met the budget with these blocks. Put those back on the tape that can be."""
@@ -123,8 +119,8 @@ class Adviser:
         unread = [each for each in step.alive() if each.saves]
         recorded = record.finish(unread, offload, step.on_tape, step.no_graph)
         given = planner.request.given
-        if given and step.layers and given.fingerprint != recorded.fingerprint(sizes):
-            return None  # it may be that of the next step, in which these layers are blocks
+        if given and self._is_ready(step) and given.fingerprint != recorded.fingerprint(sizes):
+            return None  # it may be that of the next step, whose blocks are off the tape
         self._plans += 1
         self._steps_to_wait = 2 ** max(self._plans - _PLANS_WITHOUT_WAITING, 0) - 1
         if was_a_share := planner.request.wanted.share is not None:

@@ -22,7 +22,7 @@ from .profiles import Profile
 from .recipe import Kept, tensors_of
 from .scripts import Script
 from .signatures import Signature
-from .standing import Run, stand
+from .standing import FirstRun, stand
 from .survey import Survey
 from .tape import Tape
 from .watching import off_tape
@@ -57,7 +57,7 @@ class BlockCall:
         visits[signature.owner] += 1
         position = signature.owner, visits[signature.owner]
         self._key: Hashable = position, signature.form, tape.current_setting_key()
-        self._run = Run(kind, function, args, signature, position, Conditions(signature.cells))
+        self._run = FirstRun(kind, function, args, signature, position, Conditions(signature.cells))
 
     def run(self, cleanup: Cleanup) -> Any:
         self.entrust(cleanup)
@@ -80,8 +80,10 @@ class BlockCall:
         return profile
 
     def remember(self, profile: Profile) -> None:
-        self._tape.profiles.add(self._key, self._signature.lengths, profile)
-        self._tape.contents.step.profiles.append(profile)
+        tape, step = self._tape, self._tape.contents.step
+        tape.profiles.add(self._key, self._signature.lengths, profile)
+        step.profiles.append(profile)
+        step.spares_the_host |= tape.spares_the_host()
 
     def is_too_large(self) -> bool:
         return self._tape.profiles.is_too_large(self._key, self._signature.lengths)

@@ -106,9 +106,9 @@ class Frame(Stretch):
         with tape.lock:
             if tape.passage is not None:
                 tape.passage()
-            is_first = self._start is not None and self._opened is None
+            is_first = self.start is not None and self.opened is None
             if is_first and self.profile.after_bytes is None:
-                self.profile.before_bytes = enforcer.rise_since(self._start or 0)
+                self.profile.before_bytes = enforcer.rise_since(self.start or 0)
             saving.read(tape, [self.bundle, *self.operands])
             floor_bytes = enforcer.undroppable_bytes() if is_first else 0
             if value.producer is not None and self._needs_the_tape():
@@ -118,8 +118,8 @@ class Frame(Stretch):
                 self._hand_out(self._from_bundle())
             if is_first:
                 record = tape.contents.step.record
-                self._start = enforcer.mark()
-                self._opened = Opened(floor_bytes, record.loose_bytes if record else 0)
+                self.start = enforcer.mark()
+                self.opened = Opened(floor_bytes, record.loose_bytes if record else 0)
             elif self.is_sure and enforcer.in_backward:
                 enforcer.make_room((self.profile.after_bytes or 0) + self.spare_bytes)
 
@@ -199,14 +199,14 @@ class Frame(Stretch):
         if self.is_sure:
             enforcer.make_room(self.profile.before_bytes)
         elif self.profile.after_bytes is None or self.tape.contents.step.record is not None:
-            self._begin_measuring()
+            self.begin_measuring()
 
     def leave(self) -> None:
-        tape, opened, after_bytes = self.tape, self._opened, self._end_measuring()
+        tape, opened, after_bytes = self.tape, self.opened, self.end_measuring()
         if opened is None or after_bytes is None:
             return
         assert self.bundle is not None and self.bundle.cell is not None
         if self.profile.after_bytes is None:
-            self._learn(after_bytes, opened.floor_bytes)
+            self.learn(after_bytes, opened.floor_bytes)
         if record := tape.contents.step.record:
             record.reach_in_all(opened.loose_bytes + self.bundle.cell.value.size + after_bytes)

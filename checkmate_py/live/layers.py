@@ -72,7 +72,6 @@ def _as_block(tape: Tape, call: LayerCall, cleanup: Cleanup) -> Any:
     if tape.contents.step is step and (profile := _profile_of(tape, surveyed, layer.module)):
         profile.eager_bytes = max(profile.eager_bytes, layer.sized.eager_bytes)
         block.remember(profile)
-        step.layers.append(profile)
     return result
 
 

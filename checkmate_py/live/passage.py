@@ -31,35 +31,35 @@ class Stretch:
 
     def __init__(self, tape: Tape) -> None:
         self.tape, self.nodes, self.before, self.is_sure = tape, range(0), list[Any](), False
-        self._start: int | None = None
-        self._opened: Opened | None = None
+        self.start: int | None = None
+        self.opened: Opened | None = None
         self._gradients: dict[int, tuple[int, int]] = {}
 
     def arrive(self) -> None:
         """A backward has come to its first node."""
         if self.profile.after_bytes is None and not self.tape.contents.step.follows:
-            self._begin_measuring()
-            self._opened = Opened(self.tape.enforcer.undroppable_bytes(), 0)
+            self.begin_measuring()
+            self.opened = Opened(self.tape.enforcer.undroppable_bytes(), 0)
 
     def leave(self) -> None:
         """That backward has gone on to a node that is not its own."""
-        if (opened := self._opened) and (after_bytes := self._end_measuring()) is not None:
-            self._learn(after_bytes, opened.floor_bytes)
+        if (opened := self.opened) and (after_bytes := self.end_measuring()) is not None:
+            self.learn(after_bytes, opened.floor_bytes)
 
-    def _begin_measuring(self) -> None:
-        self._start, self._opened = self.tape.enforcer.mark(), None
+    def begin_measuring(self) -> None:
+        self.start, self.opened = self.tape.enforcer.mark(), None
         self._gradients = self._gradient_versions()
 
-    def _end_measuring(self) -> int | None:
+    def end_measuring(self) -> int | None:
         """Gradients that were added to earlier ones would be new in another step."""
-        start, self._start = self._start, None
+        start, self.start = self.start, None
         if start is None:
             return None
         now = self._gradient_versions()
         added = sum(then[0] for key, then in self._gradients.items() if now.get(key) != then)
         return self.tape.enforcer.rise_since(start) + added
 
-    def _learn(self, after_bytes: int, floor_bytes: int) -> None:
+    def learn(self, after_bytes: int, floor_bytes: int) -> None:
         profile, most_bytes = self.profile, self.tape.enforcer.ceiling.most_bytes
         whole_bytes = max(profile.demand.total_bytes, profile.bundle_bytes + after_bytes)
         profile.needed_bytes = floor_bytes + profile.input_bytes + whole_bytes

@@ -27,7 +27,7 @@ from .values import Cell, Operation, Value
 
 
 @dataclass(eq=False)
-class Run:
+class FirstRun:
     """The first run of a block. All but its first six fields are filled in as it goes.
 
     Attributes:
@@ -55,7 +55,7 @@ class Run:
     has_graphs: bool = False
 
 
-def stand(tape: Tape, run: Run, frame: Frame, profile: Profile) -> None:
+def stand(tape: Tape, run: FirstRun, frame: Frame, profile: Profile) -> None:
     contents, step, record = tape.contents, tape.contents.step, tape.contents.step.record
     may_rerun = run.may_rerun and run.kind is not Kind.FUNCTION
     operands = _operands(tape, run) if may_rerun else {}
@@ -91,7 +91,7 @@ def stand(tape: Tape, run: Run, frame: Frame, profile: Profile) -> None:
     tape.frames.add(frame)
 
 
-def _new_values(tape: Tape, run: Run) -> list[tuple[Any, Value, Tensor | None]]:
+def _new_values(tape: Tape, run: FirstRun) -> list[tuple[Any, Value, Tensor | None]]:
     """The bundle, and then the results. Each comes with its place in what a rerun returns."""
     contents, ledger = tape.contents, tape.ledger
     whole = bundled(run.saved or [], max(run.bundle_bytes, 1))
@@ -108,7 +108,7 @@ def _new_values(tape: Tape, run: Run) -> list[tuple[Any, Value, Tensor | None]]:
     return new
 
 
-def _operands(tape: Tape, run: Run) -> dict[int, Tensor]:
+def _operands(tape: Tape, run: FirstRun) -> dict[int, Tensor]:
     """By id, the arguments that the step has made, and that nothing else of the call holds."""
     found = {}
     for each in run.args:
@@ -120,7 +120,7 @@ def _operands(tape: Tape, run: Run) -> dict[int, Tensor]:
     return found
 
 
-def _recipe(tape: Tape, run: Run, operands: dict[int, Tensor], profile: Profile) -> Recipe:
+def _recipe(tape: Tape, run: FirstRun, operands: dict[int, Tensor], profile: Profile) -> Recipe:
     places = {key: place for place, key in enumerate(operands)}
     args = [
         Operand(places[id(each)], each.requires_grad) if id(each) in places else each

@@ -29,8 +29,8 @@ class LiveStep:
         to_store: The values that are yet to be stored.
         visits: How often each block has been called.
         profiles: Those that it has measured.
-        layers: Those among them of layers that may run as graphs from the next step on.
-        stretches: Where its backward is to measure those.
+        spares_the_host: Those may let blocks leave the tape.
+        stretches: Where its backward is to measure layers that are not yet blocks.
         on_tape: Why each call that could not be a block could not, by name.
         no_graph: Why each kind of layer could not be a graph.
         kept_bytes: What its blocks hold that cannot be rerun.
@@ -51,7 +51,7 @@ class LiveStep:
         self._stages, self._node_number = 0, -1
         self.visits: Counter[Hashable] = Counter()
         self.profiles: list[Profile] = []
-        self.layers: list[Profile] = []
+        self.spares_the_host = False
         self.stretches: list[Any] = []
         self.on_tape: dict[str, str] = {}
         self.no_graph: dict[str, str] = {}

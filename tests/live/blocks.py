@@ -1,0 +1,138 @@
+"""Networks in blocks, and a way to run on the CPU, where values can be judged, as on a GPU."""
+
+import contextlib
+import copy
+import ctypes
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from checkmate_py.layers.calls import BoundLayer
+from checkmate_py.live import blocks, layers
+from checkmate_py.live.ledger import Ledger
+from checkmate_py.live.recipe import Recipe
+from checkmate_py.live.tape import Tape
+from tests.support import differences, rows, snapshot, within
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """How often a block has run off the tape, has been rerun, and has run a graph."""
+    seen = Counter()
+
+    def count(holder, name, label):
+        original = getattr(holder, name)
+        monkeypatch.setattr(
+            holder, name, lambda *args, **kwargs: seen.update([label]) or original(*args, **kwargs)
+        )
+
+    count(blocks.BlockCall, "run_off_tape", "off the tape")
+    count(Recipe, "run", "reruns")
+    count(BoundLayer, "run", "graphs")
+    return seen
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch, counts):
+    """Blocks leave the tape. No allocator says what they hold, so their bundles are counted."""
+    size = Ledger.size
+    monkeypatch.setattr(Tape, "spares_the_host", lambda tape: tape.profiles.for_speed)
+    monkeypatch.setattr(layers, "_HIDDEN_NS", 10**12)
+    monkeypatch.setattr(
+        Ledger, "size", lambda self, n, device: n if device.type == "meta" else size(self, n, device)
+    )
+    return counts
+
+
+class Doubled(torch.autograd.Function):
+    """`2 * a * b`, by a kernel that no dispatch mode sees."""
+
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        product, result = a * b, torch.empty_like(a)
+        pointers = result.data_ptr(), product.data_ptr(), a.data_ptr(), b.data_ptr()
+        if a.is_cpu:
+            ctypes.memmove(*pointers[:2], a.nbytes)
+        return result.mul_(2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        a, b = ctx.saved_tensors
+        return 2 * gradient * b, 2 * gradient * a
+
+
+class Layer(nn.Module):
+    def __init__(self, width=32, mix=torch.mul, norm=nn.LayerNorm):
+        super().__init__()
+        self.norm, self.mix, self.scale = norm(width), mix, 0.5
+        self.up, self.gate = nn.Linear(width, 4 * width), nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
+
+    def forward(self, x, memory):
+        normed = self.norm(x)
+        hidden = self.mix(F.gelu(self.up(normed)), self.gate(normed * memory))
+        return x + self.scale * self.down(F.dropout(hidden, 0.1, self.training)) * memory.tanh()
+
+
+class SelfCheckpointing(Layer):
+    def forward(self, x, memory):
+        return checkpoint(super().forward, x, memory, use_reentrant=False)
+
+
+WAYS = {
+    "plain": lambda layer, *args: layer(*args),
+    "checkpoint": lambda layer, *args: checkpoint(layer, *args, use_reentrant=False),
+    "closure": lambda layer, x, m: checkpoint(lambda h: layer(h, m).sin(), x, use_reentrant=False),
+}
+
+
+class Stack(nn.Module):
+    """Each layer reads the same `memory`, as a decoder's do."""
+
+    def __init__(self, way="plain", depth=8, width=32, kind=Layer, **options):
+        super().__init__()
+        torch.manual_seed(0)
+        self.way, self.first = way, nn.Linear(width, width)
+        self.layers = nn.ModuleList(kind(width, **options) for _ in range(depth))
+
+    def forward(self, x):
+        x = self.first(x)
+        memory = x.cos()
+        for layer in self.layers:
+            x = WAYS[self.way](layer, x, memory)
+        return (x * memory).float().square().mean()
+
+
+KINDS = {
+    "layers": Stack,
+    "checkpoints": lambda **options: Stack("checkpoint", **options),
+    "closures": lambda **options: Stack("closure", **options),
+    "own checkpoints": lambda **options: Stack(kind=SelfCheckpointing, **options),
+}
+
+
+def plainly(net, limit, x, step):
+    with limit:
+        loss = net(x)
+    loss.backward()
+    return loss
+
+
+def assert_trains_like_eager(net, job=plainly, budget="5MiB", lengths=(256, 256, 256, 200)):
+    """`job(net, limit, x, step)` runs one step. Gives the limit."""
+    seen = []
+    for limit in contextlib.nullcontext(), within(budget):
+        own, found = copy.deepcopy(net), {}
+        torch.manual_seed(1)
+        for step, length in enumerate(lengths):
+            own.zero_grad()
+            result = job(own, limit, rows(length), step)
+            found |= {(step, name): each for name, each in snapshot(own, result).items()}
+        seen.append(found)
+    assert differences(*seen) == []
+    return limit

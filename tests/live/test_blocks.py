@@ -1,0 +1,297 @@
+"""Checkpoints and layers that stand on the tape as one operator give eager's bits."""
+
+import copy
+import gc
+import random
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import checkmate_py
+from tests.live.blocks import (  # noqa: F401
+    KINDS,
+    Doubled,
+    Layer,
+    Stack,
+    as_on_a_gpu,
+    assert_trains_like_eager,
+    counts,
+    plainly,
+)
+from tests.lowering.test_random_networks import OPERATIONS
+from tests.marks import seeds
+from tests.support import differences, peak_bytes, rows, snapshot, within
+
+each_kind = pytest.mark.parametrize("kind", KINDS)
+LATE = 2  # by this step, blocks have left the tape
+
+
+def test_a_checkpoint_of_kernels_that_take_pointers_stays_in_force(counts):
+    net, x = Stack("checkpoint", mix=Doubled.apply), rows(256)
+    plainly(net, torch.enable_grad(), x, 0)
+    net.zero_grad()
+    budget = int(1.1 * peak_bytes(lambda: plainly(net, torch.enable_grad(), x, 0)))
+    limit = assert_trains_like_eager(net, budget=budget)
+    for _ in range(2):
+        net.zero_grad()
+        assert peak_bytes(lambda: plainly(net, limit, x, 0)) <= budget
+    assert counts["reruns"] and "8 of Layer (your checkpoint)" in str(limit.plan)
+
+
+@each_kind
+def test_blocks_leave_the_tape_as_graphs(kind, as_on_a_gpu):
+    limit = assert_trains_like_eager(KINDS[kind]())
+    assert as_on_a_gpu["off the tape"] == 3 * 8 and as_on_a_gpu["reruns"]
+    assert as_on_a_gpu["graphs"] > 3 * 8
+    summary = str(limit.plan)
+    assert "graph" in summary and "of the time of checkpointing each" in summary
+
+
+def under_autocast(net, limit, x, step):
+    with limit, torch.autocast("cpu", torch.bfloat16):
+        loss = net(x)
+    loss.backward()
+    return loss
+
+
+def twice_backward(net, limit, x, step):
+    with limit:
+        loss = net(x)
+    loss.backward(retain_graph=True)
+    (3 * loss).backward()
+    return loss
+
+
+def two_views(net, limit, x, step):
+    with limit:
+        first = net(x[:128])
+    with limit:
+        second = net(x[:128].flip(0))
+    (first * second).backward()
+    return first, second
+
+
+def late_penalty(net, limit, x, step):
+    with limit:
+        loss = net(x.requires_grad_())
+        if step == LATE:
+            loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+    loss.backward()
+    return loss
+
+
+def some_gradients(net, limit, x, step):
+    with limit:
+        loss = net(x)
+    return torch.autograd.grad(loss, list(net.layers[5].parameters()))
+
+
+def steps_from_hooks(net, limit, x, step):
+    @torch.no_grad()
+    def descend(weight):
+        weight.sub_(weight.grad, alpha=0.1)
+
+    hooks = [each.register_post_accumulate_grad_hook(descend) for each in net.parameters()]
+    loss = plainly(net, limit, x, step)
+    for each in hooks:
+        each.remove()
+    return loss
+
+
+@each_kind
+@pytest.mark.parametrize(
+    "job", [under_autocast, twice_backward, two_views, late_penalty, some_gradients, steps_from_hooks]
+)
+def test_other_ways_to_train(job, kind, as_on_a_gpu):
+    budget = "40MiB" if job is late_penalty else "5MiB"
+    assert_trains_like_eager(KINDS[kind](), job, budget, (256,) * 4)
+    assert as_on_a_gpu["off the tape"]
+
+
+def to_eval(net):
+    net.eval()
+
+
+def rescale(net):
+    for layer in net.layers:
+        layer.scale *= 2
+
+
+def assign_data(net):
+    for weight in net.parameters():
+        weight.data = weight.data * 0.9
+
+
+def through_numpy(net):
+    for weight in net.parameters():
+        weight.detach().numpy()[...] *= 0.9
+
+
+@pytest.mark.parametrize("change", [to_eval, rescale, assign_data, through_numpy])
+def test_a_layer_is_rerun_as_forward_ran_it(change, as_on_a_gpu):
+    def job(net, limit, x, step):
+        with limit:
+            loss = net.train()(x)
+        if step == LATE:
+            change(net)
+        loss.backward()
+        return loss
+
+    assert_trains_like_eager(Stack(), job, lengths=(256,) * 4)
+    assert as_on_a_gpu["reruns"]
+
+
+@each_kind
+def test_an_edit_through_data_raises_before_any_gradient(kind, as_on_a_gpu):
+    net, limit, x = KINDS[kind](), within("5MiB"), rows(256)
+    for step in range(LATE):
+        plainly(net, limit, x, step)
+    net.zero_grad()
+    with limit:
+        loss = net(x)
+    net.layers[0].up.bias.data.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    assert all(each.grad is None for each in net.parameters())
+
+
+def test_statistics_move_once(as_on_a_gpu):
+    net, x, seen = Stack("checkpoint", norm=nn.BatchNorm1d), rows(256), []
+    for way, limit in ("plain", torch.enable_grad()), ("checkpoint", within("5MiB")):
+        own = copy.deepcopy(net)
+        own.way = way
+        torch.manual_seed(1)
+        seen.append(snapshot(own, [plainly(own, limit, x, step) for step in range(3)]))
+    assert differences(*seen) == [] and as_on_a_gpu["off the tape"] and as_on_a_gpu["reruns"]
+
+
+def test_a_layer_with_side_effects_stays_on_the_tape_and_is_named(as_on_a_gpu):
+    log = []
+
+    class Logging(Layer):
+        def forward(self, x, memory):
+            log.append(1)
+            return super().forward(x, memory)
+
+    limit = assert_trains_like_eager(Stack(kind=Logging))
+    assert len(log) == 2 * 4 * 8 and not as_on_a_gpu["off the tape"]
+    assert "Logging: " in str(limit.plan) and "test_blocks.py, line" in str(limit.plan)
+
+
+def test_a_checkpoint_that_edits_a_buffer_stays_on_the_tape_and_is_named(as_on_a_gpu):
+    total = torch.zeros(())
+
+    def counting(layer, x):
+        total.add_(1)
+        return layer(x, x)
+
+    net, limit = Stack(), within("5MiB")
+    for _ in range(3):
+        with limit:
+            x = net.first(rows(256))
+            for layer in net.layers:
+                x = checkpoint(counting, layer, x, use_reentrant=False)
+        x.sum().backward()
+    assert total == 3 * 8 and not as_on_a_gpu["off the tape"]
+    assert "it edits a tensor that it did not make (at " in str(limit.plan)
+
+
+@each_kind
+def test_a_failed_step_leaves_nothing_behind(kind, as_on_a_gpu):
+    call = nn.Module.__call__
+
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    def job(net, limit, x, step):
+        if step == LATE:
+            with net.layers[4].register_forward_pre_hook(fail), pytest.raises(KeyboardInterrupt):
+                plainly(net, limit, x, step)
+            with net.layers[4].up.bias.register_hook(fail), pytest.raises(KeyboardInterrupt):
+                plainly(net, limit, x, step)
+            net.zero_grad()
+        return plainly(net, limit, x, step).detach()
+
+    net = KINDS[kind]()
+    assert_trains_like_eager(net, job)
+    gc.collect()
+    assert nn.Module.__call__ is call and not any("forward" in vars(m) for m in net.modules())
+
+
+@each_kind
+def test_a_limit_keeps_no_model_alive(kind, as_on_a_gpu):
+    net, limit = KINDS[kind](), within("5MiB")
+    for step in range(3):
+        plainly(net, limit, rows(256), step)
+    weight = weakref.ref(net.layers[0].up.weight)
+    del net
+    gc.collect()
+    assert weight() is None and limit.plan is not None
+
+
+@each_kind
+@pytest.mark.filterwarnings("error:checkmate_py")
+def test_a_saved_plan_with_blocks_is_used_again(kind, as_on_a_gpu, tmp_path, monkeypatch):
+    net, first = KINDS[kind](), within("5MiB")
+    for step in range(3):
+        plainly(net, first, rows(256), step)
+    first.plan.save(tmp_path / "plan.json")
+    monkeypatch.delattr(checkmate_py.solvers, "solve")
+    second = within("5MiB", plan=tmp_path / "plan.json")
+    for step in range(3):
+        plainly(net, second, rows(256), step)
+    assert second.plan.peak_bytes == first.plan.peak_bytes
+
+
+class RandomLayer(nn.Module):
+    def __init__(self, choose):
+        super().__init__()
+        self.parts = nn.ModuleList([nn.LayerNorm(32), nn.Linear(32, 32), nn.Linear(32, 32)])
+        self.steps = [
+            (choose.randrange(len(OPERATIONS) + 9), choose.randrange(count + 3))
+            for count in range(choose.randrange(3, 9))
+        ]
+
+    def forward(self, x, *shared):
+        values = [*shared, self.parts[1](x)]
+        for kind, other in self.steps:
+            if kind < len(OPERATIONS):
+                values.append(OPERATIONS[kind](values[-1], values[other]))
+            else:
+                values.append(self.parts[kind % 3](values[-1]))
+        return x + values[-1].tanh()
+
+
+class RandomBlocks(nn.Module):
+    """Each block reads two earlier values. Some blocks are checkpointed, and some run twice."""
+
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        choose = random.Random(seed)
+        self.layers = nn.ModuleList(RandomLayer(choose) for _ in range(4))
+        self.first = nn.Linear(32, 32)
+        self.calls = [
+            (choose.randrange(4), choose.random() < 0.5, choose.choices(range(count + 1), k=2))
+            for count in range(7)
+        ]
+
+    def forward(self, x):
+        values = [self.first(x)]
+        for index, is_checkpointed, shared in self.calls:
+            layer, args = self.layers[index], (values[-1], *(values[each] for each in shared))
+            values.append(
+                checkpoint(layer, *args, use_reentrant=False) if is_checkpointed else layer(*args)
+            )
+        return values[-1].square().mean()
+
+
+@pytest.mark.filterwarnings("ignore::checkmate_py.BudgetWarning")  # bundles are counted twice here
+@pytest.mark.parametrize("seed", seeds(30, quick=5))
+def test_random_networks_in_blocks(seed, as_on_a_gpu):
+    budget = random.Random(seed).choice(["900KiB", "1200KiB", "8MiB"])
+    assert_trains_like_eager(RandomBlocks(seed), budget=budget, lengths=(256, 256, 200, 256))
+    assert as_on_a_gpu["off the tape"]

@@ -1,0 +1,93 @@
+"""Blocks on a card hold the budget, though nothing watches them."""
+
+import pytest
+import torch
+
+from tests.live.blocks import KINDS, Doubled, Stack, counts, plainly  # noqa: F401
+from tests.support import peak_bytes, within
+
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:checkmate_py")]
+
+LENGTHS = 4096, 4096, 4096, 3000, 4200, 2000, 4100
+
+
+def peaks(net, limit, job=plainly, lengths=LENGTHS, accumulates=False):
+    found = []
+    for step, length in enumerate(lengths):
+        if not accumulates:
+            net.zero_grad()
+        x = torch.randn(length, 256, device="cuda")
+        found.append(peak_bytes(lambda x=x, step=step: job(net, limit, x, step), "cuda"))
+    return found
+
+
+def by_hand(job=plainly, **options):
+    """The peak of a checkpoint round each layer."""
+    net = Stack("checkpoint", width=256, **options).cuda()
+    return peaks(net, torch.enable_grad(), job, (max(LENGTHS),) * 2)[-1]
+
+
+def under_autocast(net, limit, x, step):
+    with limit, torch.autocast("cuda", torch.bfloat16):
+        loss = net(x)
+    loss.backward()
+
+
+def twice_backward(net, limit, x, step):
+    with limit:
+        loss = net(x)
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def two_views(net, limit, x, step):
+    with limit:
+        first = net(x)
+    with limit:
+        second = net(x)
+    (first * second).backward()
+
+
+@pytest.mark.parametrize("share", [1.1, 2])
+@pytest.mark.parametrize("job", [plainly, under_autocast, twice_backward, two_views])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_peak_of_checkpointing_is_met_off_the_tape(kind, job, share, counts):
+    budget = int(share * by_hand(job))
+    assert max(peaks(KINDS[kind](width=256).cuda(), within(budget), job)) <= budget
+    assert counts["off the tape"] >= 4 * 8 and counts["graphs"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_budget_with_no_room_for_a_whole_block_is_met_on_the_tape(kind):
+    budget = int(0.85 * by_hand())
+    assert max(peaks(KINDS[kind](width=256).cuda(), within(budget))) <= budget
+
+
+def test_kernels_that_take_pointers_are_rerun_in_their_checkpoint(counts):
+    budget = int(1.05 * by_hand(mix=Doubled.apply))
+    net = Stack("checkpoint", width=256, mix=Doubled.apply).cuda()
+    assert max(peaks(net, within(budget))) <= budget and counts["off the tape"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_gradients_that_were_accumulated_at_first_are_allowed_for(kind):
+    net, budget = KINDS[kind](width=256).cuda(), int(1.5 * by_hand())
+    limit = within(budget)
+    peaks(net, torch.enable_grad(), lengths=[64])
+    found = peaks(net, limit, lengths=[4096] * 3, accumulates=True)
+    assert max(found + peaks(net, limit, lengths=[4096] * 2)) <= budget
+
+
+@pytest.mark.filterwarnings("ignore:checkmate_py. this first step")
+@pytest.mark.parametrize("budget", ["50%", "min"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_budget_that_is_not_a_size(kind, budget):
+    limit = within(budget)
+    found = peaks(KINDS[kind](width=256).cuda(), limit, lengths=[4096] * 4)
+    assert max(found[1:]) <= limit.plan.budget_bytes
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_room_to_spare_nothing_is_rerun(kind, counts):
+    peaks(KINDS[kind](width=256).cuda(), within("4GiB"))
+    assert counts["off the tape"] and not counts["reruns"]
