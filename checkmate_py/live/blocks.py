@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from .. import _torch
 from ..ir.blocks import Kind
 from ..layers.calls import BoundLayer
@@ -143,7 +145,9 @@ class BlockCall:
                 if not profile.uses_fsdp:
                     run.read += [weight for each in layers for weight in each.weights]
             run.has_graphs = bool(layers)
-            older = profile.outside.union(map(_torch.storage_id, filter(is_ordinary, run.read)))
+            older = profile.outside_ids().union(
+                map(_torch.storage_id, filter(is_ordinary, run.read))
+            )
             run.bundle_bytes = _bytes_made(tape, frame.saved, older)
             self._judge(profile, frame, len(layers))
             run.made = {
@@ -241,11 +245,11 @@ class BlockCall:
         return self._tape.spares_the_host() and not self.is_too_large()
 
 
-def _bytes_made(tape: Tape, saved: list[Kept | None], older: frozenset[int]) -> int:
+def _bytes_made(tape: Tape, saved: list[Kept | None], older: set[int]) -> int:
     """Without the allocator's rounding, which is left to the profile's spare bytes."""
     blocks, sizes = tape.ledger.blocks, {}
     for each in saved:
-        if each is not None and is_ordinary(tensor := each.tensor):
+        if each and isinstance(tensor := each.tensor, Tensor) and is_ordinary(tensor):
             key = _torch.storage_id(tensor)
             if key not in older and key not in blocks and tensor.is_cuda == tape.ledger.on_card:
                 sizes[key] = tensor.untyped_storage().nbytes()

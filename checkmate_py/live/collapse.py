@@ -84,7 +84,7 @@ class Surveyed:
             list(map(weakref.ref, modules)),
             list(map(weakref.ref, weights)),
             [place for place, each in enumerate(signature.tensors) if self._is_read(each)],
-            frozenset(survey.outside),
+            [weakref.ref(each.untyped_storage()) for each in hidden if not _torch.is_weight(each)],
             bundle_bytes,
             signature.nbytes,
             survey.trained_bytes,

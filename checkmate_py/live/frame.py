@@ -79,7 +79,7 @@ class Frame(Stretch):
         """Unless the call has become a block, its tickets are from now on only what they hold."""
         if self.bundle is not None:
             return
-        self._hand_out([each and each.tensor for each in self.saved])
+        self._hand_out([self._tensor(each) if each else None for each in self.saved])
         for ticket in filter(None, (each() for each in self.tickets)):
             ticket.frame = None
 
@@ -98,7 +98,7 @@ class Frame(Stretch):
         """Fill the tickets, from the bundle or by a rerun."""
         if self.bundle is None:  # the block takes a gradient of its own
             self.has_unpacked_early = True
-            self._hand_out([each and each.tensor for each in self.saved])
+            self._hand_out([self._tensor(each) if each else None for each in self.saved])
             return
         tape, enforcer = self.tape, self.tape.enforcer
         assert self.bundle.cell is not None
@@ -171,11 +171,19 @@ class Frame(Stretch):
             if value.producer is not None or not _torch.keeps_graph():
                 value.leave()
             if is_intact:
-                return [each and each.tensor for each in saved]
+                pairs = zip(self.tickets, saved, strict=True)
+                return [self._tensor(each) if each and known() else None for known, each in pairs]
             del saved, wanted
             if value.producer is None:
                 break
         raise edited_error()
+
+    def _tensor(self, saved: Kept) -> Tensor:
+        if isinstance(saved.tensor, Tensor):
+            return saved.tensor
+        operand = saving.unpack(self.operands[saved.tensor.place], is_for_node=False)
+        with _torch.modes_off(), _torch.function_modes_off():
+            return saved.tensor.on(operand.untyped_storage())
 
     def _rerun_on_tape(self) -> None:
         tape, recipe, saved = self.tape, self.recipe, list[Saved]()

@@ -6,8 +6,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
+from .. import _torch
 from ..layers.graphs import LayerGraphs
 from .demands import Demand
 
@@ -23,7 +24,7 @@ class Profile:
     Attributes:
         modules, weights: The modules that it called, and the weights and buffers that it read.
         reads: The places, among its signature's tensors, of those that it read.
-        outside: The storages that it read and did not make.
+        outside: The other storages that it read, and neither made nor was given.
         bundle_bytes: What autograd saved in it, of its own making.
         demand: That of its forward, with those tensors kept.
         may_chain: It may be rerun for its results, and not only in its own backward.
@@ -42,7 +43,7 @@ class Profile:
     modules: list[weakref.ref[nn.Module]]
     weights: list[weakref.ref[Tensor]]
     reads: list[int]
-    outside: frozenset[int]
+    outside: list[weakref.ref[UntypedStorage]]
     bundle_bytes: int
     input_bytes: int
     trained_bytes: int
@@ -76,6 +77,9 @@ class Profile:
 
     def living_weights(self) -> list[Tensor]:
         return [each for each in map(operator.call, self.weights) if each is not None]
+
+    def outside_ids(self) -> set[int]:
+        return {_torch.key_of(e) for e in map(operator.call, self.outside) if e is not None}
 
     @property
     def kept_bytes(self) -> int:

@@ -13,6 +13,7 @@ from .. import _torch
 from ..regions.edits import RerunError
 from ..tracing.cleanup import Cleanup, with_cleanup
 from .conditions import Conditions
+from .keys import Geometry
 from .reads import Reads, edited_error
 from .scripts import Script
 from .tape import Tape
@@ -23,9 +24,12 @@ Form = tuple[Any, torch.dtype]
 
 
 class Kept(NamedTuple):
-    """A saved tensor. The version counter of `witness` should stay at `version`."""
+    """A saved tensor. The version counter of `witness` should stay at `version`.
 
-    tensor: Tensor
+    One that lies in a block's operand is only its geometry there, so that the tape can drop that.
+    """
+
+    tensor: Tensor | Geometry
     witness: Tensor
     version: int
 

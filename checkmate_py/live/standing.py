@@ -11,6 +11,7 @@ from .. import _torch
 from ..ir import Call
 from ..ir.blocks import BlockOp, Kind
 from ..ir.descriptions import Description
+from ..tracing.tensors import witness_of
 from ..tracing.writes import Original
 from . import saving
 from .conditions import Conditions
@@ -65,6 +66,9 @@ def stand(tape: Tape, run: FirstRun, frame: Frame, profile: Profile) -> None:
     step.note((run.position, run.signature.lengths, run.has_graphs, *origins))
     op = BlockOp(run.signature.name, run.kind, run.has_graphs)
     call = Call(op, record.refs(tensors, {})[0] if record else (), scope=tape.scopes.name)
+    if run.saved and tensors:
+        places = {_torch.storage_id(each): place for place, each in enumerate(tensors)}
+        run.saved = [each and _in_operand(each, places) for each in run.saved]
     new = _new_values(tape, run)
     bundle = new[0][1]
     if may_rerun:
@@ -89,6 +93,15 @@ def stand(tape: Tape, run: FirstRun, frame: Frame, profile: Profile) -> None:
     run.saved = None
     frame.before = [each.grad_fn for each in run.signature.tensors if each.grad_fn is not None]
     tape.frames.add(frame)
+
+
+def _in_operand(saved: Kept, places: dict[int, int]) -> Kept:
+    tensor = saved.tensor
+    assert isinstance(tensor, Tensor)
+    if not is_ordinary(tensor) or (place := places.get(_torch.storage_id(tensor))) is None:
+        return saved
+    witness = witness_of(tensor) if saved.witness is tensor else saved.witness
+    return Kept(geometry_of(tensor, place), witness, saved.version)
 
 
 def _new_values(tape: Tape, run: FirstRun) -> list[tuple[Any, Value, Tensor | None]]:

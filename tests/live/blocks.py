@@ -43,7 +43,9 @@ def as_on_a_gpu(monkeypatch, counts):
     monkeypatch.setattr(Tape, "spares_the_host", lambda tape: tape.profiles.for_speed)
     monkeypatch.setattr(layers, "_HIDDEN_NS", 10**12)
     monkeypatch.setattr(
-        Ledger, "size", lambda self, n, device: n if device.type == "meta" else size(self, n, device)
+        Ledger,
+        "size",
+        lambda self, n, device: n if device.type == "meta" else size(self, n, device),
     )
     return counts
 
@@ -123,7 +125,9 @@ def plainly(net, limit, x, step):
     return loss
 
 
-def assert_trains_like_eager(net, job=plainly, budget="5MiB", lengths=(256, 256, 256, 200)):
+def assert_trains_like_eager(
+    net, job=plainly, budget="5MiB", lengths=(256, 256, 256, 200), tolerance=0
+):
     """`job(net, limit, x, step)` runs one step. Gives the limit."""
     seen = []
     for limit in contextlib.nullcontext(), within(budget):
@@ -134,5 +138,5 @@ def assert_trains_like_eager(net, job=plainly, budget="5MiB", lengths=(256, 256,
             result = job(own, limit, rows(length), step)
             found |= {(step, name): each for name, each in snapshot(own, result).items()}
         seen.append(found)
-    assert differences(*seen) == []
+    assert differences(*seen, tolerance) == []
     return limit

@@ -103,12 +103,17 @@ def steps_from_hooks(net, limit, x, step):
 
 @each_kind
 @pytest.mark.parametrize(
-    "job", [under_autocast, twice_backward, two_views, late_penalty, some_gradients, steps_from_hooks]
+    "job", [under_autocast, twice_backward, two_views, some_gradients, steps_from_hooks]
 )
 def test_other_ways_to_train(job, kind, as_on_a_gpu):
-    budget = "40MiB" if job is late_penalty else "5MiB"
-    assert_trains_like_eager(KINDS[kind](), job, budget, (256,) * 4)
+    assert_trains_like_eager(KINDS[kind](), job, lengths=(256,) * 4)
     assert as_on_a_gpu["off the tape"]
+
+
+@each_kind
+def test_a_double_backward_that_comes_late_adds_in_another_order(kind, as_on_a_gpu):
+    assert_trains_like_eager(KINDS[kind](), late_penalty, "40MiB", (256,) * 4, tolerance=1e-5)
+    assert as_on_a_gpu["graphs"]
 
 
 def to_eval(net):
@@ -178,7 +183,7 @@ def test_a_layer_with_side_effects_stays_on_the_tape_and_is_named(as_on_a_gpu):
 
     limit = assert_trains_like_eager(Stack(kind=Logging))
     assert len(log) == 2 * 4 * 8 and not as_on_a_gpu["off the tape"]
-    assert "Logging: " in str(limit.plan) and "test_blocks.py, line" in str(limit.plan)
+    assert "Logging: forward changes log" in str(limit.plan)
 
 
 def test_a_checkpoint_that_edits_a_buffer_stays_on_the_tape_and_is_named(as_on_a_gpu):
@@ -196,7 +201,8 @@ def test_a_checkpoint_that_edits_a_buffer_stays_on_the_tape_and_is_named(as_on_a
                 x = checkpoint(counting, layer, x, use_reentrant=False)
         x.sum().backward()
     assert total == 3 * 8 and not as_on_a_gpu["off the tape"]
-    assert "it edits a tensor that it did not make (at " in str(limit.plan)
+    assert "it edits a tensor that it did not make" in str(limit.plan)
+    assert "total.add_(1))" in str(limit.plan)
 
 
 @each_kind
