@@ -1,9 +1,11 @@
-"""Inductor's private names. Each is imported on its first use, since that takes seconds."""
+"""Inductor's private names, and those of `torch.compile` as it runs. Each is imported on its first
+use, since that takes seconds."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import CellType, FrameType
 from typing import Any
 
 import torch
@@ -75,3 +77,106 @@ def holds(condition: str, sizes: Sequence[int]) -> bool:
     names = {f"t{at}": size for at, size in enumerate(sizes)}
     functions = private.fx.experimental.symbolic_shapes.SYMPY_INTERP
     return bool(eval(condition, dict(functions), {"L": names}))
+
+
+ALLOCATORS = {"empty_strided_cpu": "cpu", "empty_strided_cuda": "cuda"}
+"""What a generated module calls for its buffers, past the dispatcher, and the device of each."""
+
+_BACKEND = "_torchdynamo_orig_backend"
+_OWN_MEMORY = "triton.cudagraphs", "cpp_wrapper"
+
+
+def stance_place() -> tuple[Any, str]:
+    """The function that each call of compiled code hands Dynamo's callback to, and whose result it
+    runs under. None has it run uncompiled."""
+    return _torch.find("_dynamo.eval_frame"), "_callback_from_stance"
+
+
+def compiling_place() -> tuple[Any, str]:
+    """The context manager that stands round each compilation, of a forward or a backward."""
+    return private._dynamo.callback.CompilationCallbackHandler, "install_callbacks"
+
+
+def graph_call_place() -> tuple[Any, str]:
+    return private._inductor.output_code.CompiledFxGraph, "__call__"
+
+
+def tuning_place() -> tuple[Any, str]:
+    """The method that times one configuration of a Triton kernel."""
+    return private._inductor.runtime.triton_heuristics.CachingAutotuner, "bench"
+
+
+def compiled_call(frame: FrameType | None) -> tuple[Any, tuple[Any, ...]] | None:
+    """The function and the arguments of the call that has asked for the stance, from `frame` or
+    just above it. None if `torch.compiler.disable` or a `with` has asked."""
+    while frame is not None and not frame.f_globals["__name__"].startswith("torch."):
+        frame = frame.f_back
+    if frame is None or frame.f_code.co_name != "compile_wrapper":
+        return None
+    names = frame.f_locals
+    return names["fn"], (*names["args"], *names["kwargs"].values())
+
+
+def allocates_in_python(callback: Any) -> bool:
+    """Whether Dynamo's callback compiles with Inductor, to modules that call the `ALLOCATORS`."""
+    while hasattr(callback, _BACKEND):
+        callback = getattr(callback, _BACKEND)
+    if not isinstance(callback, private._TorchCompileInductorWrapper):
+        return False
+    config = _torch.find("_inductor.config")
+    return not any(
+        callback.config.get(name, operator.attrgetter(name)(config)) for name in _OWN_MEMORY
+    )
+
+
+def skipping(callback: Any, skips: Callable[[str], bool]) -> Callable[..., Any]:
+    """Dynamo's callback, with the same cache, that runs the frames of some files uncompiled."""
+
+    def convert(frame: Any, *args: Any, **kwargs: Any) -> Any:
+        if skips(frame.f_code.co_filename):
+            return private._dynamo.types.ConvertFrameReturn()
+        return callback(frame, *args, **kwargs)
+
+    setattr(convert, _BACKEND, callback)
+    return convert
+
+
+def excuse_fullgraph() -> None:
+    """Later releases raise if a call with `fullgraph=True` has run no compiled frame."""
+    count = private._C._dynamo.eval_frame.set_fullgraph_compiled_frame_count
+    if not _torch.is_missing(count) and count(-1) >= 0:
+        count(1)
+
+
+def generated_names(graph: Any) -> dict[str, Any] | None:
+    """The globals of a graph's generated module, which wrappers may hold in their closures."""
+    found = [_torch.attribute(graph, "current_callable")]
+    for function in found:
+        if ALLOCATORS.keys() <= getattr(function, "__globals__", {}).keys():
+            return function.__globals__
+        cells = getattr(function, "__closure__", None) or ()
+        held = [each.cell_contents for each in cells if each != CellType()]
+        found += [each for each in held if callable(each) and each not in found]
+    return None
+
+
+def graph_key(graph: Any) -> str:
+    """A hash of its code."""
+    return _torch.attribute(graph, "cache_key")
+
+
+def written_inputs(graph: Any) -> list[int]:
+    return list(_torch.attribute(graph, "mutated_input_idxs"))
+
+
+def runs_on_gpu(graph: Any) -> bool:
+    return "cuda" in _torch.attribute(graph, "device_types")
+
+
+def has_atomics(graph: Any) -> bool:
+    return "atomic_" in _torch.attribute(graph, "source_code")
+
+
+def is_compiled_node(node: Any) -> bool:
+    """Whether it is the backward of compiled code."""
+    return hasattr(getattr(node, "_forward_cls", None), "_lazy_backward_info")

@@ -77,6 +77,10 @@ def _find(path: str) -> Any:
     return found
 
 
+find = _find
+"""For a module that is to be patched, or whose settings are read: `private` gives a copy."""
+
+
 class _Namespace:
     """One of torch's modules, with a stand-in for each name that it lacks. It keeps each function
     and class that it finds, so a later look costs no more than one at the module itself."""

@@ -94,6 +94,12 @@ class Ledger:
         self.held_bytes += nbytes - block.nbytes
         block.nbytes = nbytes
 
+    def leave(self, storage: UntypedStorage) -> None:
+        """Forget it, so that it can be entered as new."""
+        if (block := self.blocks.get(_torch.key_of(storage))) is not None:
+            self._forget(block)
+            block.reaper = None
+
     def take(self, nbytes: int) -> None:
         self.held_bytes += nbytes
         self.lasting_bytes += nbytes

@@ -16,7 +16,7 @@ from ..planning.plans import Planner
 from ..tracing import marks, writes
 from ..tracing.cleanup import Cleanup, with_cleanup
 from ..tracing.patching import Patches
-from . import backward, devices, patches, saving
+from . import backward, compiled, devices, patches, saving
 from .adviser import Adviser
 from .edits import EditListener
 from .keys import is_ordinary
@@ -224,6 +224,7 @@ class _Session:
         tape.spans[:] = [*tape.spans[-_MOST_SPANS:], range(self._first_node, 2**62)]
         self._home[self._limit] = self
         _WHILE_PENDING.hold(self)
+        compiled.hold(tape)
         writes.listen(self.edits, reads_statistics=False)
         self.edits.before_forward()
         tape.ledger.resume()
@@ -284,6 +285,7 @@ class _Session:
             tape.enforcer.warn_if_over()
             if step.has_turned and not has_failed:
                 self._limit.adviser.learn(step, tape.enforcer)
+                compiled.learn(tape, self._limit.adviser.ceiling().most_bytes)
         finally:
             self._begin(is_open=self.is_forward_running())
 
@@ -319,6 +321,7 @@ class _Session:
         is_idle = not (tape.saves or tape.watchers or self.is_forward_running())
         if is_idle and self._home.get(self._limit) is self:
             _WHILE_PENDING.release(self)
+            compiled.release(tape)
             writes.stop_listening(self.edits)
             del self._home[self._limit]
             tape.ledger.close()

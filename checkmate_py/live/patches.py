@@ -165,7 +165,6 @@ def when_grad_is_enabled(cleanup: Cleanup, begin: Callable[[], None]) -> None:
 
 
 IN_FORWARD = Patches(
-    _torch.eager_stance(),
     (torch, "cond", _cond),
     (torch.UntypedStorage, "clone", _clone_storage),
     (nn.Module, "__call__", _call_module),

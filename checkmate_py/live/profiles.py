@@ -79,11 +79,13 @@ class Profiles:
         for_speed: Whether a call that the tape could serve may be a block, to spare the host.
         for_memory: Whether one that it cannot rerun may be.
         brief: The custom functions that run too few operators to be worth a block.
+        roomy: For each large call of compiled code, lengths at which it has room as a whole.
     """
 
     def __init__(self, for_speed: bool, for_memory: bool) -> None:
         self.for_speed, self.for_memory = for_speed, for_memory
         self.brief: weakref.WeakSet[type] = weakref.WeakSet()
+        self.roomy: dict[Hashable, list[tuple[int, ...]]] = {}
         self._known: dict[Hashable, list[Profile]] = {}
 
     def add(self, key: Hashable, profile: Profile) -> None:

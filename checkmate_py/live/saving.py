@@ -5,7 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _inductor, _torch
 from ..errors import BudgetWarning
 from ..notices import Notice
 from ..offload.copies import bytes_of
@@ -226,7 +226,8 @@ def _fetch(tape: Tape, cell: Cell, scope: str, is_for_node: bool) -> torch.Untyp
     if step.record is not None and (is_staged or not step.has_turned):
         step.record.read(value)
     is_custom = is_for_node and node is not None and not _torch.is_builtin_node(node)
-    if is_custom and any(value.followers()):
+    # Compiled code writes only over what it alone has seen.
+    if is_custom and any(value.followers()) and not _inductor.is_compiled_node(node):
         return _copy_for_custom_backward(tape, value, storage)
     if not tape.enforcer.in_backward and tape.watchers:  # the tape notes this backward's operators
         assert value.block is not None

@@ -30,6 +30,7 @@ class LiveStep:
         visits: How often each block has been called.
         profiles: Those that it has measured.
         on_tape: Why each checkpoint that could not be a block could not, by name.
+        uncompiled: The key and the lengths of each large call that it has run uncompiled.
         kept_bytes: What its blocks hold that cannot be rerun.
         forward_end: The number of the first value that was made after its turn.
     """
@@ -49,6 +50,7 @@ class LiveStep:
         self.visits: Counter[Hashable] = Counter()
         self.profiles: list[Profile] = []
         self.on_tape: dict[str, str] = {}
+        self.uncompiled: list[tuple[Hashable, tuple[int, ...]]] = []
         self.kept_bytes, self.has_left_the_tape, self.forward_end = 0, False, 0
 
     def place(self) -> tuple[int, int, Guide | None]:

@@ -127,7 +127,14 @@ class Tape:
             self.enforcer.offload_to(None)  # a copy would not know which stream to wait for
         return is_aside
 
-    def forward(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def forward(
+        self,
+        traits: Traits,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        run: Callable[..., tuple[Any, demands.Demand]] | None = None,
+    ) -> Any:
+        """`run` takes the place of `Enforcer.call`, for an operator that makes its own room."""
         contents, setting, is_pure = self.contents, self.setting, traits.known.is_pure
         step, record = contents.step, contents.step.record
         is_switched = traits.minds_switches and switches.read() != setting.switches
@@ -191,7 +198,7 @@ class Tape:
         try:
             if step.to_store and not self.is_on_side_stream():
                 self.enforcer.offloading.store_released(step.to_store)
-            result, demand = self.enforcer.call(traits, given.key, work, args, kwargs)
+            result, demand = (run or self.enforcer.call)(traits, given.key, work, args, kwargs)
         except BaseException:
             self._spoil(places)
             raise

@@ -28,6 +28,11 @@ class Watch(_torch.TorchDispatchMode):
         super().__init__()
         self.find, self.is_backward = find, is_backward
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise Dynamo would skip every frame, and its guards would fail."""
+        return True
+
     def remove(self) -> None:
         """Take it off this thread's stack, if an interrupted `with` has left it there."""
         if self in (modes := _torch.dispatch_modes()):
