@@ -2,6 +2,7 @@
 use, since that takes seconds."""
 
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -83,6 +84,7 @@ ALLOCATORS = {"empty_strided_cpu": "cpu", "empty_strided_cuda": "cuda"}
 """What a generated module calls for its buffers, past the dispatcher, and the device of each."""
 
 _BACKEND = "_torchdynamo_orig_backend"
+_ATOMIC = re.compile(r"\batomic_\w+[(<]")
 _OWN_MEMORY = "triton.cudagraphs", "cpp_wrapper"
 
 
@@ -174,7 +176,7 @@ def runs_on_gpu(graph: Any) -> bool:
 
 
 def has_atomics(graph: Any) -> bool:
-    return "atomic_" in _torch.attribute(graph, "source_code")
+    return _ATOMIC.search(_torch.attribute(graph, "source_code")) is not None
 
 
 def is_compiled_node(node: Any) -> bool:

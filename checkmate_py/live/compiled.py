@@ -28,7 +28,7 @@ from ..ir import draws, tensors_in
 from ..ir.blocks import BlockOp
 from ..ir.descriptions import Description
 from ..tracing.cleanup import Cleanup, with_cleanup
-from ..tracing.patching import Patches
+from ..tracing.patching import Patches, patched
 from .conditions import Conditions
 from .demands import Demand
 from .enforcer import Enforcer
@@ -37,7 +37,7 @@ from .reach import is_large, reached_by, saves_memory
 from .signatures import Signature
 from .tape import Tape
 from .traits import Traits, traits_of
-from .watching import Watch, is_off_tape, watch_in_force
+from .watching import Watch, is_off_tape, tape_left, watch_in_force
 
 _KIND = "compiled graph"
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
@@ -53,7 +53,7 @@ def hold(tape: Tape) -> None:
 
 def release(tape: Tape) -> None:
     _hooks().release(tape)
-    _AS_IN_FORWARD.release(tape)
+    _FOR_RERUNS.release(tape)
 
 
 @functools.cache
@@ -65,8 +65,14 @@ def _hooks() -> Patches:
     )
 
 
-# Dynamo guards the patch that it has traced through, so without one a rerun would compile again.
-_AS_IN_FORWARD = Patches((nn.Module, "__call__", lambda call, /, *a, **k: call(*a, **k)))
+def _run_backward(engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo guards the patch of `Module.__call__` that it has traced through in forward. Without
+    one in backward, a block's rerun would compile again."""
+    with patched((nn.Module, "__call__", operator.call)):
+        return engine(*args, **kwargs)
+
+
+_FOR_RERUNS = Patches((torch.autograd, _torch.ENGINE_CALL, _run_backward))
 
 
 def _choose(from_stance: Any, callback: Any, /) -> Any:
@@ -82,6 +88,8 @@ def _choose(from_stance: Any, callback: Any, /) -> Any:
     if not _inductor.allocates_in_python(callback) or (tape and not _stays_compiled(tape, *call)):
         _inductor.excuse_fullgraph()
         return None
+    if (left := tape_left()) is not None:
+        _FOR_RERUNS.hold(left)
     return chosen and _inductor.skipping(chosen, lambda path: path.startswith(_PACKAGE))
 
 
@@ -89,9 +97,8 @@ def _stays_compiled(tape: Tape, function: Any, args: tuple[Any, ...]) -> bool:
     if not tape.profiles.for_memory:  # the given plan is one for its operators
         return False
     reach = reached_by(function, args)
-    if reach.modules:
-        _AS_IN_FORWARD.hold(tape)
     if tape.survey is not None:  # a rerun could not tell what was chosen here
+        _FOR_RERUNS.hold(tape)
         for module in reach.modules:
             tape.survey.before_module(module)
         return True

@@ -43,14 +43,10 @@ class Conditions:
         for module in modules:
             if id(module) not in self._modules:
                 held = vars(module)
-                self._modules[id(module)] = (
-                    module,
-                    {
-                        "training": held["training"],
-                        _PARAMETERS: held[_PARAMETERS].copy(),
-                        _BUFFERS: held[_BUFFERS].copy(),
-                    },
-                )
+                state = {_PARAMETERS: held[_PARAMETERS].copy(), _BUFFERS: held[_BUFFERS].copy()}
+                if "training" in held:  # the wrapper that `torch.compile` returns has its module's
+                    state["training"] = held["training"]
+                self._modules[id(module)] = module, state
 
     @property
     def modules(self) -> list[nn.Module]:
