@@ -3,6 +3,7 @@ use, since that takes seconds."""
 
 import operator
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -86,6 +87,11 @@ ALLOCATORS = {"empty_strided_cpu": "cpu", "empty_strided_cuda": "cuda"}
 _BACKEND = "_torchdynamo_orig_backend"
 _ATOMIC = re.compile(r"\batomic_\w+[(<]")
 _OWN_MEMORY = "triton.cudagraphs", "cpp_wrapper"
+
+
+def is_loaded() -> bool:
+    """Whether this process may have a compiled graph."""
+    return "torch._inductor.output_code" in sys.modules
 
 
 def stance_place() -> tuple[Any, str]:

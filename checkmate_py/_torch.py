@@ -569,6 +569,10 @@ is_copy_on_write: Callable[[torch.Tensor], bool] = (
 )
 
 
+swap_dynamo_callback: Callable[[Any], Any] = _find("_C._dynamo.eval_frame.set_eval_frame")
+"""Gives this thread's last one. With None, the thread leaves the compiled call that it is in."""
+
+
 def eager_stance() -> tuple[Any, str, Any]:
     """Where `torch.compile` keeps its stance, and the one under which it compiles nothing."""
     frames, kind = _find("_dynamo.eval_frame"), private._dynamo.eval_frame.DynamoStance

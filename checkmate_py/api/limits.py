@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import nn
 
+from .. import _torch
 from ..budget import Budget
 from ..costs import threads
 from ..costs.table import Costs
@@ -41,23 +42,28 @@ class Within:
         """The plan last made or followed. It is None until a first backward has ended."""
         return self._shown.plan(self._limit.adviser.solution, "it is under within")
 
+    @torch.compiler.disable(recursive=False)
     def __enter__(self) -> "Within":
+        callback = _torch.swap_dynamo_callback(None)  # compiled code round it would trace the tape
         entered = vars(self._thread).setdefault("entered", [])
         context: Any = self._applied()
         try:
             context.__enter__()
-            entered.append(context)
+            entered.append((context, callback))
         except BaseException:
             context.gen.close()
+            _torch.swap_dynamo_callback(callback)
             raise
         return self
 
+    @torch.compiler.disable(recursive=False)
     def __exit__(self, *error: Any) -> None:
-        context = self._thread.entered.pop()
+        context, callback = self._thread.entered.pop()
         try:
             context.__exit__(*error)
         finally:
             context.gen.close()  # Ctrl-C may have kept it from ending
+            _torch.swap_dynamo_callback(callback)
 
     @contextlib.contextmanager
     def _applied(self) -> Iterator[None]:
@@ -85,7 +91,7 @@ class Within:
             with accounted():
                 return call_inside(self._limit.applied(), function, *args, **kwargs)
 
-        return torch.compiler.disable(limited, recursive=False)
+        return torch.compiler.disable(limited)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds one can be copied and pickled. The copy plans anew."""

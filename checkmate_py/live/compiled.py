@@ -48,20 +48,23 @@ _TRIAL_BYTES = 2**28  # what Triton overwrites to clear a GPU's cache before it 
 
 def hold(tape: Tape) -> None:
     """Until `release`, since backward may run a block's compiled code again."""
-    _hooks().hold(tape)
+    _OF_CALLS.hold(tape)
+    if _inductor.is_loaded():
+        _of_graphs().hold(tape)
 
 
 def release(tape: Tape) -> None:
-    _hooks().release(tape)
+    _OF_CALLS.release(tape)
     _FOR_RERUNS.release(tape)
+    if _inductor.is_loaded():
+        _of_graphs().release(tape)
 
 
 @functools.cache
-def _hooks() -> Patches:
+def _of_graphs() -> Patches:
+    """It imports Inductor, which a step that compiles nothing can do without."""
     return Patches(
-        (*_inductor.stance_place(), _choose),
-        (*_inductor.compiling_place(), _compiling),
-        (*_inductor.graph_call_place(), _call_graph),
+        (*_inductor.compiling_place(), _compiling), (*_inductor.graph_call_place(), _call_graph)
     )
 
 
@@ -80,6 +83,8 @@ def _choose(from_stance: Any, callback: Any, /) -> Any:
     chosen = from_stance(callback)
     if callback is None or chosen is None:
         return chosen
+    for each in set(_OF_CALLS.owners()).difference(_of_graphs().owners()):
+        _of_graphs().hold(each)
     watch = watch_in_force()
     is_limited = watch is not None or is_off_tape()
     if not is_limited or (call := _inductor.compiled_call(sys._getframe())) is None:
@@ -93,6 +98,9 @@ def _choose(from_stance: Any, callback: Any, /) -> Any:
     return chosen and _inductor.skipping(chosen, lambda path: path.startswith(_PACKAGE))
 
 
+_OF_CALLS = Patches((*_inductor.stance_place(), _choose))
+
+
 def _stays_compiled(tape: Tape, function: Any, args: tuple[Any, ...]) -> bool:
     if not tape.profiles.for_memory:  # the given plan is one for its operators
         return False
@@ -102,7 +110,7 @@ def _stays_compiled(tape: Tape, function: Any, args: tuple[Any, ...]) -> bool:
         for module in reach.modules:
             tape.survey.before_module(module)
         return True
-    if not is_large(reach, tape.scopes.model) or saves_memory(reach):
+    if not (torch.is_grad_enabled() and is_large(reach, tape.scopes.model)) or saves_memory(reach):
         return True
     with _torch.function_modes_off():
         signature = Signature(function, args)

@@ -68,6 +68,7 @@ def _object_to(cause: str) -> None:
         tape.survey.object_to(cause)
 
 
+@torch.compiler.disable  # as torch's checkpoint is
 def _as_block(function: Any, /, *args: Any) -> Any:
     if (tape := _tape_for_blocks()) is None:
         return function(*args)

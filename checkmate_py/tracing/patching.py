@@ -53,6 +53,8 @@ class _Place:
             self.patch = classmethod(self._around(getattr(unbound, "__func__", unbound)))
         else:
             self.patch = self._around(_torch.attribute(holder, name)) if callable(first) else first
+        if name == _torch.ENGINE_CALL:  # compiled code that starts a backward would go round it
+            self.patch = torch.compiler.disable(self.patch)
 
     def _around(self, original: Callable[..., Any]) -> Callable[..., Any]:
         users = self.users

@@ -246,6 +246,39 @@ def test_a_whole_model_with_checkpoints_runs_as_written():
     assert_holds(lambda: torch.compile(Checkpointed()), plainly, 1.1)
 
 
+@pytest.mark.parametrize("is_decorator", [False, True])
+def test_a_limit_inside_compiled_code_holds(is_decorator):
+    want, peaks = train(lambda: mlp(8), plainly, FREE)
+    limit, net = within(budget := int(0.6 * peaks[-1])), mlp(8)
+    limited = limit(plainly)
+
+    @torch.compile
+    def step(x):
+        if is_decorator:
+            loss = limited(net, x)
+        else:
+            with limit:
+                loss = plainly(net, x)
+        loss.backward()
+
+    for x in [rows()] * 3:
+        net.zero_grad()
+        assert peak_bytes(lambda x=x: step(x)) <= budget
+    assert torch.equal(net[0][0].weight.grad, want[0, "0.0.weight.grad"])
+
+
+def test_a_checkpoint_that_breaks_the_graph_runs_uncompiled_as_in_torch():
+    def broken(layer, x):
+        torch._dynamo.graph_break()
+        return layer(is_compiled(x))
+
+    @torch.compile
+    def call(layer, x):
+        return checkpoint(broken, layer, x, use_reentrant=False)
+
+    assert_holds(lambda: mlp(2), lambda net, x: call(net[0], call(net[1], x)).sum(), 2)
+
+
 def test_a_live_module_keeps_its_compiled_layers():
     want, peaks = train(compiled_layers, plainly, FREE)
     budget = int(0.6 * peaks[-1])
