@@ -19,7 +19,7 @@ from torch import nn
 from .. import _torch
 from ..capture.sandbox import without_checkpoint, without_reentrant_checkpoint
 from ..tracing.cleanup import Cleanup
-from ..tracing.patching import Patches
+from ..tracing.patching import Patches, generator_in
 from ..tracing.refusal import refusal
 from . import blocks, frame, saving
 from .tape import Tape
@@ -105,13 +105,12 @@ def _reentrant_checkpoint(apply: Any, function: Any, preserve: Any, /, *inputs: 
     return without_reentrant_checkpoint(partial(_as_block, function), preserve, *inputs)
 
 
-@contextlib.contextmanager
 def _without_hooks(disable: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
     """`torch.func` refuses to run under saved-tensor hooks, so it keeps its own tensors."""
     _object_to("it uses torch.func")
     lifted = _torch.saved_tensor_hooks_lifted if _has_our_hooks() else contextlib.nullcontext
-    with lifted(), disable(*args, **kwargs):
-        yield
+    with lifted():
+        yield from disable(*args, **kwargs)
 
 
 def resize(original: Any, storage: torch.UntypedStorage, nbytes: int, /) -> Any:
@@ -173,5 +172,5 @@ IN_FORWARD = Patches(
     without_checkpoint(_is_plain_call),
     (torch.autograd.Function, "apply", _apply),
     (_REENTRANT, "apply", _reentrant_checkpoint),
-    (torch.autograd.graph, "disable_saved_tensors_hooks", _without_hooks),
+    (*generator_in(torch.autograd.graph.disable_saved_tensors_hooks), _without_hooks),
 )

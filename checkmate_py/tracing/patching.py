@@ -149,6 +149,23 @@ def patched(*replacements: Replacement) -> Iterator[None]:
             patches.release(patches)
 
 
+class _Closure:
+    """Has what is in a cell as its attribute `contents`."""
+
+    def __init__(self, cell: types.CellType) -> None:
+        vars(self).update(cell=cell, contents=cell.cell_contents)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)[name] = vars(self)["cell"].cell_contents = value
+
+
+def generator_in(manager: Any) -> tuple[Any, str]:
+    """Where a function that `contextlib.contextmanager` has made keeps its generator function.
+    Replace that if Dynamo knows the outer function by its identity."""
+    (cell,) = manager.__closure__
+    return _Closure(cell), "contents"
+
+
 def is_patch(value: Any) -> bool:
     """Whether this is code of ours that stands in for some attribute just now."""
     is_code = isinstance(value, types.FunctionType | classmethod | Announced)

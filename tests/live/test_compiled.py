@@ -176,6 +176,12 @@ def test_a_rerun_reads_an_input_as_it_was_before_compiled_code_wrote_it(is_made_
     assert recomputed(assert_holds(build, loss_of, 0.7).plan)
 
 
+def test_torch_func_in_compiled_code_stays_compiled():
+    """As in the chunked losses of Liger."""
+    slope = torch.compile(torch.func.grad(lambda x: is_compiled(x).sin().sum()), fullgraph=True)
+    assert_holds(lambda: mlp(8), lambda net, x: (net(x) * slope(x)).sum(), 0.7)
+
+
 def test_a_retained_graph_gives_the_same_gradients_twice():
     def twice(limit):
         torch.manual_seed(0)
