@@ -177,6 +177,15 @@ def written_inputs(graph: Any) -> list[int]:
     return list(_torch.attribute(graph, "mutated_input_idxs"))
 
 
+def donated_inputs(graph: Any) -> list[int]:
+    """The saved tensors that a backward, which is about to run, may use for its own buffers."""
+    node = _torch.running_node()
+    if not (_torch.attribute(graph, "fx_kwargs").get("is_backward") and is_compiled_node(node)):
+        return []
+    metadata = _torch.attribute(_torch.function_of(node), "metadata")
+    return list(_torch.attribute(metadata, "bw_donated_idxs") or ())
+
+
 def runs_on_gpu(graph: Any) -> bool:
     return "cuda" in _torch.attribute(graph, "device_types")
 

@@ -28,7 +28,7 @@ from ..ir import draws, tensors_in
 from ..ir.blocks import BlockOp
 from ..ir.descriptions import Description
 from ..tracing.cleanup import Cleanup, with_cleanup
-from ..tracing.patching import Patches, patched
+from ..tracing.patching import Patches, Replacement, patched
 from .conditions import Conditions
 from .demands import Demand
 from .enforcer import Enforcer
@@ -42,7 +42,9 @@ from .watching import Watch, is_off_tape, tape_left, watch_in_force
 _KIND = "compiled graph"
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
 _ITEM = torch.ops.aten._local_scalar_dense.default
+_PATCHES = "checkmate_py_patches"  # among a generated module's globals, so that they go with it
 _SMALL_BYTES = 2**16  # of an input that a graph writes, if it is to be copied for reruns
+_SPARE_GRAPHS = 3  # room for one more, and for the like of it to run and rerun uncompiled
 _TRIAL_BYTES = 2**28  # what Triton overwrites to clear a GPU's cache before it times a kernel
 
 
@@ -110,7 +112,11 @@ def _stays_compiled(tape: Tape, function: Any, args: tuple[Any, ...]) -> bool:
         for module in reach.modules:
             tape.survey.before_module(module)
         return True
-    if not (torch.is_grad_enabled() and is_large(reach, tape.scopes.model)) or saves_memory(reach):
+    if not torch.is_grad_enabled():
+        return True
+    if not is_large(reach, tape.scopes.model):
+        return not (reach.modules and _is_filling_up(tape)) or saves_memory(reach)
+    if saves_memory(reach):
         return True
     with _torch.function_modes_off():
         signature = Signature(function, args)
@@ -120,6 +126,13 @@ def _stays_compiled(tape: Tape, function: Any, args: tuple[Any, ...]) -> bool:
         return True
     tape.contents.step.uncompiled.append((key, signature.lengths))
     return False
+
+
+def _is_filling_up(tape: Tape) -> bool:
+    """Whether graphs that cannot be rerun are about to leave no room for the rest of the step."""
+    nbytes, enforcer = tape.contents.step.kept_graph_bytes, tape.enforcer
+    room = enforcer.ceiling.most_bytes - enforcer.undroppable_bytes() if nbytes else math.inf
+    return room < _SPARE_GRAPHS * nbytes
 
 
 def learn(tape: Tape, most_bytes: float) -> None:
@@ -190,14 +203,17 @@ def _announce_writes(written: list[Tensor]) -> None:
 def _run_counted(call: Any, graph: Any, inputs: list[Any], cleanup: Cleanup) -> Any:
     names = _inductor.generated_names(graph)
     assert names is not None
-    patches = _patches.get(id(names))
+    patches = names.get(_PATCHES)
     if patches is None:
         holder = _Names()
         holder.__dict__ = names
-        places = [(holder, n, partial(_allocate, d)) for n, d in _inductor.ALLOCATORS.items()]
+        places: list[Replacement] = [
+            (holder, name, partial(_allocate, device))
+            for name, device in _inductor.ALLOCATORS.items()
+        ]
         if _inductor.runs_on_gpu(graph):
             places.append((*_inductor.tuning_place(), _tune))
-        patches = _patches[id(names)] = Patches(*places)
+        patches = names[_PATCHES] = Patches(*places)
     cleanup.add(patches.release, cleanup)
     patches.hold(cleanup)
     return call(inputs)
@@ -205,9 +221,6 @@ def _run_counted(call: Any, graph: Any, inputs: list[Any], cleanup: Cleanup) -> 
 
 class _Names:
     """Has the globals of a generated module as its attributes."""
-
-
-_patches: dict[int, Patches] = {}  # by the id of those globals, which they hold
 
 
 def _allocate(device: str, original: Any, shape: Any, stride: Any, dtype: torch.dtype) -> Tensor:
@@ -295,7 +308,7 @@ class _GraphCall:
         self._name = f"compiled_{_inductor.graph_key(graph)}"
         self._is_new = self._name not in _facts
         self._facts = _facts.get(self._name) or _Facts(not _inductor.has_atomics(graph))
-        self._written = _inductor.written_inputs(graph)
+        self._written = [*_inductor.written_inputs(graph), *_inductor.donated_inputs(graph)]
         self._made: list[Tensor] = []
         self._extra_bytes = 0
 
@@ -337,12 +350,13 @@ class _GraphCall:
         _announce_writes(written)
         return tuple(args), may_rerun
 
-    def _run(self, rerun: _Rerun, traits: Traits, key: Hashable, *_: Any) -> tuple[Any, Demand]:
+    def _run(
+        self, rerun: _Rerun, traits: _GraphTraits, key: Hashable, *_: Any
+    ) -> tuple[Any, Demand]:
         enforcer, facts = self._tape.enforcer, self._facts
-        demand = store.entries.get(key)
-        is_known = demand is not None and demand.is_sure and not self._is_new
-        if is_known:
-            enforcer.make_room(enforcer.counted(demand.total_bytes, demand.device))
+        known: Any = store.entries.get(key)
+        if is_known := known is not None and known.is_sure and not self._is_new:
+            enforcer.make_room(enforcer.counted(known.total_bytes, known.device))
         if self._is_new or facts.is_random:
             with _torch.modes_off():
                 rerun.conditions = Conditions(())
@@ -356,6 +370,9 @@ class _GraphCall:
             with _torch.modes_off():
                 rerun.conditions.settle(uses_fsdp=False)
         self._made = self._new_among(result)
+        if facts.varies or not (facts.repeats and traits.may_rerun):
+            step = self._tape.contents.step
+            step.kept_graph_bytes = max(step.kept_graph_bytes, demand.total_bytes)
         return result, demand
 
     def _new_among(self, result: Any) -> list[Tensor]:
@@ -394,7 +411,8 @@ class _GraphCall:
         if self._facts.is_random and device.type == "cpu":
             workspace_bytes += 2 * draws.CPU_STATE_BYTES
         work = _sum_of(inspection.works, read_bytes + 2 * inspection.allocated_bytes)
-        estimate_ns, is_sure = rates.of(device, "profile").ns(work), not self._facts.varies
+        estimate_ns = rates.of(device, "profile").ns(work)
+        is_sure = not self._facts.varies and ledger.on_card == (device.type == "cuda")
         demand = Demand(device, output_bytes, workspace_bytes, estimate_ns, is_sure, time_ns, work)
         return result, demand
 

@@ -55,7 +55,11 @@ def is_large(reach: Reach, model: nn.Module | None) -> bool:
 
 def saves_memory(reach: Reach) -> bool:
     """Whether it has checkpoints that are switched on, or attention that must be compiled."""
-    for holder, names in [(None, reach.names), *((e, _names_of(type(e))) for e in reach.modules)]:
+    kinds: list[Any] = list(map(type, reach.modules))
+    for holder, names in [
+        (None, reach.names),
+        *zip(reach.modules, map(_names_of, kinds), strict=True),
+    ]:
         mentions = [getattr(holder, name, None) for name in names if "checkpoint" in name]
         if "flex_attention" in names or (mentions and all(each is not False for each in mentions)):
             return True
@@ -67,7 +71,7 @@ def _has_weights(module: nn.Module) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _names_of(kind: type) -> set[str]:
+def _names_of(kind: Any) -> set[str]:
     methods = (inspect.unwrap(getattr(kind, name)) for name in ("forward", "__call__"))
     codes = (each.__code__ for each in methods if isinstance(each, FunctionType))
     return set().union(*map(_names_in, codes))

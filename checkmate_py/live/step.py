@@ -31,6 +31,7 @@ class LiveStep:
         profiles: Those that it has measured.
         on_tape: Why each checkpoint that could not be a block could not, by name.
         uncompiled: The key and the lengths of each large call that it has run uncompiled.
+        kept_graph_bytes: The most that one of its compiled graphs took that cannot be rerun.
         kept_bytes: What its blocks hold that cannot be rerun.
         forward_end: The number of the first value that was made after its turn.
     """
@@ -51,6 +52,7 @@ class LiveStep:
         self.profiles: list[Profile] = []
         self.on_tape: dict[str, str] = {}
         self.uncompiled: list[tuple[Hashable, tuple[int, ...]]] = []
+        self.kept_graph_bytes = 0
         self.kept_bytes, self.has_left_the_tape, self.forward_end = 0, False, 0
 
     def place(self) -> tuple[int, int, Guide | None]:

@@ -182,6 +182,42 @@ def test_torch_func_in_compiled_code_stays_compiled():
     assert_holds(lambda: mlp(8), lambda net, x: (net(x) * slope(x)).sum(), 0.7)
 
 
+def test_a_compiled_backward_inside_forward_writes_over_what_it_saved():
+    energy = torch.compile(lambda x, weight: (x + x.detach() @ weight).sin())
+
+    def force(x, weight):
+        return torch.autograd.grad(energy(x, weight).square().sum(), x)[0]
+
+    def loss_of(net, x):
+        x = net[0](force(x.detach().requires_grad_(), net[0][0].weight.detach()))
+        return net[1:](x).sum()
+
+    got, _ = train(lambda: mlp(12), loss_of, within("min"))
+    assert differences(train(lambda: mlp(12), loss_of, FREE)[0], got) == []
+
+
+def test_layers_that_cannot_be_rerun_run_uncompiled_once_they_fill_the_budget():
+    calls = []
+
+    @torch.library.custom_op("checkmate_tests::counted", mutates_args=())
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(None)
+        return x.clone()
+
+    counted.register_fake(torch.empty_like)
+
+    class Counting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + counted(x.detach()[0])).tanh() @ self.weight
+
+    def build():
+        return nn.Sequential(*(torch.compile(Counting(32, 32)) for _ in range(16)))
+
+    budget = int(0.6 * train(build, plainly, FREE)[1][-1])
+    assert max(train(build, plainly, within(budget))[1]) <= budget
+    assert len(calls) == 2 * 3 * 16
+
+
 def test_a_retained_graph_gives_the_same_gradients_twice():
     def twice(limit):
         torch.manual_seed(0)
