@@ -77,6 +77,10 @@ def _find(path: str) -> Any:
     return found
 
 
+find = _find
+"""For a module that is to be patched, or whose settings are read: `private` gives a copy."""
+
+
 class _Namespace:
     """One of torch's modules, with a stand-in for each name that it lacks. It keeps each function
     and class that it finds, so a later look costs no more than one at the module itself."""
@@ -570,6 +574,10 @@ _is_cow_tensor, _cow_record_done = _find("_C._is_cow_tensor"), _find("_C._cow_re
 is_copy_on_write: Callable[[torch.Tensor], bool] = (
     _is_cow_tensor if is_missing(_cow_record_done) else _is_copy_on_write_or_release
 )
+
+
+swap_dynamo_callback: Callable[[Any], Any] = _find("_C._dynamo.eval_frame.set_eval_frame")
+"""Gives this thread's last one. With None, the thread leaves the compiled call that it is in."""
 
 
 def eager_stance() -> tuple[Any, str, Any]:

@@ -12,6 +12,7 @@ class Kind(StrEnum):
 
     CHECKPOINT = "checkpoint"
     FUNCTION = "custom function"
+    COMPILED = "torch.compile"
     LAYER = "layer"
 
 

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _torch
+from .. import _inductor, _torch
 from ..capture.sandbox import capturing
 from ..capture.trace import capture
 from ..guards.guard import Invocation
 from ..guards.shapes import Shapes
+from ..tracing.patching import patched
+from ..tracing.refusal import refusal
 from .calls import BoundLayer, GuardedProgram, LayerCall
 from .programs import LayerProgram, Sized, aside, why_unfit
 from .replay import CallForm
@@ -127,7 +129,8 @@ def _captured(module: nn.Module, layer: _Layer, invocation: Invocation) -> Guard
     for guarded in layer.programs:
         if not isinstance(guarded.sources(invocation), str):
             earlier = guarded.program.shapes
-    made = capture(module, invocation, earlier, careful=True, is_layer=True)
+    with patched((*_inductor.stance_place(), _refuse_compiled)):
+        made = capture(module, invocation, earlier, careful=True, is_layer=True)
     if made.outcome.places and not made.finding:
         reason = f"forward sets the attribute {made.outcome.places[0][1]}"
         if layer.has_set_attributes:  # some layers do so only at their first call
@@ -143,6 +146,12 @@ def _captured(module: nn.Module, layer: _Layer, invocation: Invocation) -> Guard
     guarded = GuardedProgram(LayerProgram(made), made.guard, made.cached, made.original)
     del made.guard, made.original  # the program may outlive this module
     return guarded
+
+
+def _refuse_compiled(from_stance: Any, callback: Any, /) -> Any:
+    if callback is not None and capturing():
+        raise refusal("forward runs compiled code", "It stays compiled, and so is no graph.")
+    return from_stance(callback)
 
 
 def _structure(module: nn.Module) -> tuple[Any, ...]:

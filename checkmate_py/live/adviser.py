@@ -90,7 +90,7 @@ class Adviser:
             if guide is not None:
                 others = (each for each in self.guides if each is not guide)
                 self.guides, self.solution = [guide, *others][:_MOST_GUIDES], guide.solution
-                self.wants_record = self._is_first = not guide.fits and self._breaks_up(step)
+                self.wants_record = self._is_first = bool(guide.refusal) and self._breaks_up(step)
             if self._is_ready(step):
                 self.wants_record = self._is_first = self._has_left = True
             last = self.solution
@@ -107,7 +107,8 @@ class Adviser:
         return is_ready and step.spares_the_host and not self._has_left
 
     def _breaks_up(self, step: LiveStep) -> bool:
-        """No plan has met the budget with these blocks. Put those back on the tape that can be."""
+        """The step has passed the budget with these blocks, as any plan would. Put those back on
+        the tape that can be."""
         needless = [each for each in step.profiles if not each.is_opaque]
         for each in needless:
             each.fits = False

@@ -20,7 +20,7 @@ from .. import _torch
 from ..capture.sandbox import without_checkpoint, without_reentrant_checkpoint
 from ..ir.blocks import Kind
 from ..tracing.cleanup import Cleanup
-from ..tracing.patching import Patches
+from ..tracing.patching import Patches, generator_in
 from ..tracing.refusal import refusal
 from . import blocks, frame, layers, saving
 from .tape import Tape
@@ -72,6 +72,7 @@ def _object_to(cause: str) -> None:
         tape.survey.object_to(cause)
 
 
+@torch.compiler.disable  # as torch's checkpoint is
 def _as_block(function: Any, /, *args: Any) -> Any:
     if (tape := _tape_for_blocks()) is None:
         return function(*args)
@@ -108,13 +109,12 @@ def _reentrant_checkpoint(apply: Any, function: Any, preserve: Any, /, *inputs: 
     return without_reentrant_checkpoint(partial(_as_block, function), preserve, *inputs)
 
 
-@contextlib.contextmanager
 def _without_hooks(disable: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
     """`torch.func` refuses to run under saved-tensor hooks, so it keeps its own tensors."""
     _object_to("it uses torch.func")
     lifted = _torch.saved_tensor_hooks_lifted if _has_our_hooks() else contextlib.nullcontext
-    with lifted(), disable(*args, **kwargs):
-        yield
+    with lifted():
+        yield from disable(*args, **kwargs)
 
 
 def resize(original: Any, storage: torch.UntypedStorage, nbytes: int, /) -> Any:
@@ -169,7 +169,6 @@ def when_grad_is_enabled(cleanup: Cleanup, begin: Callable[[], None]) -> None:
 
 
 IN_FORWARD = Patches(
-    _torch.eager_stance(),
     (torch, "cond", _cond),
     (torch.UntypedStorage, "clone", _clone_storage),
     (nn.Module, "__call__", _call_module),
@@ -177,5 +176,5 @@ IN_FORWARD = Patches(
     without_checkpoint(_is_plain_call),
     (torch.autograd.Function, "apply", _apply),
     (_REENTRANT, "apply", _reentrant_checkpoint),
-    (torch.autograd.graph, "disable_saved_tensors_hooks", _without_hooks),
+    (*generator_in(torch.autograd.graph.disable_saved_tensors_hooks), _without_hooks),
 )

@@ -33,6 +33,8 @@ class LiveStep:
         stretches: Where its backward is to measure layers that are not yet blocks.
         on_tape: Why each call that could not be a block could not, by name.
         no_graph: Why each kind of layer could not be a graph.
+        uncompiled: The key and the lengths of each large call that it has run uncompiled.
+        kept_graph_bytes: The most that one of its compiled graphs took that cannot be rerun.
         kept_bytes: What its blocks hold that cannot be rerun.
         forward_end: The number of the first value that was made after its turn.
     """
@@ -55,6 +57,8 @@ class LiveStep:
         self.stretches: list[Any] = []
         self.on_tape: dict[str, str] = {}
         self.no_graph: dict[str, str] = {}
+        self.uncompiled: list[tuple[Hashable, tuple[int, ...]]] = []
+        self.kept_graph_bytes = 0
         self.kept_bytes, self.has_left_the_tape, self.forward_end = 0, False, 0
 
     def place(self) -> tuple[int, int, Guide | None]:

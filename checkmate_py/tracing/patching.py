@@ -53,6 +53,8 @@ class _Place:
             self.patch = classmethod(self._around(getattr(unbound, "__func__", unbound)))
         else:
             self.patch = self._around(_torch.attribute(holder, name)) if callable(first) else first
+        if name == _torch.ENGINE_CALL:  # compiled code that starts a backward would go round it
+            self.patch = torch.compiler.disable(self.patch)
 
     def _around(self, original: Callable[..., Any]) -> Callable[..., Any]:
         users = self.users
@@ -145,6 +147,23 @@ def patched(*replacements: Replacement) -> Iterator[None]:
             patches.release(patches)
         finally:
             patches.release(patches)
+
+
+class _Closure:
+    """Has what is in a cell as its attribute `contents`."""
+
+    def __init__(self, cell: types.CellType) -> None:
+        vars(self).update(cell=cell, contents=cell.cell_contents)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)[name] = vars(self)["cell"].cell_contents = value
+
+
+def generator_in(manager: Any) -> tuple[Any, str]:
+    """Where a function that `contextlib.contextmanager` has made keeps its generator function.
+    Replace that if Dynamo knows the outer function by its identity."""
+    (cell,) = manager.__closure__
+    return _Closure(cell), "contents"
 
 
 def is_patch(value: Any) -> bool:

@@ -1,53 +1,15 @@
-"""Networks in blocks, and a way to run on the CPU, where values can be judged, as on a GPU."""
+"""Networks in blocks, and a loop that holds them against eager."""
 
 import contextlib
 import copy
 import ctypes
-from collections import Counter
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from checkmate_py.layers.calls import BoundLayer
-from checkmate_py.live import blocks, layers
-from checkmate_py.live.ledger import Ledger
-from checkmate_py.live.recipe import Recipe
-from checkmate_py.live.tape import Tape
 from tests.support import differences, rows, snapshot, within
-
-
-@pytest.fixture
-def counts(monkeypatch):
-    """How often a block has run off the tape, has been rerun, and has run a graph."""
-    seen = Counter()
-
-    def count(holder, name, label):
-        original = getattr(holder, name)
-        monkeypatch.setattr(
-            holder, name, lambda *args, **kwargs: seen.update([label]) or original(*args, **kwargs)
-        )
-
-    count(blocks.BlockCall, "run_off_tape", "off the tape")
-    count(Recipe, "run", "reruns")
-    count(BoundLayer, "run", "graphs")
-    return seen
-
-
-@pytest.fixture
-def as_on_a_gpu(monkeypatch, counts):
-    """Blocks leave the tape. No allocator says what they hold, so their bundles are counted."""
-    size = Ledger.size
-    monkeypatch.setattr(Tape, "spares_the_host", lambda tape: tape.profiles.for_speed)
-    monkeypatch.setattr(layers, "_HIDDEN_NS", 10**12)
-    monkeypatch.setattr(
-        Ledger,
-        "size",
-        lambda self, n, device: n if device.type == "meta" else size(self, n, device),
-    )
-    return counts
 
 
 class Doubled(torch.autograd.Function):

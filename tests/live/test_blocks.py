@@ -11,14 +11,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import checkmate_py
-from tests.live.blocks import (  # noqa: F401
+from tests.live.blocks import (
     KINDS,
     Doubled,
     Layer,
     Stack,
-    as_on_a_gpu,
     assert_trains_like_eager,
-    counts,
     plainly,
 )
 from tests.lowering.test_random_networks import OPERATIONS

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.live.blocks import KINDS, Doubled, Stack, counts, plainly  # noqa: F401
+from tests.live.blocks import KINDS, Doubled, Stack, plainly
 from tests.support import peak_bytes, within
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:checkmate_py")]
