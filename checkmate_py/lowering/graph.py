@@ -56,7 +56,7 @@ def lower(
     """
     calls = calls_of(table, schedule)
     builder = _Builder(table, calls, {table.buffers[index] for index in restrided}, executable)
-    pieces = _pieces(table, calls)
+    pieces = pieces_of(table, calls)
     for position, (call, dying) in enumerate(zip(calls, table.frees(schedule), strict=True)):
         # An operator's `out` form saves memory but no time, so it is used only where it must be.
         needless = position in roomy and call.twin and call.twin.keyword
@@ -75,7 +75,7 @@ def lower(
     )
 
 
-def _pieces(table: Table, calls: list[Call]) -> dict[int, tuple[int, ...]]:
+def pieces_of(table: Table, calls: list[Call]) -> dict[int, tuple[int, ...]]:
     """After which runs to hand over which gradients, in shares of about equal size.
 
     The user's hooks may then edit a gradient or its weight, so neither may be read again.

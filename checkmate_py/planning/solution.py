@@ -126,9 +126,9 @@ class Solution:
         return frozenset(at for at, (held, more) in runs if held + more <= self.peak_bytes)
 
     @cached_property
-    def has_room_for_other_strides(self) -> bool:
-        """Whether the budget allows for the copies that kernels make of an incoming gradient which
-        is not laid out as its output is. They are at most two, in float32."""
+    def bytes_for_other_strides(self) -> int:
+        """What the step holds with the copies that kernels make of an incoming gradient which is
+        not laid out as its output is. They are at most two, in float32."""
         step, schedule = self.prepared.step, self.result.schedule
         tangents, _, copying = arrival(step)
         layouts = [self.sizes.layout(each.layout) for each in tangents]
@@ -136,7 +136,7 @@ class Solution:
         memory = simulate(self.prepared.table.problem(self.prices), schedule).memory
         calls = calls_of(self.prepared.table, schedule)
         during = (held for held, call in zip(memory, calls, strict=True) if call in copying)
-        return all(held + extra <= self.budget_bytes for held in during)
+        return max((held + extra for held in during), default=0)
 
     @property
     def executable(self) -> Executable:

@@ -23,8 +23,11 @@ from ..planning.solution import Solution
 from ..tracing import writes
 from ..tracing.refusal import refusal
 from . import links
+from .claim import Claim
 from .edits import edited_error
 from .fallback import Fallback
+from .pending import Pending, Turn
+from .repeating import RandomStates, copied_sources
 from .replay import Replay
 
 Pattern = tuple[int, ...]
@@ -65,17 +68,20 @@ class _RetainedToken(Tensor):
 class Execution:
     """One forward, and the backward passes that follow it.
 
-    `solution_for` gives the solution for gradients of other outputs than `solution` expects.
+    It runs by the solution of its `claim`, which `pending` has admitted. `solution_for` gives the
+    solution for gradients of other outputs than that expects, and is told if the forward is alone.
     `replay` serves what a plan's backward cannot, which is refused without one.
     """
 
     def __init__(
         self,
-        solution: Solution,
+        claim: Claim,
+        pending: Pending,
         sources: list[Tensor],
-        solution_for: Callable[[Pattern], Solution],
+        solution_for: Callable[[Pattern, bool], Solution],
         replay: Replay | None = None,
     ) -> None:
+        solution, self._claim, self._pending = claim.solution, claim, pending
         prepared, executable = solution.prepared, solution.executable
         self._solution, self._solution_for = solution, solution_for
         self._prepared, self._executable = prepared, executable
@@ -84,12 +90,25 @@ class Execution:
         self._pieces: list[tuple[int, ...]] = list(executable.pieces)
         self._replay = replay
         self._strides: list[Any] | None = None
-        self._spent = self._has_left_the_host = self._has_hooks = False
+        self._states: list[Any] = []
+        self._spent = self._has_given_up = self._has_hooks = False
         self.after_backward: Callable[[], None] | None = None
 
-    def awaits_backward_on(self, other: "Execution") -> bool:
-        """Whether it still holds what its forward saved, on the device of `other`."""
-        return not self._spent and self.device == other.device
+    @property
+    def holds_saved(self) -> bool:
+        return not (self._spent or self._has_given_up or self._fallback.reason)
+
+    def give_up_saved(self) -> None:
+        """Free what forward saved, on the host too. Any later backward runs forward again."""
+        if self.holds_saved:
+            self._has_given_up, self._states = True, []
+            self._fallback.drop_saved()
+
+    def competes_with(self, other: "Execution") -> bool:
+        """Whether it awaits its backward on the device of `other`, under another budget."""
+        return (
+            not self._spent and self.device == other.device and self._pending is not other._pending
+        )
 
     def start(self, capture: Capture, switched: switches.Switches) -> Sequence[Tensor]:
         """Run forward, and return outputs that lead back to the sources."""
@@ -103,25 +122,20 @@ class Execution:
         for index in reversed(range(len(pieces))):
             token = _apply_piece(self, index, token, *map(source, pieces[index]))
         # In autograd's sight, since writing an edited input back gives it another history.
-        self._before = {index: source(index).clone() for index in self._copied_sources()}
+        self._before = {index: source(index).clone() for index in copied_sources(self._solution)}
         lineage = capture.outcome.lineage
         self._fallback = Fallback(
             self._solution, lineage, self._sources, self._before, self._replay
         )
+        self._random = RandomStates(self._prepared)
         if self._replay is not None:
-            self._replay.before_forward(capture, self._prepared, self._sources)
+            self._replay.before_forward(capture, self._prepared, self._sources, self._random)
         outputs = _apply_outputs(self, token)
-        if self._replay is not None:
-            self._replay.after_forward()
+        self._random.after_forward()
+        self._claim.after_forward(self, outputs)
         if lineage.parents:
             return links.linked(self._fallback, lineage, outputs, self._sources)
         return outputs
-
-    def _copied_sources(self) -> tuple[int, ...]:
-        """The boundary's workspace is the room for the copies. An old stored plan may have none."""
-        has_room = self._solution.prices.workspace_bytes[len(self._step.forward)] > 0
-        is_wanted = self._step.differentiable > 1 or (self._replay is not None and has_room)
-        return self._prepared.replayed if is_wanted else ()
 
     def forward(self, ctx: Any) -> tuple[Tensor, ...]:
         step, sources, executable = self._step, self._sources, self._executable
@@ -153,13 +167,17 @@ class Execution:
         another_head = self._spent and tangents.keys() <= frozenset().union(*self._awaited)
         if self._spent and not (another_head and self._sources):
             raise RuntimeError(_SECOND_TIME)
+        self._pending.before_backward(self._claim)
         runs_forward = (
-            another_head or self._has_left_the_host or tangents.keys() != self._step.tangents.keys()
+            another_head or self._has_given_up or tangents.keys() != self._step.tangents.keys()
         )
         sources = self._fallback.sources_for_plan(runs_forward)
-        if is_given_up := self._fallback.reason is not None:
+        if self._fallback.reason is not None:
             self._states, self._record = [], []
-        saved = [] if another_head or is_given_up else list(ctx.saved_tensors)
+        saved, states = list(ctx.saved_tensors) if self.holds_saved else [], self._states
+        turn = (
+            self._turn(tuple(tangents), runs_forward) if sources is not None and tangents else None
+        )
         _torch.release_saved_tensors(ctx)
         _torch.at_end_of_backward(self._end_backward)
         if self.after_backward:
@@ -175,22 +193,21 @@ class Execution:
         self._has_hooks = False
         if sources is None:
             running = self._hand_over(self._fallback.gradients(tangents), handed)
+        elif turn is None:
+            running = self._hand_over({}, handed)
         elif runs_forward:
             if recorded and _torch.versions(recorded) != self._record_versions:
                 raise edited_error("an output")
             record = self._record if is_last else map_leaves(_copied, self._record)
-            other = self._solution_for(tuple(tangents)) if tangents else None
-            if other is not None and self._solution.result.host_peak:  # its forward needs the room
-                self._states, self._has_left_the_host = [], True
-            running = self._backward_otherwise(other, tangents, record, handed, as_in_forward)
+            running = self._backward_again(turn, tangents, record, handed, as_in_forward)
         else:
             self._has_hooks = any(map(_torch.has_gradient_hooks, self._sources))
             running = self._executable.backward(
                 sources,
                 self._sizes,
                 self._fit_for_backward(saved, [] if is_last else recorded),
-                self._states,
-                _affordable(self._solution, tangents),
+                states,
+                _affordable(turn, tangents),
                 handed,
                 as_in_forward,
             )
@@ -199,6 +216,21 @@ class Execution:
         if is_last:
             self._record = []
         return self._token(_Pass(running, handed, ctx.chain))
+
+    def _turn(self, pattern: Pattern, runs_forward: bool) -> Turn:
+        """Find the room for a backward. Autograd lets go of what was saved if it must."""
+        claim, is_alone = self._claim, self._claim.room_bytes is None
+        if runs_forward:
+            is_expected = set(pattern) == self._step.tangents.keys()
+            plan = claim.plan if is_expected else self._solution_for(pattern, is_alone)
+            turn = self._pending.turn_again(claim, plan)
+            is_in_the_way = self._solution.result.host_peak > 0 or not is_alone
+        else:
+            turn = self._pending.turn(claim)
+            is_in_the_way = _torch.keeps_graph() and not claim.may_retain(turn.room_bytes)
+        if is_in_the_way:
+            self.give_up_saved()
+        return turn
 
     def _token(self, carried: _Pass) -> Tensor:
         token = torch.empty(0, dtype=torch.float32, device=self.device)
@@ -215,7 +247,7 @@ class Execution:
         if self._strides is not None:  # hooks may give back other strides, or their own tensors
             pairs = zip(saved, self._strides, strict=True)
             saved = [each if each is None else kernels.conform(each, old) for each, old in pairs]
-        is_shared = self._strides is not None or _torch.keeps_graph()
+        is_shared = self._strides is not None or self.holds_saved
         storages = set(map(_torch.storage_id, needed_later))
         if is_shared or storages:
             for index in self._executable.overwritten:
@@ -223,33 +255,59 @@ class Execution:
                     saved[index] = saved[index].clone()
         return saved
 
-    def _backward_otherwise(
+    def _backward_again(
         self,
-        solution: Solution | None,
+        turn: Turn,
         tangents: dict[int, Tensor],
         record: list[Any],
         handed: list[Sequence[Tensor | None]],
         as_in_forward: Callable[[], Any],
     ) -> Iterator[None]:
-        """What forward saved does not serve these outputs, so run it again, with no effects."""
-        found: dict[int, Any] = {}
-        if solution is not None:
-            executable, volatile = solution.executable, self._prepared.volatile
-            sources = [
-                self._before.get(index, source).clone() if index in volatile else source
-                for index, source in enumerate(self._sources)
-            ]
-            with switches.set_to(self._switches), storing_in(solution.pool):
-                saved, states = executable.forward(sources, self._sizes, iter(record))[1:3]
-            given = _affordable(solution, tangents)
-            tangents.clear()
-            record.clear()
-            running = executable.backward(
-                sources, self._sizes, saved, states, given, handed, as_in_forward
-            )
-            for piece, _ in zip(executable.pieces, running, strict=True):
-                found.update(zip(piece, handed.pop(), strict=True))
-        yield from self._hand_over(found, handed)
+        """What forward saved is gone or does not serve these outputs, so run it again first."""
+        executable = turn.solution.executable
+        sources, saved, states = self._forward_again(turn.solution, record)
+        given = _affordable(turn, tangents)
+        tangents.clear()
+        running = executable.backward(
+            sources, self._sizes, saved, states, given, handed, as_in_forward
+        )
+        has_hooks = any(map(_torch.has_gradient_hooks, self._sources))
+        ends = {source: end for end, piece in enumerate(executable.pieces, 1) for source in piece}
+        found: dict[int, Tensor | None] = {}
+        done = 0
+        for number, piece in enumerate(self._pieces, start=1):  # its own pieces may be others
+            end = max((ends.get(source, 0) for source in piece), default=0)
+            while done < (len(executable.pieces) if number == len(self._pieces) else end):
+                if has_hooks and number > 1:
+                    self._fallback.check_unedited(done, executable.reads)
+                next(running)
+                found.update(zip(executable.pieces[done], handed.pop(), strict=True))
+                done += 1
+            handed.append([found.pop(source, None) for source in piece])
+            yield
+
+    def _forward_again(
+        self, solution: Solution, record: list[Any]
+    ) -> tuple[list[Tensor], list[Any], list[Any]]:
+        """Run forward with no effects. Returns the sources for backward, and what was saved."""
+        volatile, is_recorded = self._prepared.volatile, self._step.differentiable > 1
+        sources = [
+            self._before.get(index, source).clone() if index in volatile else source
+            for index, source in enumerate(self._sources)
+        ]
+        rewound = contextlib.nullcontext() if is_recorded else self._random.rewound()
+        with switches.set_to(self._switches), storing_in(solution.pool), rewound:
+            saved, states = solution.executable.forward(sources, self._sizes, iter(record))[1:3]
+            if not (is_recorded or self._random.has_drawn_the_same()):
+                raise refusal(
+                    "forward must run again to keep to the budget, but another thread has drawn"
+                    " from its random generator meanwhile",
+                    "Give that thread a generator of its own, or raise the budget.",
+                )
+        record.clear()
+        for index in self._unversioned:  # eager's backward reads these as they are by now
+            sources[index] = self._sources[index]
+        return sources, saved, states
 
     def _hand_over(
         self, found: dict[int, Tensor], handed: list[Sequence[Tensor | None]]
@@ -297,14 +355,14 @@ class Execution:
             self._sources, self._before, self._replay = [], {}, None
 
 
-def _affordable(solution: Solution, tangents: dict[int, Tensor]) -> list[Tensor]:
+def _affordable(turn: Turn, tangents: dict[int, Tensor]) -> list[Tensor]:
     """The incoming gradients, each copied to its planned strides if its own would cost too much.
     One that is a single value expanded, as from `sum()`, leaves its own room for a copy."""
-    given = []
+    given, solution = [], turn.solution
     for index, tangent in tangents.items():
         stride = tuple(map(solution.sizes, solution.prepared.step.tangents[index].layout.stride))
         is_free = tangent.stride() == stride or not any(tangent.stride())
-        keeps = is_free or solution.has_room_for_other_strides
+        keeps = is_free or solution.bytes_for_other_strides <= turn.room_bytes
         given.append(tangent if keeps else kernels.conform(tangent, list(stride)))
     return given
 

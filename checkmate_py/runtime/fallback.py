@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import _torch
 from ..capture.lineage import Lineage
 from ..costs.memory import block_bytes
+from ..lowering.reads import Reads
 from ..planning.solution import Solution
 from ..tracing.refusal import refusal
 from . import links
@@ -88,14 +89,16 @@ class Fallback:
         if needs_both:
             self._give_up(_EDITED)
             return None
-        self._touched = self._edits.touched(reads.again)
+        self._touched = self._edits.touched(self._unwritten() if runs_forward else reads.again)
         return sources
 
-    def check_unedited(self, piece: int) -> None:
-        """A gradient's hook may have edited a source that the rest of backward reads."""
-        if self._edits is not None and not self.reason and piece < len(self._reads.by_piece):
-            edited = self._edits.touched(self._reads.by_piece[piece]) - self._touched
-            for index in edited & self._reads.again:
+    def check_unedited(self, piece: int, reads: Reads | None = None) -> None:
+        """A gradient's hook may have edited a source that the rest of backward reads. Give `reads`
+        if that is not the backward of the plan that forward ran by."""
+        reads = reads or self._reads
+        if self._edits is not None and not self.reason and piece < len(reads.by_piece):
+            edited = self._edits.touched(reads.by_piece[piece]) - self._touched
+            for index in edited & reads.again:
                 raise edited_error(described(self._sources[index]))
 
     def parents_gradients(self, index: int, gradient: Tensor) -> Sequence[Tensor | None] | None:
@@ -119,6 +122,11 @@ class Fallback:
             return replayed.gradients(tangents, is_cut=True)
         return self._replayed(is_split=torch.is_grad_enabled()).gradients(tangents, is_cut=False)
 
+    def drop_saved(self) -> None:
+        """Free what forward saved, even if the graph is retained."""
+        if not self._is_packed and (ctx := self._node()) is not None:
+            _torch.drop_saved_tensors(ctx)
+
     def _leave_links(self) -> None:
         self._through_links = -1, None
 
@@ -127,8 +135,7 @@ class Fallback:
         if self._replay is None:
             raise refusal(f"{reason}, which a plan's backward cannot serve", _GO_LIVE)
         if self.reason is None and (ctx := self._node()) is not None:
-            if not self._is_packed:
-                _torch.drop_saved_tensors(ctx)
+            self.drop_saved()
             _torch.release_saved_tensors(ctx)
         self.reason = self.reason or reason
 

@@ -16,9 +16,9 @@ _MOST_CLEARINGS = 256  # in case no optimizer ever steps
 _SECOND_FORWARD = Notice(
     BudgetWarning,
     "second forward",
-    'checkmate_py: "auto" gave one step all the free memory, and this forward begins while another'
-    " awaits its backward, so it may run out. Make both calls in one module's forward and plan"
-    " that, or give each a size.",
+    'checkmate_py: "auto" gave one step all the free memory, and this forward begins while'
+    " another awaits its backward under a budget of its own, so it may run out. Make both"
+    " calls in one module's forward and plan that, or give each a size.",
 )
 
 _waiting: weakref.WeakKeyDictionary[Execution, int] = weakref.WeakKeyDictionary()  # their peaks
@@ -27,10 +27,13 @@ _clearings: weakref.WeakKeyDictionary[Room, tuple[int, int]] = weakref.WeakKeyDi
 
 
 def admit(
-    execution: Execution, solution: Solution, room: Room, sources: list[Tensor], warner: Warner
+    execution: Execution, solution: Solution, plan: Solution, sources: list[Tensor], warner: Warner
 ) -> None:
-    others = (peak for each, peak in list(_waiting.items()) if each.awaits_backward_on(execution))
-    if (beside := sum(others)) and beside + solution.peak_bytes > solution.budget_bytes:
+    """`execution` runs by `solution`, and `plan` is the one that was made for the whole room."""
+    room = plan.room
+    assert room is not None
+    others = (peak for each, peak in list(_waiting.items()) if each.competes_with(execution))
+    if (beside := sum(others)) and beside + solution.peak_bytes > plan.budget_bytes:
         warner.warn(_SECOND_FORWARD)
     _waiting[execution] = solution.peak_bytes
     # The optimizer's state comes at its first step, and stays. In a large cached segment it would

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from ..ir.sizes import Sizes
 from ..notices import Notice
 from ..planning import progress
 from ..planning.history import History
+from ..planning.ladder import Ladder
 from ..planning.plans import Planner
 from ..planning.prepared import Prepared
 from ..planning.solution import Miss, Solution, or_raise
@@ -29,6 +30,7 @@ from .plan import Plan
 _MOST_CAPTURES = 8
 _MOST_STEPS = 8  # for one capture: patterns of gradients
 _MOST_GEOMETRIES = 512  # for one capture
+_MOST_LADDERS, _MOST_TIGHTER = 64, 8
 _REPLANS_BEFORE_WARNING = 5
 
 _Variant = tuple[Pattern, frozenset[int]]
@@ -97,6 +99,8 @@ class Graphs:
         self._entries: list[_Entry] = []  # the last used comes first
         self._captures: Counter[tuple[bool, ...]] = Counter()  # by their answers about the inputs
         self._replans, self._fuses = 0, planner.request.fuse
+        self._ladders: dict[Solution, Ladder] = {}
+        self._tighter: deque[tuple[Prepared, Solution]] = deque(maxlen=_MOST_TIGHTER)
 
     def find(self, invocation: Invocation) -> Match | Change:
         geometry, entries = invocation.geometry, self._entries
@@ -179,8 +183,11 @@ class Graphs:
         _put(plans, slot.geometry, here, _MOST_GEOMETRIES)
         return plan
 
-    def plan_in_backward(self, slot: Slot, pattern: Pattern) -> Plan:
-        """For gradients of other outputs than planned. It is too late to refuse a budget now."""
+    def plan_in_backward(self, slot: Slot, pattern: Pattern, warns: bool) -> Plan:
+        """For gradients of other outputs than planned. It is too late to refuse a budget now.
+
+        One of several forwards needs no warning, since it does not run by this plan unless it fits.
+        """
         slot = slot._replace(variant=(pattern, slot.variant[1]))
         with self.lock:
             if isinstance(plan := self._plan(slot, counts=False), Miss):
@@ -191,7 +198,7 @@ class Graphs:
                     f"and that step needs {format_bytes(plan.peak_bytes)}, which is over the"
                     " budget",
                 )
-            elif (peak := _peak_of_second_forward(plan.solution)) > plan.budget_bytes:
+            elif warns and (peak := _peak_of_second_forward(plan.solution)) > plan.budget_bytes:
                 self._warn_of_other_outputs(
                     "other outputs in one step",
                     peak,
@@ -200,6 +207,15 @@ class Graphs:
                 )
             slot.entry.pattern = pattern
             return plan
+
+    def ladder(self, slot: Slot, plan: Solution) -> Ladder:
+        """The tighter plans for a call, where `plan` has the whole budget."""
+        with self.lock:
+            if plan not in self._ladders:
+                slot = slot._replace(variant=(tuple(plan.prepared.step.tangents), slot.variant[1]))
+                ladder = Ladder(plan, self.step(slot)[0], self._planner.request, self._tighter)
+                _put(self._ladders, plan, ladder, _MOST_LADDERS)
+            return self._ladders[plan]
 
     def _plan(self, slot: Slot, counts: bool) -> Plan | Miss:
         if plan := slot.entry.plans.get(slot.geometry, {}).get(slot.variant):

@@ -36,6 +36,7 @@ from ..tracing.tensors import whole_storage
 from ..tracing.tree import unflatten
 from ..tracing.writes import copy_of
 from .edits import Edit, described, edited_error
+from .repeating import RandomStates
 from .replayed import Replayed
 
 
@@ -46,7 +47,7 @@ class _Unfaithful(Exception):
 class _Conditions:
     """What is the same for every call that a capture serves, and so is noted only once."""
 
-    def __init__(self, module: nn.Module, step: Step) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self._training = {name: each.training for name, each in module.named_modules()}
         self._switches, self._attention = switches.read(), _torch.attention_switches()
         self._dtype, self._modes = torch.get_default_dtype(), _torch.function_mode_stack()
@@ -55,11 +56,6 @@ class _Conditions:
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in ("cpu", "cuda")
         ]
-        draws = (
-            call for call in step.forward if operators.may_draw(call.op, call.args, call.kwargs)
-        )
-        self.generators = list(dict.fromkeys(map(operators.generator_for, draws)))
-        self.draws_on_card = any(each.device.type == "cuda" for each in self.generators)
 
     @contextmanager
     def imposed(self, module: nn.Module) -> Iterator[None]:
@@ -95,27 +91,20 @@ class Replay:
     ) -> None:
         self._module, self._invocation, self._around = module, invocation, around
 
-    def before_forward(self, capture: Capture, prepared: Prepared, sources: list[Tensor]) -> None:
+    def before_forward(
+        self, capture: Capture, prepared: Prepared, sources: list[Tensor], random: RandomStates
+    ) -> None:
         """Note what the first forward is about to change, holding no tensor but the sources."""
         self._capture, self._prepared, self._sources = capture, prepared, sources
         if (conditions := _conditions.get(capture)) is None:
-            conditions = _conditions[capture] = _Conditions(self._module, prepared.eager)
-        self._conditions = conditions
-        self._first_states = self._random_states()
+            conditions = _conditions[capture] = _Conditions(self._module)
+        self._conditions, self._random = conditions, random
         self._attributes = []
         held = {id(None), id(MISSING), *map(id, sources)} if capture.outcome.places else ()
         for container, key in capture.outcome.places:
             value = container.get(key, MISSING)
             if all(id(leaf) in held or isinstance(leaf, PLAIN) for leaf in leaves(value)):
                 self._attributes.append((container, key, value))
-
-    def after_forward(self) -> None:
-        self._last_states = self._random_states()
-
-    def _random_states(self) -> list[torch.Generator]:
-        if self._conditions.draws_on_card and torch.cuda.is_current_stream_capturing():
-            return []  # a generator cannot be copied while a CUDA graph is recorded
-        return [each.clone_state() for each in self._conditions.generators]
 
     def run(
         self,
@@ -179,7 +168,7 @@ class Replay:
                 raise _Unfaithful(f"{described(source)} has been frozen or detached since")
         if len({_torch.storage_id(sources[index]) for index in volatile}) < len(volatile):
             raise _Unfaithful("forward edits a tensor that shares its memory with another")
-        if len(self._first_states) < len(self._conditions.generators):
+        if not self._random.are_kept:
             raise _Unfaithful("a CUDA graph cannot draw its random numbers twice")
         if written_sources(self._prepared.eager.backward):
             raise _Unfaithful("a custom backward edits a buffer")
@@ -223,7 +212,7 @@ class Replay:
                 raise _Unfaithful("forward edits an input whose layout a copy does not keep")
             with around, _Substitution(module, table):
                 result = module.forward(*args, **kwargs)
-            if not all(map(_same_state, self._conditions.generators, self._last_states)):
+            if not self._random.has_drawn_the_same():
                 raise _Unfaithful("another thread has drawn from its random generator meanwhile")
             if (found := outcome.outputs_in(result, stand_ins, arguments)) is None:
                 raise _Unfaithful("it then returns something else")
@@ -234,17 +223,15 @@ class Replay:
     @contextmanager
     def _rewound(self) -> Iterator[None]:
         """Everything as the first forward found it, and afterwards as it is now."""
-        generators = self._conditions.generators
         with ExitStack() as stack:
-            stack.enter_context(restored(self._module, generators))
+            stack.enter_context(restored(self._module, self._random.generators))
             # Whole, since a real forward may write under other keys, as it does to add a hook.
             for container in {id(each): each for each, _ in self._capture.outcome.places}.values():
                 stack.callback(_put_back, container, dict(container))
             for container, key, value in self._attributes:
                 put(container, key, value)
             stack.enter_context(self._conditions.imposed(self._module))
-            for generator, state in zip(generators, self._first_states, strict=True):
-                generator.set_state(state.get_state())
+            stack.enter_context(self._random.rewound())
             yield
 
 
@@ -284,10 +271,6 @@ class _Substitution(TorchFunctionMode):
 
 def _put_back(container: dict[Any, Any], before: dict[Any, Any]) -> None:
     revert(container, before, changes_in(container, before))
-
-
-def _same_state(first: torch.Generator, second: torch.Generator) -> bool:
-    return torch.equal(first.get_state(), second.get_state())
 
 
 def _leads_to(outputs: list[Tensor], reals: list[Tensor], stops: Iterable[GradientEdge]) -> bool:

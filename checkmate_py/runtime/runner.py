@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -28,8 +29,10 @@ from ..tracing.results import only
 from ..tracing.tree import flatten
 from . import cards, free_memory
 from .chain import Execution, Pattern
+from .claim import Claim
 from .graphs import Graphs, Match, Slot
 from .methods import accounted
+from .pending import Pending
 from .plan import Plan, Shown
 from .replay import Replay
 from .routing import Router, State, Way, is_traced, with_cause
@@ -64,6 +67,7 @@ class Runner:
         self.graph_plan: Plan | None = None
         self.calls = self.live_forwards = 0
         self._last_reason: str | None = None  # why the last call ran live, if it did
+        self._thread = threading.local()  # each has steps of its own
 
     @property
     def plan(self) -> Plan | None:
@@ -145,20 +149,36 @@ class Runner:
             cards.ready_for_step(solution)
             taken_bytes = threads.taken_bytes() - taken_bytes
             solution = self._leaving_room(graphs, graph, solution, taken_bytes, _FOR_CUBLAS)
-        elif graph.change is not None:
-            solution = self._leaving_room(
-                graphs, graph, solution, captured.held_bytes, _FOR_CAPTURE
-            )
-        cards.reserve_host(solution)
+        else:
+            taken_bytes = 0 if graph.change is None else captured.held_bytes
+            solution = self._leaving_room(graphs, graph, solution, taken_bytes, _FOR_CAPTURE)
+        claim = Claim(solution, sources, self.module.training, partial(graphs.ladder, graph.slot))
+        pending = self._pending()
+        pending.admit(claim, max(plan.budget_bytes - taken_bytes, solution.peak_bytes))
+        if claim.solution is not solution and solution.prepared.table.cards:
+            cards.ready_for_step(claim.solution)
+        cards.reserve_host(claim.solution)
         replay = None
         if self.router.state is not State.GRAPH_ONLY:
             replay = Replay(graphs.module, graph.invocation, self._second_forward)
         in_backward = partial(self._plan_in_backward, graphs, graph.slot)
-        execution = Execution(solution, sources, in_backward, replay)
-        if room := plan.solution.room:
-            free_memory.admit(execution, solution, room, sources, self.planner.warner)
+        execution = Execution(claim, pending, sources, in_backward, replay)
+        if plan.solution.room:
+            free_memory.admit(
+                execution, claim.solution, plan.solution, sources, self.planner.warner
+            )
         outputs = execution.start(captured, graph.invocation.switches)
         return captured.outcome.deliver(outputs, sources, solution.sizes, call)
+
+    def _pending(self) -> Pending:
+        """A share is for each forward. So is a size under saved-tensor hooks, which say where the
+        tensors go, and may run forward again and count on the same plan, as a checkpoint does."""
+        budget = self.planner.request.budget
+        if budget.share is not None or _torch.has_saved_tensor_hooks():
+            return Pending(budget)
+        if not hasattr(self._thread, "pending"):
+            self._thread.pending = Pending(budget)
+        return self._thread.pending
 
     def _leaving_room(
         self, graphs: Graphs, graph: Match, plan: Solution, taken_bytes: int, cause: tuple[str, str]
@@ -180,8 +200,10 @@ class Runner:
         self.planner.warner.warn(Notice(BudgetWarning, cause[0], message, needed))
         return plan
 
-    def _plan_in_backward(self, graphs: Graphs, slot: Slot, pattern: Pattern) -> Solution:
-        self.graph_plan = plan = graphs.plan_in_backward(slot, pattern)
+    def _plan_in_backward(
+        self, graphs: Graphs, slot: Slot, pattern: Pattern, is_alone: bool
+    ) -> Solution:
+        self.graph_plan = plan = graphs.plan_in_backward(slot, pattern, warns=is_alone)
         return plan.solution
 
     def _second_forward(self, reason: str, held_bytes: int) -> Any:
