@@ -44,6 +44,7 @@ class Ladder:
         self._exhausted: set[Prepared] = set()  # the forms whose lowest plan is in hand
         self._floors: dict[Prepared, int] = {}
         self._searches, self._has_lowest_tiles = 0, False
+        self._tiles_bytes = top.peak_bytes  # the budget that tiles were last chosen for
 
     def least_bytes(self, need: Need) -> int:
         return min(map(need, self._rungs))
@@ -67,7 +68,7 @@ class Ladder:
             return rung
         with progress.shown():
             self._descend(room_bytes, need, is_needed)
-            if is_needed and not self.in_hand(room_bytes, need) and self._retile(room_bytes, need):
+            while is_needed and not self.in_hand(room_bytes, need) and self._retile(room_bytes, need):
                 self._descend(room_bytes, need, is_needed)
         return self.in_hand(room_bytes, need)
 
@@ -104,11 +105,11 @@ class Ladder:
         request, top = self._request, self.top.solution
         if self._has_lowest_tiles or (top.prepared.tiling is None and request.exact is not False):
             return False
-        start = min(self._rungs, key=need)
-        size = max(start.solution.peak_bytes - 2 * (need(start) - room_bytes), 1)
+        less = max(self.least_bytes(need) - room_bytes, self._tiles_bytes // 4)
+        self._tiles_bytes = size = max(self._tiles_bytes - less, 1)
         request = replace(request, budget=Budget(size), cache_dir=None, given=None, known=Known())
         found = or_miss(plan, self._exact, top.sizes, request)
-        self._has_lowest_tiles = isinstance(found, Miss)
+        self._has_lowest_tiles = isinstance(found, Miss) or size == 1
         if solution := found.lowest if isinstance(found, Miss) else found:
             self._add(solution)
         return solution is not None

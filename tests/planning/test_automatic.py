@@ -87,15 +87,17 @@ def test_unfreezing_makes_room_for_the_new_gradients_and_state(host_has):
     assert planned.plan.budget_bytes < before - 14 * MIB
 
 
-def test_a_second_forward_before_the_firsts_backward_warns(host_has):
+def test_only_another_modules_forward_before_the_firsts_backward_warns(host_has):
     host_has(4 * MIB)
     planned, x = solve(summed(), "auto"), rows(1024, 64)
     with warnings.catch_warnings(action="error"):
         for _ in range(2):
             (loss := planned(x)).backward()
         loss = planned(x)
-    with pytest.warns(UserWarning, match="another awaits its backward"):
         (loss + planned(x)).backward()
+        loss = planned(x)
+    with pytest.warns(UserWarning, match="another awaits its backward"):
+        (loss + solve(summed(), "auto")(x)).backward()
 
 
 def test_too_little_memory_is_refused_with_the_sum(host_has):
