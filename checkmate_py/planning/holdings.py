@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from ..costs.memory import block_bytes
-from ..ir import Buffer, draws
+from ..ir import Buffer, Call, draws
 from ..lowering.graph import pieces_of
 from ..offload.calls import calls_of
 from .history import History
@@ -64,7 +64,8 @@ class Holdings:
             copies = sum(map(self._source_bytes, self.solution.prepared.volatile))
             states = 0 if self._table.cards else 2 * draws.CPU_STATE_BYTES
             forward = max(memory[:turn], default=0) + self._tangent_bytes + states
-            self._again[pieces] = first + copies + max(forward, *memory[turn:])
+            backward = max(memory[turn:]) - self._unread_output_bytes
+            self._again[pieces] = first + copies + max(forward, backward)
         return self._again[pieces]
 
     @cached_property
@@ -88,8 +89,19 @@ class Holdings:
         return tuple(self._ends.values())
 
     @cached_property
+    def _calls(self) -> list[Call]:
+        return calls_of(self._table, self.solution.result.schedule)
+
+    @cached_property
     def _ends(self) -> dict[int, tuple[int, ...]]:
-        return pieces_of(self._table, calls_of(self._table, self.solution.result.schedule))
+        return pieces_of(self._table, self._calls)
+
+    @cached_property
+    def _unread_output_bytes(self) -> int:
+        """Nobody is given the outputs of a second forward, so these go as soon as it ends."""
+        later = self._calls[self._history.turn + 1 :]
+        used = {each for call in later for each in (*call.made, *(r.buffer for r in call.refs))}
+        return sum(map(self._bytes, {ref.buffer for ref in self._table.step.outputs} - used))
 
     def _memory(self, pieces: Pieces) -> list[int]:
         """During each run. Autograd may need a new tensor to add a gradient to the sum."""

@@ -68,7 +68,9 @@ class Ladder:
             return rung
         with progress.shown():
             self._descend(room_bytes, need, is_needed)
-            while is_needed and not self.in_hand(room_bytes, need) and self._retile(room_bytes, need):
+            while (
+                is_needed and not self.in_hand(room_bytes, need) and self._retile(room_bytes, need)
+            ):
                 self._descend(room_bytes, need, is_needed)
         return self.in_hand(room_bytes, need)
 

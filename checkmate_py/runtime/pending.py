@@ -68,6 +68,8 @@ class Pending:
 
     def turn(self, claim: Claim) -> Turn:
         """Make room for a backward from what forward saved."""
+        if len(self._claims) == 1 and claim.is_counted:
+            return Turn(claim.solution, self._room(claim))
         kept_bytes = self._make_room(claim, self._left_beside(claim))
         return Turn(claim.solution, self._room(claim) - kept_bytes)
 
@@ -143,26 +145,25 @@ class Pending:
             least[new] = new.least_bytes
             free_bytes = room_bytes - least[new]
         rooms = {each: free_bytes + least[each] for each in claims}
-        waiting = [each for each in claims if not each.has_turned]
-        excess = {each: each.holdings.peak_bytes - rooms[each] for each in waiting}
-        spare_bytes = sum(each.spare_bytes for each in self._alive() if each not in least)
-        spare_bytes += sum(each.spare_bytes for each in claims)
-        for each in waiting:
-            if each.obstacle and excess[each] > 0:
-                raise self._error(excess[each], each, len(claims))
-        if any(
-            excess[each] + spare_bytes > each.spare_bytes for each in waiting if each.holds_saved
-        ):
-            at_risk = waiting
-        else:
-            at_risk = [each for each in waiting if not each.holds_saved]
-        for each in at_risk:
-            if not each.obstacle:
-                self._fitting(each.ladder, rooms[each], each.need_again, each, len(claims))
-        for each in claims:
-            each.room_bytes = rooms[each]
-            if excess.get(each, 0) > 0:
+        self._check(rooms)
+        for each, room_bytes in rooms.items():
+            each.room_bytes = room_bytes
+            if each.holdings.peak_bytes > room_bytes and not each.obstacle:
                 each.give_up_saved()
+
+    def _check(self, rooms: dict[Claim, int]) -> None:
+        """Unless all can keep what they saved, any may have to give it up, and so needs a plan."""
+        waiting = {each: room for each, room in rooms.items() if not each.has_turned}
+        spare_bytes = sum(each.spare_bytes for each in {*self._alive(), *rooms})
+        all_can_keep = all(
+            each.holds_saved and each.holdings.peak_bytes + spare_bytes - each.spare_bytes <= room
+            for each, room in waiting.items()
+        )
+        for each, room_bytes in waiting.items():
+            if each.obstacle and each.holdings.peak_bytes > room_bytes:
+                raise self._error(each.holdings.peak_bytes - room_bytes, each, len(rooms))
+            if not (each.obstacle or all_can_keep):
+                self._fitting(each.ladder, room_bytes, each.need_again, each, len(rooms))
 
     def _room(self, claim: Claim) -> int:
         return self._budget_bytes if claim.room_bytes is None else claim.room_bytes

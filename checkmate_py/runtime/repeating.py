@@ -17,7 +17,12 @@ from ..planning.solution import Solution
 
 class _Traits(NamedTuple):
     generators: list[torch.Generator]
+    draws_on_card: bool
     obstacle: str | None
+
+    def is_recorded(self) -> bool:
+        """A generator cannot be copied while a CUDA graph is recorded."""
+        return self.draws_on_card and torch.cuda.is_current_stream_capturing()
 
 
 _traits: weakref.WeakKeyDictionary[Prepared, _Traits] = weakref.WeakKeyDictionary()
@@ -28,7 +33,8 @@ def _traits_of(prepared: Prepared) -> _Traits:
         step = prepared.eager
         drawing = (c for c in step.forward if operators.may_draw(c.op, c.args, c.kwargs))
         generators = list(dict.fromkeys(map(operators.generator_for, drawing)))
-        traits = _traits[prepared] = _Traits(generators, _obstacle(prepared))
+        on_card = any(each.device.type == "cuda" for each in generators)
+        traits = _traits[prepared] = _Traits(generators, on_card, _obstacle(prepared))
     return traits
 
 
@@ -56,30 +62,25 @@ def copied_sources(solution: Solution) -> tuple[int, ...]:
 
 def why_not_again(solution: Solution, sources: list[Tensor]) -> str | None:
     """What keeps a forward that begins now from being run a second time, if anything does."""
-    generators, obstacle = _traits_of(prepared := solution.prepared)
+    prepared = solution.prepared
+    traits, volatile = _traits_of(prepared), prepared.volatile
     if copied_sources(solution) != prepared.superseded:
         return "it both reads and edits a large tensor"
-    if len({_torch.storage_id(sources[i]) for i in prepared.volatile}) < len(prepared.volatile):
+    if volatile and len({_torch.storage_id(sources[i]) for i in volatile}) < len(volatile):
         return "it edits a tensor that shares its memory with another"
     if _torch.has_saved_tensor_hooks():
         return "hooks have packed what it saved"
-    if _is_recorded(generators):
+    if traits.is_recorded():
         return "a CUDA graph cannot draw its random numbers twice"
-    return obstacle
-
-
-def _is_recorded(generators: list[torch.Generator]) -> bool:
-    """A generator cannot be copied while a CUDA graph is recorded."""
-    on_card = any(each.device.type == "cuda" for each in generators)
-    return on_card and torch.cuda.is_current_stream_capturing()
+    return traits.obstacle
 
 
 class RandomStates:
     """Those of the generators that a forward draws from, as it begins now and as it ends."""
 
     def __init__(self, prepared: Prepared) -> None:
-        self.generators = _traits_of(prepared).generators
-        self.are_kept = not _is_recorded(self.generators)
+        traits = _traits_of(prepared)
+        self.generators, self.are_kept = traits.generators, not traits.is_recorded()
         self._first = self._last = self._copies()
 
     def after_forward(self) -> None:
