@@ -600,6 +600,14 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+_HOOKS = operator.attrgetter("_backward_hooks"), operator.attrgetter("_post_accumulate_grad_hooks")
+
+
+def any_gradient_hooks(tensors: list[torch.Tensor]) -> bool:
+    """With no Python call for each tensor, since every backward asks this of all the weights."""
+    return any(map(_HOOKS[0], tensors)) or any(map(_HOOKS[1], tensors))
+
+
 @needs("UntypedStorage._cdata")
 def use_count(storage: torch.UntypedStorage) -> int:
     """How many tensors refer to `storage`."""

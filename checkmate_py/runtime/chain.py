@@ -69,7 +69,7 @@ class Execution:
     """One forward, and the backward passes that follow it.
 
     It runs by the solution of its `claim`, which `pending` has admitted. `solution_for` gives the
-    solution for gradients of other outputs than that expects, and is told if the forward is alone.
+    solution for gradients of other outputs than that expects, and is told if that must fit.
     `replay` serves what a plan's backward cannot, which is refused without one.
     """
 
@@ -167,7 +167,8 @@ class Execution:
         another_head = self._spent and tangents.keys() <= frozenset().union(*self._awaited)
         if self._spent and not (another_head and self._sources):
             raise RuntimeError(_SECOND_TIME)
-        self._pending.before_backward(self._claim)
+        retains = _torch.keeps_graph()
+        self._pending.before_backward(self._claim, retains)
         runs_forward = (
             another_head or self._has_given_up or tangents.keys() != self._step.tangents.keys()
         )
@@ -175,14 +176,14 @@ class Execution:
         if self._fallback.reason is not None:
             self._states, self._record = [], []
         saved, states = list(ctx.saved_tensors) if self.holds_saved else [], self._states
-        turn = (
-            self._turn(tuple(tangents), runs_forward) if sources is not None and tangents else None
-        )
+        turn = None
+        if sources is not None and tangents:
+            turn = self._turn(tuple(tangents), runs_forward, retains)
         _torch.release_saved_tensors(ctx)
         _torch.at_end_of_backward(self._end_backward)
         if self.after_backward:
             _torch.at_end_of_backward(self.after_backward)
-        if not _torch.keeps_graph():
+        if not retains:
             self._spent = True
             self._awaited = [head for head in self._awaited if head.isdisjoint(tangents)]
         recorded, is_last = self._recorded_tensors(), self._spent and not self._awaited
@@ -201,7 +202,7 @@ class Execution:
             record = self._record if is_last else map_leaves(_copied, self._record)
             running = self._backward_again(turn, tangents, record, handed, as_in_forward)
         else:
-            self._has_hooks = any(map(_torch.has_gradient_hooks, self._sources))
+            self._has_hooks = _torch.any_gradient_hooks(self._sources)
             running = self._executable.backward(
                 sources,
                 self._sizes,
@@ -217,18 +218,16 @@ class Execution:
             self._record = []
         return self._token(_Pass(running, handed, ctx.chain))
 
-    def _turn(self, pattern: Pattern, runs_forward: bool) -> Turn:
+    def _turn(self, pattern: Pattern, runs_forward: bool, retains: bool) -> Turn:
         """Find the room for a backward. Autograd lets go of what was saved if it must."""
-        claim, is_alone = self._claim, self._claim.room_bytes is None
-        if runs_forward:
-            is_expected = set(pattern) == self._step.tangents.keys()
-            plan = claim.plan if is_expected else self._solution_for(pattern, is_alone)
-            turn = self._pending.turn_again(claim, plan)
-            is_in_the_way = self._solution.result.host_peak > 0 or not is_alone
+        claim, pending = self._claim, self._pending
+        if not runs_forward:
+            turn = pending.turn(claim, retains)
+        elif set(pattern) == self._step.tangents.keys():
+            turn = pending.turn_again(claim, claim.plan)
         else:
-            turn = self._pending.turn(claim)
-            is_in_the_way = _torch.keeps_graph() and not claim.may_retain(turn.room_bytes)
-        if is_in_the_way:
+            turn = pending.turn_again(claim, self._solution_for(pattern, pending.must_fit(claim)))
+        if turn.frees_saved or (runs_forward and self._solution.result.host_peak):
             self.give_up_saved()
         return turn
 
@@ -271,7 +270,7 @@ class Execution:
         running = executable.backward(
             sources, self._sizes, saved, states, given, handed, as_in_forward
         )
-        has_hooks = any(map(_torch.has_gradient_hooks, self._sources))
+        has_hooks = _torch.any_gradient_hooks(self._sources)
         ends = {source: end for end, piece in enumerate(executable.pieces, 1) for source in piece}
         found: dict[int, Tensor | None] = {}
         done = 0

@@ -183,14 +183,14 @@ class Graphs:
         _put(plans, slot.geometry, here, _MOST_GEOMETRIES)
         return plan
 
-    def plan_in_backward(self, slot: Slot, pattern: Pattern, warns: bool) -> Plan:
-        """For gradients of other outputs than planned. It is too late to refuse a budget now.
-
-        One of several forwards needs no warning, since it does not run by this plan unless it fits.
-        """
+    def plan_in_backward(self, slot: Slot, pattern: Pattern, must_fit: bool) -> Plan:
+        """For gradients of other outputs than planned. Unless it `must_fit`, the step goes on
+        with a warning if it is over the budget."""
         slot = slot._replace(variant=(pattern, slot.variant[1]))
         with self.lock:
             if isinstance(plan := self._plan(slot, counts=False), Miss):
+                if must_fit:
+                    raise plan.advising("Backward brought other outputs than planned.").error()
                 plan = self.put(slot, or_raise(self._planner.lowest(*self.step(slot))))
                 self._warn_of_other_outputs(
                     "other outputs at every step",
@@ -198,7 +198,7 @@ class Graphs:
                     f"and that step needs {format_bytes(plan.peak_bytes)}, which is over the"
                     " budget",
                 )
-            elif warns and (peak := _peak_of_second_forward(plan.solution)) > plan.budget_bytes:
+            elif not must_fit and (peak := _peak_again(plan.solution)) > plan.budget_bytes:
                 self._warn_of_other_outputs(
                     "other outputs in one step",
                     peak,
@@ -268,8 +268,8 @@ def _put(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
         del cache[next(iter(cache))]
 
 
-def _peak_of_second_forward(plan: Solution) -> int:
-    """It runs beside the outputs of the first, and the gradients that have come for them."""
+def _peak_again(plan: Solution) -> int:
+    """A second forward runs beside the first's outputs, and the gradients that came for them."""
     step, table = plan.prepared.step, plan.prepared.table
     beside = {*(ref.buffer for ref in step.outputs), *step.tangents.values()} & table.index.keys()
     history, sizes = History(plan), plan.prices.buffer_bytes

@@ -15,6 +15,7 @@ from ..errors import BudgetError
 from ..planning.holdings import Holdings
 from ..planning.ladder import Ladder, Need
 from ..planning.solution import Solution
+from . import retaining
 from .claim import Claim
 
 _STEPS_REMEMBERED = 2  # those of a GAN's discriminator take turns
@@ -22,17 +23,19 @@ _PEAK: Need = attrgetter("peak_bytes")
 
 
 class Turn(NamedTuple):
-    """The plan for one backward, and the bytes that it may take."""
+    """The plan for one backward, the bytes it may take, and whether what forward saved must go."""
 
     solution: Solution
     room_bytes: int
+    frees_saved: bool
 
 
 class Pending:
     """The forwards of one module, on one thread, that await their backward.
 
     A step is the forwards since the last backward. What an earlier one saved counts too, since that
-    can be given up. Under "min" each keeps its own plan, and gives up all that is worth it.
+    can be given up. Under "min" each keeps its own plan, and gives up all that is worth it. A share
+    is for each forward, so none makes room for another.
     """
 
     def __init__(self, budget: Budget) -> None:
@@ -40,21 +43,26 @@ class Pending:
         self._claims: list[weakref.ref[Claim]] = []  # the oldest comes first
         self._turned = 0  # how many have had a backward since the last forward
         self._counts = deque([1], maxlen=_STEPS_REMEMBERED)  # of forwards, in the last steps
+        self._has_retained = False
 
     def admit(self, claim: Claim, budget_bytes: int) -> None:
         """Choose the plan for a forward and make room for it. If it raises, nothing is given up."""
         self._budget_bytes = budget_bytes
-        earlier = self._of_this_step()
-        if not self._budget.is_min:
-            if max(self._counts) > 1:
-                claim.take(self._for_each_of(max(self._counts), claim))
-            if earlier:
-                self._join(claim, earlier)
+        if self._has_retained and claim.obstacle:
+            rung = claim.ladder.fitting(budget_bytes, retaining.peak_bytes_retained)
+            claim.take(rung or claim.holdings)
+        if self._budget.share is not None:
+            return
+        earlier, count = self._of_this_step(), max(self._counts)
+        if count > 1 and not self._budget.is_min:
+            claim.take(self._for_each_of(count, claim))
+        if earlier and not self._budget.is_min:
+            self._join(claim, earlier)
         if self._claims:
             self._make_room(claim, self._left_beside(claim))
         self._claims.append(weakref.ref(claim))
 
-    def before_backward(self, claim: Claim) -> None:
+    def before_backward(self, claim: Claim, retains: bool) -> None:
         """A forward from before the step joins it now, and may have to give up what it saved."""
         if not (claim.is_counted or self._budget.is_min):
             claim.room_bytes = None
@@ -65,26 +73,45 @@ class Pending:
             claim.is_counted = True
         self._turned += not claim.has_turned
         claim.has_turned = True
+        claim.is_retained |= retains
 
-    def turn(self, claim: Claim) -> Turn:
+    def must_fit(self, claim: Claim) -> bool:
+        """Whether a backward that runs forward again is refused if it cannot keep to the budget."""
+        if self._budget.is_min or claim.is_packed:
+            return False
+        return claim.is_retained or claim.room_bytes is not None
+
+    def turn(self, claim: Claim, retains: bool) -> Turn:
         """Make room for a backward from what forward saved."""
-        if len(self._claims) == 1 and claim.is_counted:
-            return Turn(claim.solution, self._room(claim))
-        kept_bytes = self._make_room(claim, self._left_beside(claim))
-        return Turn(claim.solution, self._room(claim) - kept_bytes)
+        room_bytes = self._room(claim)
+        if len(self._claims) > 1 or not claim.is_counted:
+            room_bytes -= self._make_room(claim, self._left_beside(claim))
+        if not retains or claim.is_packed:
+            return Turn(claim.solution, room_bytes, False)
+        if self._budget.is_min:
+            fits = retaining.peak_bytes_retained(claim.holdings) <= room_bytes
+            return Turn(claim.solution, room_bytes, not (fits or claim.obstacle))
+        self._has_retained = True
+        keeps = retaining.may_keep_saved(claim, room_bytes, self._budget_bytes)
+        return Turn(claim.solution, room_bytes, not keeps)
 
     def turn_again(self, claim: Claim, plan: Solution) -> Turn:
         """Make room for a backward that runs forward again, by `plan` or by a tighter one."""
-        room_bytes, need = self._room(claim), claim.need_again
+        room_bytes = self._room(claim)
         if claim.room_bytes is not None:
-            rung = self._fitting(claim.ladder_for(plan), room_bytes, need, claim)
-            kept_bytes = self._make_room(claim, room_bytes - need(rung))
-            return Turn(rung.solution, room_bytes - kept_bytes)
+            rung = self._fitting(claim.ladder_for(plan), room_bytes, claim.need_again, claim)
+            kept_bytes = self._make_room(claim, room_bytes - claim.need_again(rung))
+            return Turn(rung.solution, room_bytes - kept_bytes, True)
+        room_bytes -= self._make_room(claim, 0)
+        if self.must_fit(claim):
+            rung = retaining.plan_again(claim, claim.ladder_for(plan), self._budget_bytes)
+            taken_bytes = claim.need_again_alone(rung) + sum(claim.gradients_left.values())
+            claim.gradients_left |= rung.gradient_bytes
+            return Turn(rung.solution, room_bytes, taken_bytes + claim.saved_bytes > room_bytes)
         if plan is claim.plan and not self._budget.is_min:  # it is too late to refuse this one
-            left_bytes = room_bytes - sum(claim.gradient_bytes.values())
-            ladder = claim.ladder
-            plan = (ladder.fitting(left_bytes, need, is_needed=False) or ladder.top).solution
-        return Turn(plan, room_bytes - self._make_room(claim, 0))
+            ladder, need = claim.ladder, claim.need_again_alone
+            plan = (ladder.fitting(room_bytes, need, is_needed=False) or ladder.top).solution
+        return Turn(plan, room_bytes, self._budget.is_min and not claim.is_packed)
 
     def _alive(self) -> list[Claim]:
         return [claim for each in self._claims if (claim := each()) is not None and claim.has_run]
@@ -97,6 +124,9 @@ class Pending:
             self._turned = 0
             for each in claims:
                 each.is_counted = False
+        if not claims:
+            self._claims = []
+            return []
         claims = [each for each in claims if each.is_counted or each.spare_bytes]
         self._claims = list(map(weakref.ref, claims))
         return [each for each in claims if each.is_counted]

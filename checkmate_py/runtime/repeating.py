@@ -64,9 +64,9 @@ def why_not_again(solution: Solution, sources: list[Tensor]) -> str | None:
     """What keeps a forward that begins now from being run a second time, if anything does."""
     prepared = solution.prepared
     traits, volatile = _traits_of(prepared), prepared.volatile
-    if copied_sources(solution) != prepared.superseded:
+    if prepared.superseded and copied_sources(solution) != prepared.superseded:
         return "it both reads and edits a large tensor"
-    if volatile and len({_torch.storage_id(sources[i]) for i in volatile}) < len(volatile):
+    if len(set(map(_torch.storage_id, map(sources.__getitem__, volatile)))) < len(volatile):
         return "it edits a tensor that shares its memory with another"
     if _torch.has_saved_tensor_hooks():
         return "hooks have packed what it saved"
@@ -100,4 +100,4 @@ class RandomStates:
         return all(torch.equal(now.get_state(), then.get_state()) for now, then in pairs)
 
     def _copies(self) -> list[torch.Generator]:
-        return [each.clone_state() for each in self.generators] if self.are_kept else []
+        return list(map(torch.Generator.clone_state, self.generators)) if self.are_kept else []

@@ -147,13 +147,13 @@ class Runner:
         check_copied_inputs(solution.prepared.eager, sources, captured.copied_inputs)
         if solution.prepared.table.cards:
             cards.ready_for_step(solution)
-            taken_bytes = threads.taken_bytes() - taken_bytes
-            solution = self._leaving_room(graphs, graph, solution, taken_bytes, _FOR_CUBLAS)
+            taken_bytes, cause = threads.taken_bytes() - taken_bytes, _FOR_CUBLAS
         else:
-            taken_bytes = 0 if graph.change is None else captured.held_bytes
-            solution = self._leaving_room(graphs, graph, solution, taken_bytes, _FOR_CAPTURE)
+            taken_bytes, cause = 0 if graph.change is None else captured.held_bytes, _FOR_CAPTURE
+        if taken_bytes:
+            solution = self._leaving_room(graphs, graph, solution, taken_bytes, cause)
         claim = Claim(solution, sources, self.module.training, partial(graphs.ladder, graph.slot))
-        pending = self._pending()
+        pending = self._pending(claim)
         pending.admit(claim, max(plan.budget_bytes - taken_bytes, solution.peak_bytes))
         if claim.solution is not solution and solution.prepared.table.cards:
             cards.ready_for_step(claim.solution)
@@ -170,14 +170,13 @@ class Runner:
         outputs = execution.start(captured, graph.invocation.switches)
         return captured.outcome.deliver(outputs, sources, solution.sizes, call)
 
-    def _pending(self) -> Pending:
-        """A share is for each forward. So is a size under saved-tensor hooks, which say where the
-        tensors go, and may run forward again and count on the same plan, as a checkpoint does."""
-        budget = self.planner.request.budget
-        if budget.share is not None or _torch.has_saved_tensor_hooks():
-            return Pending(budget)
+    def _pending(self, claim: Claim) -> Pending:
+        """A forward under saved-tensor hooks has the budget to itself. They say where its tensors
+        go, and may run it again and count on the same plan, as a checkpoint does."""
+        if claim.is_packed:
+            return Pending(self.planner.request.budget)
         if not hasattr(self._thread, "pending"):
-            self._thread.pending = Pending(budget)
+            self._thread.pending = Pending(self.planner.request.budget)
         return self._thread.pending
 
     def _leaving_room(
@@ -185,7 +184,7 @@ class Runner:
     ) -> Solution:
         """The plan for a step in which `taken_bytes` have gone, for good, to something else."""
         needed, request = plan.peak_bytes + taken_bytes, self.planner.request
-        if not taken_bytes or needed <= plan.budget_bytes:
+        if needed <= plan.budget_bytes:
             return plan
         if request.budget.is_min:  # that is the least that the step can do with
             self.graph_plan = graphs.put(graph.slot, replace(plan, budget_bytes=needed))
@@ -201,9 +200,9 @@ class Runner:
         return plan
 
     def _plan_in_backward(
-        self, graphs: Graphs, slot: Slot, pattern: Pattern, is_alone: bool
+        self, graphs: Graphs, slot: Slot, pattern: Pattern, must_fit: bool
     ) -> Solution:
-        self.graph_plan = plan = graphs.plan_in_backward(slot, pattern, warns=is_alone)
+        self.graph_plan = plan = graphs.plan_in_backward(slot, pattern, must_fit)
         return plan.solution
 
     def _second_forward(self, reason: str, held_bytes: int) -> Any:

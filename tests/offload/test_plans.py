@@ -106,7 +106,8 @@ def some_gradients_and_a_lost_forward(module, x):
 @MODES
 @pytest.mark.parametrize("use", [twice_backward, two_forwards, some_gradients_and_a_lost_forward])
 def test_other_uses_of_autograd(use, mode):
-    planned = planned_like_eager(wide(), X, 9 * UNIT, use, mode=mode)
+    units = 10 if use is two_forwards else 9  # both outputs and their gradients count
+    planned = planned_like_eager(wide(), X, units * UNIT, use, mode=mode)
     assert pool_of(planned).size_bytes and not pool_of(planned).held_bytes
 
 
@@ -122,8 +123,7 @@ def test_a_backward_for_other_outputs_stays_within_the_size():
         return losses
 
     net = Function(forward, wide(4), wide(2), wide(2))
-    with pytest.warns(UserWarning, match="backward brought gradients for other outputs"):
-        planned = planned_like_eager(net, X, 10 * UNIT, use, offload=4 * UNIT)
+    planned = planned_like_eager(net, X, 10 * UNIT, use, offload=4 * UNIT)
     assert pool_of(planned).size_bytes == 4 * UNIT
 
 

@@ -1,6 +1,5 @@
 """A size covers all the forwards that come before one backward."""
 
-import copy
 import gc
 import threading
 
@@ -14,12 +13,12 @@ from checkmate_py.costs.memory import block_bytes
 from checkmate_py.planning import ladder
 from checkmate_py.runtime import graphs
 from checkmate_py.runtime.chain import Execution
+from tests.runtime.budgets import Remembers, noisy, peaks, scalar, size_of
 from tests.support import (
     Function,
     assert_like_eager,
     differences,
     mlp,
-    peak_bytes,
     rows,
     snapshot,
     solve,
@@ -31,19 +30,6 @@ pytestmark = [
     pytest.mark.usefixtures("brief_annealing"),
     pytest.mark.filterwarnings("error::checkmate_py.BudgetWarning"),
 ]
-
-
-def noisy(depth=8):
-    return mlp(depth, extra=lambda: [nn.BatchNorm1d(32), nn.Dropout(0.2)])
-
-
-def scalar(body):
-    return Function(lambda body, x: body(x).square().mean(), body)
-
-
-def size_of(module, budget, *inputs):
-    """What a share or "min" comes to."""
-    return solve(copy.deepcopy(module), budget, *inputs).plan.budget_bytes
 
 
 def together(module, batches):
@@ -71,14 +57,6 @@ def retained(module, batches):
 
 def views(count):
     return [rows() + number for number in range(count)]
-
-
-def peaks(planned, step, steps=3):
-    found = []
-    for _ in range(steps):
-        planned.zero_grad()
-        found.append(peak_bytes(step))
-    return found
 
 
 @pytest.fixture
@@ -262,18 +240,6 @@ def test_forwards_inside_checkpoints_keep_their_plan():
 
     module = scalar(mlp())
     assert_like_eager(module, views(2), use, size_of(module, "80%", rows()))
-
-
-class Remembers(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body = mlp(16)
-        self.register_buffer("memory", rows())
-
-    def forward(self, x):
-        loss = self.body(x + self.memory).square().mean()
-        self.memory.copy_(x)
-        return loss
 
 
 def test_a_forward_that_cannot_run_again_is_refused_once_and_then_planned_for_its_part():
