@@ -58,9 +58,10 @@ def solve(
             `torch.export` (its `.module()`).
         budget: Bytes (`2**30`, `6e9`), a size ("6GiB", "500 MB"), a share of eager's peak ("50%",
             0.5), "min" for the lowest peak found, or "auto" for what the device has free, less what
-            the rest of training will take. It counts all that one forward and backward allocate,
-            new gradients included, but not weights, inputs or optimizer state. A share becomes
-            bytes at the first plan. A bare number from 1 to 100 is refused as ambiguous.
+            the rest of training will take. It counts all that a backward and the forwards before it
+            allocate, new gradients included, but not weights, inputs or optimizer state. A share
+            becomes bytes at the first plan, and is for each forward. A bare number from 1 to 100 is
+            refused as ambiguous.
         solver: "cpsat", "cbc", "lp_rounding", "chen_sqrt", "chen_greedy", "anneal" or "marks".
         mode: "graph" runs a captured graph in place of forward, and refuses what it cannot capture.
             "live" runs forward itself at every step. "auto" takes the graph where that is sure to
