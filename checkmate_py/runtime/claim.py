@@ -90,6 +90,11 @@ class Claim:
         return self.solution.peak_bytes if self.room_bytes is None else self.holdings.peak_bytes
 
     @property
+    def accumulated_bytes(self) -> int:
+        """What its `gradients_left` take of the budget. "auto" has set room aside for them."""
+        return 0 if self.plan.room else sum(self.gradients_left.values())
+
+    @property
     def holds_saved(self) -> bool:
         return self._saver is None or ((saver := self._saver()) is not None and saver.holds_saved)
 

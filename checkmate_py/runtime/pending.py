@@ -105,7 +105,7 @@ class Pending:
         room_bytes -= self._make_room(claim, 0)
         if self.must_fit(claim):
             rung = retaining.plan_again(claim, claim.ladder_for(plan), self._budget_bytes)
-            taken_bytes = claim.need_again_alone(rung) + sum(claim.gradients_left.values())
+            taken_bytes = claim.need_again_alone(rung) + claim.accumulated_bytes
             claim.gradients_left |= rung.gradient_bytes
             return Turn(rung.solution, room_bytes, taken_bytes + claim.saved_bytes > room_bytes)
         if plan is claim.plan and not self._budget.is_min:  # it is too late to refuse this one

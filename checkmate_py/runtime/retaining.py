@@ -31,7 +31,7 @@ def may_keep_saved(claim: Claim, room_bytes: int, budget_bytes: int) -> bool:
     if not fits:
         plan_again(claim, ladder, budget_bytes)
         return False
-    later_bytes = own.peak_bytes + own.retaining_bytes + sum(claim.gradients_left.values())
+    later_bytes = own.peak_bytes + own.retaining_bytes + claim.accumulated_bytes
     return later_bytes <= room_bytes or _beside_gradients(claim, ladder, budget_bytes) is None
 
 
@@ -48,8 +48,7 @@ def peak_bytes_retained(rung: Holdings) -> int:
 
 
 def _beside_gradients(claim: Claim, ladder: Ladder, budget_bytes: int) -> Holdings | None:
-    room_bytes = budget_bytes - sum(claim.gradients_left.values())
-    return ladder.fitting(room_bytes, claim.need_again_alone, is_needed=False)
+    return ladder.fitting(budget_bytes - claim.accumulated_bytes, claim.need_again_alone)
 
 
 def _cannot_give_up(claim: Claim, budget_bytes: int) -> BudgetError:

@@ -1,6 +1,7 @@
 """The budget holds with `retain_graph=True`, or backward is refused before any gradient."""
 
 import pytest
+import torch
 from torch import nn
 
 from checkmate_py import BudgetError
@@ -56,6 +57,16 @@ def test_a_backward_for_each_of_two_losses_keeps_to_the_budget(share, is_size):
 @pytest.mark.parametrize("share", ["70%", "100%", "115%"])
 def test_a_later_backward_fits_beside_the_gradients_of_the_first(share):
     assert_holds(scalar(nn.Sequential(nn.Linear(32, 256), mlp(6, 256))), twice, share)
+
+
+def test_tiles_are_made_shorter_to_fit_beside_those_gradients():
+    def loss(body, head, x):
+        return nn.functional.cross_entropy(head(body(x)), torch.arange(512))
+
+    planned, x = solve(Function(loss, mlp(2), nn.Linear(32, 4096)), size := 4 * 2**20), rows()
+    planned(x).backward()
+    assert not planned.plan.exact
+    assert max(peaks(planned, lambda: twice(planned, x))) <= size
 
 
 def test_what_was_saved_stays_where_there_is_room(monkeypatch):

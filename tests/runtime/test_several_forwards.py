@@ -1,7 +1,8 @@
 """A size covers all the forwards that come before one backward."""
 
 import gc
-import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -152,7 +153,7 @@ def test_a_weight_that_forward_updates_and_a_hook_see_what_eager_shows_them(seco
         for weight in used.parameters():
             weight.register_hook(lambda gradient: seen.append(gradient.clone()))
         together(used, batches)
-        return sorted(seen, key=lambda each: each.sum().item())
+        return sorted(seen, key=lambda each: (each.shape, each.sum().item()))
 
     # Each graph sums its own two gradients of that weight. Eager adds all four in turn.
     assert_like_eager(module, views(2), use, size_of(module, "80%", rows()), tolerance=1e-5)
@@ -256,9 +257,9 @@ def test_each_thread_has_steps_of_its_own(second_forwards):
     module, x = scalar(mlp()), rows()
     planned = solve(module, size_of(module, "60%", x), x)
     loss = planned(x)
-    other = threading.Thread(target=lambda: planned(x).backward())
-    other.start()
-    other.join()
+    warnings.filterwarnings("ignore", ".*for cuBLAS's workspace")  # which a new thread takes
+    with ThreadPoolExecutor(1) as other:
+        other.submit(lambda: planned(x).backward()).result()
     loss.backward()
     assert not second_forwards
 
@@ -269,7 +270,7 @@ def test_a_second_forward_that_draws_other_numbers_is_refused(monkeypatch):
     loss, plain = planned(rows()) + planned(rows()), graphs.Solution.executable.fget
 
     def disturbed(solution):
-        torch.rand(1)
+        torch.rand(1, device=solution.prepared.table.device)
         return plain(solution)
 
     monkeypatch.setattr(graphs.Solution, "executable", property(disturbed))
