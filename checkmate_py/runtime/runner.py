@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -28,8 +29,10 @@ from ..tracing.results import only
 from ..tracing.tree import flatten
 from . import cards, free_memory
 from .chain import Execution, Pattern
+from .claim import Claim
 from .graphs import Graphs, Match, Slot
 from .methods import accounted
+from .pending import Pending
 from .plan import Plan, Shown
 from .replay import Replay
 from .routing import Router, State, Way, is_traced, with_cause
@@ -64,6 +67,7 @@ class Runner:
         self.graph_plan: Plan | None = None
         self.calls = self.live_forwards = 0
         self._last_reason: str | None = None  # why the last call ran live, if it did
+        self._thread = threading.local()  # each has steps of its own
 
     @property
     def plan(self) -> Plan | None:
@@ -143,29 +147,44 @@ class Runner:
         check_copied_inputs(solution.prepared.eager, sources, captured.copied_inputs)
         if solution.prepared.table.cards:
             cards.ready_for_step(solution)
-            taken_bytes = threads.taken_bytes() - taken_bytes
-            solution = self._leaving_room(graphs, graph, solution, taken_bytes, _FOR_CUBLAS)
-        elif graph.change is not None:
-            solution = self._leaving_room(
-                graphs, graph, solution, captured.held_bytes, _FOR_CAPTURE
-            )
-        cards.reserve_host(solution)
+            taken_bytes, cause = threads.taken_bytes() - taken_bytes, _FOR_CUBLAS
+        else:
+            taken_bytes, cause = 0 if graph.change is None else captured.held_bytes, _FOR_CAPTURE
+        if taken_bytes:
+            solution = self._leaving_room(graphs, graph, solution, taken_bytes, cause)
+        claim = Claim(solution, sources, self.module.training, partial(graphs.ladder, graph.slot))
+        pending = self._pending(claim)
+        pending.admit(claim, max(plan.budget_bytes - taken_bytes, solution.peak_bytes))
+        if claim.solution is not solution and solution.prepared.table.cards:
+            cards.ready_for_step(claim.solution)
+        cards.reserve_host(claim.solution)
         replay = None
         if self.router.state is not State.GRAPH_ONLY:
             replay = Replay(graphs.module, graph.invocation, self._second_forward)
         in_backward = partial(self._plan_in_backward, graphs, graph.slot)
-        execution = Execution(solution, sources, in_backward, replay)
-        if room := plan.solution.room:
-            free_memory.admit(execution, solution, room, sources, self.planner.warner)
+        execution = Execution(claim, pending, sources, in_backward, replay)
+        if plan.solution.room:
+            free_memory.admit(
+                execution, claim.solution, plan.solution, sources, self.planner.warner
+            )
         outputs = execution.start(captured, graph.invocation.switches)
         return captured.outcome.deliver(outputs, sources, solution.sizes, call)
+
+    def _pending(self, claim: Claim) -> Pending:
+        """A forward under saved-tensor hooks has the budget to itself. They say where its tensors
+        go, and may run it again and count on the same plan, as a checkpoint does."""
+        if claim.is_packed:
+            return Pending(self.planner.request.budget)
+        if not hasattr(self._thread, "pending"):
+            self._thread.pending = Pending(self.planner.request.budget)
+        return self._thread.pending
 
     def _leaving_room(
         self, graphs: Graphs, graph: Match, plan: Solution, taken_bytes: int, cause: tuple[str, str]
     ) -> Solution:
         """The plan for a step in which `taken_bytes` have gone, for good, to something else."""
         needed, request = plan.peak_bytes + taken_bytes, self.planner.request
-        if not taken_bytes or needed <= plan.budget_bytes:
+        if needed <= plan.budget_bytes:
             return plan
         if request.budget.is_min:  # that is the least that the step can do with
             self.graph_plan = graphs.put(graph.slot, replace(plan, budget_bytes=needed))
@@ -180,8 +199,10 @@ class Runner:
         self.planner.warner.warn(Notice(BudgetWarning, cause[0], message, needed))
         return plan
 
-    def _plan_in_backward(self, graphs: Graphs, slot: Slot, pattern: Pattern) -> Solution:
-        self.graph_plan = plan = graphs.plan_in_backward(slot, pattern)
+    def _plan_in_backward(
+        self, graphs: Graphs, slot: Slot, pattern: Pattern, must_fit: bool
+    ) -> Solution:
+        self.graph_plan = plan = graphs.plan_in_backward(slot, pattern, must_fit)
         return plan.solution
 
     def _second_forward(self, reason: str, held_bytes: int) -> Any:
