@@ -110,8 +110,17 @@ def _watch_only(
         if watch_in_force() is None:
             _torch.set_modes([*_torch.dispatch_modes(), watch])
 
+    def resume_for(numbers: range = range(0)) -> None:
+        resume()
+        found = [_torch.running_node()]
+        for node in found:
+            following = (each for each, _ in node.next_functions if each and each not in found)
+            for each in [e for e in dict.fromkeys(following) if _torch.node_number(e) in numbers]:
+                cleanup.add(each.register_prehook(resume).remove)
+                found.append(each)
+
     cleanup.add(setattr, tape, "resume_watching", tape.resume_watching)
-    tape.resume_watching = resume
+    tape.resume_watching = resume_for
     for node in nodes:
         cleanup.add(node.register_prehook(resume).remove)
     for node in entries:

@@ -96,8 +96,7 @@ class BlockCall:
             return False
         if self._kind is Kind.FUNCTION and not self._may_be_kept(profile):
             return False
-        enforcer.make_room(0, profile.demand.total_bytes)
-        return tape.ledger.held_bytes + profile.demand.total_bytes <= enforcer.ceiling.most_bytes
+        return enforcer.may_take(profile.demand.total_bytes)
 
     def _may_be_kept(self, profile: Profile) -> bool:
         step, most = self._tape.contents.step, self._tape.enforcer.ceiling.most_bytes
@@ -114,7 +113,6 @@ class BlockCall:
     def _run_off_tape(self, profile: Profile, cleanup: Cleanup) -> Any:
         tape, run, frame = self._tape, self._run, self._new_frame(cleanup)
         ledger, step, first_node = tape.ledger, tape.contents.step, _torch.next_node_number()
-        tape.enforcer.make_room(profile.demand.total_bytes)
         ledger.follow_allocator(tape.enforcer.cards.used)
         if self._layer is None:
             run.conditions.add(profile.living_modules())

@@ -170,6 +170,19 @@ class Enforcer:
         if held_bytes + ledger.shifted_bytes > self.top_bytes:
             self.top_bytes = held_bytes + ledger.shifted_bytes
 
+    def has_room(self, nbytes: int) -> bool:
+        """With nothing more dropped."""
+        self.ledger.read_allocator()
+        return self.ledger.held_bytes + nbytes <= self._aim
+
+    def may_take(self, nbytes: int) -> bool:
+        """Make what room can be made for a bound, and say whether that is within the budget."""
+        self.make_room(0, nbytes)
+        if fits := self.ledger.held_bytes + nbytes <= self.ceiling.most_bytes:
+            held_bytes = self.ledger.held_bytes + nbytes
+            (self._reach_floor if held_bytes > self._aim else self._reach)(held_bytes)
+        return fits
+
     def drop_bundles(self, wanted_bytes: float = math.inf) -> bool:
         """Drop only what blocks have saved. Returns whether that has made this much room."""
         self.ledger.read_allocator()

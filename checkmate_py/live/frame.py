@@ -121,7 +121,13 @@ class Frame(Stretch):
                 self.start = enforcer.mark()
                 self.opened = Opened(floor_bytes, record.loose_bytes if record else 0)
             elif self.is_sure and enforcer.in_backward:
-                enforcer.make_room((self.profile.after_bytes or 0) + self.spare_bytes)
+                self._make_room((self.profile.after_bytes or 0) + self.spare_bytes)
+
+    def _make_room(self, nbytes: int) -> None:
+        """If there is none for the profile's bound, the rest of its backward is watched."""
+        if not self.tape.enforcer.may_take(nbytes) and self.tape.resume_watching is not None:
+            self.is_sure = False
+            self.tape.resume_watching(self.nodes)
 
     def keep(self) -> bool:
         """It can no longer be rerun. Gives whether all that backward needs of it is still there."""
@@ -205,7 +211,7 @@ class Frame(Stretch):
         enforcer = self.tape.enforcer
         enforcer.now = self.bundle.cell.value.number
         if self.is_sure:
-            enforcer.make_room(self.profile.before_bytes)
+            self._make_room(self.profile.before_bytes)
         elif self.profile.after_bytes is None or self.tape.contents.step.record is not None:
             self.begin_measuring()
 

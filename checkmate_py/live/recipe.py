@@ -78,6 +78,7 @@ class Recipe:
 
     Attributes:
         forms: Those of the tensors that autograd saved, in order.
+        whole_bytes: What a run takes if all of those are kept.
         was_watched: Its first run was under a dispatch mode, where torch takes other paths.
         results: Each value that it returned, by its place among `tensors_of` the result.
     """
@@ -96,20 +97,34 @@ class Recipe:
         self._conditions, self._script = conditions, script
         self.reads, self.was_watched = reads, was_watched
         self.forms: list[Form] = []
-        self.bundle_bytes = 0
+        self.whole_bytes = 0
+        self.bundle: Callable[[], Value | None] = lambda: None
         self.results: dict[int, weakref.ref[Value]] = {}
 
-    def __call__(self, *operands: Tensor) -> list[Tensor | None]:
-        """The bundle, and then the result's tensors if any of them is missing."""
-        tape, saved = self._tape(), list[Kept | None]()
+    def __call__(self, *operands: Tensor) -> dict[int, Tensor]:
+        """By number, the bundle and then the result's tensors. It leaves out those if none is
+        missing, and the bundle if that is not asked for and there is little room."""
+        tape, bundle, saved = self._tape(), self.bundle(), list[Kept | None]()
         assert tape is not None
+        enforcer, is_planned = tape.enforcer, tape.contents.step.follows
         values = filter(None, (each() for each in self.results.values()))
         is_wanted = any((each.saves or each.locks) and each.find() is None for each in values)
+        may_spare = self.was_watched and not (is_planned or (bundle and bundle.locks))
+        if may_spare and not enforcer.has_room(self.whole_bytes):
+            bundle, is_wanted = None, True
+        else:
+            enforcer.make_room(self.whole_bytes)
+
+        def save(tensor: Tensor) -> None:
+            if bundle is not None:
+                saved.append(kept(tensor))
+
         with tape.unrecorded():
             watch = Watch(lambda: tape, is_backward=True) if self.was_watched else None
-            result = self.run(operands, lambda each: saved.append(kept(each)), watch, is_wanted)
+            result = self.run(operands, save, watch, is_wanted)
         tape.ledger.read_allocator()
-        return [bundled(saved, self.bundle_bytes), *tensors_of(result)]
+        found = dict(enumerate(tensors_of(result), 1))
+        return found if bundle is None else found | {0: bundled(saved, bundle.size)}
 
     def run(
         self,

@@ -104,7 +104,8 @@ def _rerun(
         if each not in spent or each.producer is None or _torch.is_viewed(storages[each])
     ]
     demand = operation.demand
-    needed = demand.total_bytes if (demand.device.type == "cuda") == ledger.on_card else 0
+    is_counted = (demand.device.type == "cuda") == ledger.on_card and not operation.is_block
+    needed = demand.total_bytes if is_counted else 0
     make_room(needed + sum(ledger.size(each.size, demand.device) for each in copied))
 
     def tensor(leaf: Any) -> Any:
@@ -132,8 +133,8 @@ def _rerun(
     made = []
     for origin, known in operation.made:
         if (value := known()) is not None and value.producer is operation and value.find() is None:
-            if not isinstance(origin, Value) and origin and origin[0] >= len(result):
-                continue  # a block that was rerun for its bundle has stopped early
+            if operation.is_block and origin[0] not in result:  # type: ignore[index]
+                continue
             storage = storages[origin] if isinstance(origin, Value) else _at(result, origin)
             if storage.nbytes() != value.size:
                 raise RuntimeError(

@@ -73,7 +73,8 @@ def stand(tape: Tape, run: FirstRun, frame: Frame, profile: Profile) -> None:
     bundle = new[0][1]
     if may_rerun:
         frame.recipe = recipe = _recipe(tape, run, operands, profile)
-        recipe.forms, recipe.bundle_bytes = frame.forms, bundle.size
+        recipe.forms, recipe.bundle = frame.forms, weakref.ref(bundle)
+        recipe.whole_bytes = profile.demand.total_bytes
         operation = _operation(tape, Traits(op, recipe, Description()), tensors, values)
         operation.demand, operation.only_in_turn = profile.demand, not profile.may_chain
         for origin, value, _ in new if profile.may_chain else new[:1]:
@@ -147,7 +148,7 @@ def _recipe(tape: Tape, run: FirstRun, operands: dict[int, Tensor], profile: Pro
 def _operation(tape: Tape, traits: Traits, tensors: list[Tensor], values: list[Value]) -> Operation:
     args = [geometry_of(each, place) for place, each in enumerate(tensors)]
     operation = Operation(traits, tape.setting, args, {}, has_grad=True, operands=[*values])
-    operation.number = tape.contents.count
+    operation.number, operation.is_block = tape.contents.count, True
     for value, tensor in zip(values, tensors, strict=True):
         if value not in operation.inputs:
             operation.inputs.append(value)

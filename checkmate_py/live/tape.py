@@ -53,7 +53,8 @@ class Tape:
         survey: That of the call that is running, if it may become a block.
         frames: The calls of blocks that autograd holds, and the stretches that are measured.
         passage: While a backward passes through those, what to call as each node begins.
-        resume_watching: While that backward watches only some nodes, what has it watch this one.
+        resume_watching: While that backward watches only some nodes, what has it watch this one,
+            and those behind it that have the given numbers.
     """
 
     def __init__(

@@ -198,6 +198,7 @@ class Operation:
         operands: The value of each tensor among its arguments, and None for scratch space.
         pins: The storages of the leaves and the sources that it reads.
         only_in_turn: It may be rerun only when its own backward asks.
+        is_block: A rerun makes room for itself, and gives only those results that are wanted.
     """
 
     traits: Traits
@@ -211,6 +212,7 @@ class Operation:
     made: list[tuple[tuple[int, ...] | Value, weakref.ref[Value]]] = field(default_factory=list)
     pins: list[Any] = field(default_factory=list)
     only_in_turn: bool = False
+    is_block: bool = False
     number: int = field(init=False)  # these two are known once it has run
     demand: Demand = field(init=False)
 
