@@ -12,6 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from .. import _torch
 from ..capture.formulas import eager_backward
+from ..capture.sandbox import capturing
 from ..tracing.cleanup import Cleanup, with_cleanup
 from .edits import EditListener
 from .keys import is_ordinary
@@ -39,7 +40,7 @@ def run_backward(
 ) -> Any:
     """`args` begin with the gradients, `retain_graph`, `create_graph` and the inputs."""
     run, watch = partial(engine, roots, *args, **kwargs), watch_in_force()
-    if not pending or is_off_tape() or (watch is not None and watch.is_backward):
+    if not pending or is_off_tape() or capturing() or (watch is not None and watch.is_backward):
         return run()
     with _torch.function_modes_off():
         starts = [each.grad_fn if isinstance(each, Tensor) else each.node for each in roots]
