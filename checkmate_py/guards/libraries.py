@@ -104,7 +104,7 @@ class _Table:
         now = place.before
         self._counters = {key for key in now if _counts(earlier.get(key), now[key])}
         self.was_empty = not dict.__len__(self.entries)
-        self._accepted: list[Any] = []  # a class's keys and values, when they last passed
+        self._accepted: list[Any] = []  # a namespace's keys and values, when they last passed
         self._expected, self.scratch = self._present(self._copy()), []
         for key, value in self._expected.items():
             if type(value) is dict and not value and earlier.get(key) is not value:
@@ -128,12 +128,12 @@ class _Table:
     def change(self) -> str | None:
         if self.was_empty and not dict.__len__(self.entries):
             return None
-        entries = self._copy()
-        # Our patches of `Tensor` give its table a new version in every step, and leave it the same.
-        found = [*entries, *entries.values()] if isinstance(self._owner, type) else []
+        # Our patches give a table of torch's a new version in every step, and leave it the same.
+        is_code = isinstance(self._owner, type) or self._owner is GLOBALS
+        found = [*self.entries, *self.entries.values()] if is_code else []
         if found and not self.holds_a_copy and not differs(found, self._accepted):
             return None
-        present, expected, self._accepted = self._present(entries), self._expected, []
+        present, expected, self._accepted = self._present(self._copy()), self._expected, []
         self.holds_a_copy = False
         for key in expected | present:
             now, then = present.get(key, MISSING), expected.get(key, MISSING)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..tracing.patching import is_patch
 from .conditions import autocast
 from .keys import is_ordinary
 
@@ -72,6 +73,8 @@ class Signature:
             parts = value.func, *value.args, *value.keywords, *value.keywords.values()
         elif kind is MethodType:
             parts = value.__func__, value.__self__
+        elif kind is FunctionType and hasattr(value, "__wrapped__") and is_patch(value):
+            parts = [value.__wrapped__]
         elif kind is FunctionType:
             self._name = self._name if self._owner else value.__name__
             self._owner.append(value.__code__)

@@ -53,6 +53,9 @@ class _Place:
             self.patch = classmethod(self._around(getattr(unbound, "__func__", unbound)))
         else:
             self.patch = self._around(_torch.attribute(holder, name)) if callable(first) else first
+        # It is used again, so that a guard finds the same patch in every step.
+        is_own = self._own is not _ABSENT and isinstance(holder, type | types.ModuleType)
+        self.is_lasting = callable(first) and (is_own or holder is Tensor)
         if name == _torch.ENGINE_CALL:  # compiled code that starts a backward would go round it
             self.patch = torch.compiler.disable(self.patch)
 
@@ -132,7 +135,8 @@ class Patches:
                     place.users.pop(self, None)
                     if not place.users and not place.is_covered():
                         place.remove()
-                        _places.pop((id(holder), name), None)
+                        if not place.is_lasting:
+                            _places.pop((id(holder), name), None)
 
 
 @contextlib.contextmanager
@@ -167,6 +171,8 @@ def generator_in(manager: Any) -> tuple[Any, str]:
 
 
 def is_patch(value: Any) -> bool:
-    """Whether this is code of ours that stands in for some attribute just now."""
+    """Whether this is code of ours that stands in for some attribute."""
+    if isinstance(value, types.FunctionType) and value.__globals__ is globals():
+        return hasattr(value, "__wrapped__")
     is_code = isinstance(value, types.FunctionType | classmethod | Announced)
     return is_code and any(value is place.patch for place in list(_places.values()))
