@@ -86,6 +86,9 @@ def stand(tape: Tape, run: FirstRun, frame: Frame, profile: Profile) -> None:
     else:
         step.kept_bytes += profile.kept_bytes
     if record is not None:
+        for each in filter(is_ordinary, run.read):  # off the tape, nothing has told it of these
+            if contents.cell_of(each).value.number < 0:
+                record.refs([each], {})
         record.block(call, may_rerun, profile.demand, run.position, new, profile.may_chain)
     frame.operands = [saving.pack(tape, each) for each in tensors]
     frame.bundle, frame.profile = saving.claim_bundle(tape, bundle), profile
