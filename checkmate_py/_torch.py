@@ -301,6 +301,12 @@ def global_module_hooks() -> list[Any]:
     return [hook for name in MODULE_HOOKS for hook in getattr(module, f"_global{name}").values()]
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of it does more than its forward."""
+    is_plain = type(module)._call_impl is torch.nn.Module._call_impl
+    return not is_plain or any(map(vars(module).get, MODULE_HOOKS)) or bool(global_module_hooks())
+
+
 def is_fsdps(module_name: object) -> bool:
     """Whether this names one of the Python modules that FSDP is made of."""
     return ".fsdp." in str(module_name)

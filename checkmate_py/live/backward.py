@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -19,8 +18,6 @@ from .keys import is_ordinary
 from .passage import Passage
 from .tape import Tape
 from .watching import Watch, is_off_tape, watch_in_force
-
-_IS_BLOCK = attrgetter("is_block")
 
 
 class Pending(Protocol):
@@ -62,7 +59,7 @@ def run_backward(
             cleanup.enter(eager_backward(nodes))
             host.tape.contents.step.has_inner_backward = True
             return run()
-        between = passage.nodes_behind(starts, _IS_BLOCK)[0] if passage.has_frames else nodes
+        between = passage.nodes_behind(starts, bool)[0] if passage.has_stretches else nodes
         form = hash((*(node.name() for node in between), args[1], *_places(args[3], between)))
         weights, ended = [node for node in nodes if hasattr(node, "variable")], threading.Event()
         for each in involved:
@@ -73,7 +70,7 @@ def run_backward(
         cleanup.add(_torch.set_modes, modes := _torch.dispatch_modes())
         ours = Watch(_TapeFinder(owners, involved, nodes), is_backward=True)
         users = [each for each in modes if each is not watch]
-        if passage.has_frames:
+        if passage.has_stretches:
             for each in involved:
                 cleanup.add(setattr, each.tape, "passage", each.tape.passage)
                 each.tape.passage = passage

@@ -132,7 +132,7 @@ class BlockCall:
                 run.script.begin(cleanup, is_rerun=False)
             return run.function(*run.args)
 
-        cleanup.add(ledger.read_allocator)
+        cleanup.add(tape.enforcer.after_unwatched, run.signature.name)
         result = with_cleanup(work)
         with _torch.modes_off(), _torch.function_modes_off():
             run.may_rerun = _torch.versions(run.read) == versions and not frame.has_unpacked_early
@@ -158,10 +158,6 @@ class BlockCall:
             frame.nodes = range(first_node, _torch.next_node_number())
             run.saved, frame.saved = frame.saved, []
             stand(tape, run, frame, profile)
-        ledger.read_allocator()
-        tape.enforcer.notice(
-            ledger.held_bytes, f"{run.signature.name} took more than it had before"
-        )
         step.has_left_the_tape = True
         return result
 
@@ -207,6 +203,8 @@ class BlockCall:
         survey = surveyed.survey
         if frame.has_unpacked_early or tape.contents.step is not step:
             survey.object_to("it takes a gradient itself")
+        if survey.checkpoints:
+            survey.object_to("it has another checkpoint inside it")
         if self._kind is Kind.FUNCTION and len(survey.demands) < _LEAST_OPERATORS:
             tape.profiles.brief.add(run.function.__self__)  # type: ignore[attr-defined]
             return result
@@ -247,7 +245,7 @@ def _bytes_made(tape: Tape, saved: list[Kept | None], older: set[int]) -> int:
     """Without the allocator's rounding, which is left to the profile's spare bytes."""
     blocks, sizes = tape.ledger.blocks, {}
     for each in saved:
-        if each and isinstance(tensor := each.tensor, Tensor) and is_ordinary(tensor):
+        if each and each.is_ordinary and isinstance(tensor := each.tensor, Tensor):
             key = _torch.storage_id(tensor)
             if key not in older and key not in blocks and tensor.is_cuda == tape.ledger.on_card:
                 sizes[key] = tensor.untyped_storage().nbytes()

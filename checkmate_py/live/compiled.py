@@ -31,7 +31,6 @@ from ..tracing.cleanup import Cleanup, with_cleanup
 from ..tracing.patching import Patches, Replacement, patched
 from .conditions import Conditions
 from .demands import Demand
-from .enforcer import Enforcer
 from .keys import Arguments, is_ordinary
 from .reach import is_large, reached_by, saves_memory
 from .signatures import Signature
@@ -394,7 +393,6 @@ class _GraphCall:
         read_bytes = sum(each.nbytes for each in self._inputs if isinstance(each, Tensor))
         inspection = _Inspection(self._facts, tape.current_setting_key())
         cleanup.enter(tape.unrecorded())
-        cleanup.add(_raise_top, enforcer, enforcer.top_bytes)
         cleanup.add(_torch.set_modes, modes := _torch.dispatch_modes())
         _torch.set_modes([*modes, Watch(lambda: tape, is_backward=True), inspection])
         mark, start = enforcer.mark(), time.perf_counter_ns()
@@ -415,11 +413,6 @@ class _GraphCall:
         is_sure = not self._facts.varies and ledger.on_card == (device.type == "cuda")
         demand = Demand(device, output_bytes, workspace_bytes, estimate_ns, is_sure, time_ns, work)
         return result, demand
-
-
-def _raise_top(enforcer: Enforcer, top_bytes: int) -> None:
-    """A block round the graph may be measuring a longer stretch."""
-    enforcer.top_bytes = max(enforcer.top_bytes, top_bytes)
 
 
 def _sum_of(works: list[Work], moved_bytes: int) -> Work:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -67,6 +68,14 @@ class StepUsage:
     error: Callable[[], BudgetError] | None = None
 
 
+@dataclass(eq=False)
+class Mark:
+    """Where the measuring of a stretch began, and the most that it had reached at any later one."""
+
+    start_bytes: int
+    top_bytes: int = 0
+
+
 class Enforcer:
     """Holds one tape's steps to their ceiling, by dropping values before each call.
 
@@ -79,7 +88,8 @@ class Enforcer:
     ) -> None:
         self.cards, self.ledger, self.evictor = Cards(cards), Ledger(bool(cards)), Evictor(values)
         self.offloading, self._values = Offloading(self.ledger), values
-        self.warner, self.now, self.in_backward, self.top_bytes = warner, 0, False, 0
+        self.warner, self.now, self.in_backward, self._top_bytes = warner, 0, False, 0
+        self._marks: weakref.WeakSet[Mark] = weakref.WeakSet()
         self.restart(Ceiling())
 
     def restart(self, ceiling: Ceiling) -> None:
@@ -156,7 +166,8 @@ class Enforcer:
 
     def make_room(self, needed_bytes: int, hoped_bytes: int = 0) -> None:
         ledger, wanted = self.ledger, max(needed_bytes, hoped_bytes)
-        ledger.read_allocator()
+        if ledger.held_bytes + ledger.doubt_bytes + wanted > self._aim:
+            ledger.read_allocator()
         if ledger.held_bytes + wanted > self._aim:
             self._aim = self._aim_now()
             if not self._free(wanted, partial(self._free_some, wanted)):
@@ -167,8 +178,8 @@ class Enforcer:
         ledger, usage = self.ledger, self.usage
         if held_bytes > usage.peak_bytes:
             usage.peak_bytes = held_bytes
-        if held_bytes + ledger.shifted_bytes > self.top_bytes:
-            self.top_bytes = held_bytes + ledger.shifted_bytes
+        if held_bytes + ledger.shifted_bytes > self._top_bytes:
+            self._top_bytes = held_bytes + ledger.shifted_bytes
 
     def has_room(self, nbytes: int) -> bool:
         """With nothing more dropped."""
@@ -210,22 +221,26 @@ class Enforcer:
             return True
         return False
 
-    def mark(self) -> int:
+    def mark(self) -> Mark:
         """Begin to measure a stretch of the step, as if nothing were dropped or made again."""
         self.ledger.read_allocator()
-        self.top_bytes = self.ledger.held_bytes + self.ledger.shifted_bytes
-        return self.top_bytes
+        for each in self._marks:
+            each.top_bytes = max(each.top_bytes, self._top_bytes)
+        self._top_bytes = self.ledger.held_bytes + self.ledger.shifted_bytes
+        self._marks.add(mark := Mark(self._top_bytes))
+        return mark
 
-    def rise_since(self, mark: int) -> int:
-        return max(self.top_bytes, self.ledger.held_bytes + self.ledger.shifted_bytes) - mark
+    def rise_since(self, mark: Mark) -> int:
+        now_bytes = self.ledger.held_bytes + self.ledger.shifted_bytes
+        return max(mark.top_bytes, self._top_bytes, now_bytes) - mark.start_bytes
 
     @contextlib.contextmanager
     def unmeasured(self) -> Iterator[None]:
         """For a rerun, which is no part of the stretch that is being measured."""
-        ledger, top_bytes = self.ledger, self.top_bytes
+        ledger, top_bytes = self.ledger, self._top_bytes
         total_bytes = ledger.held_bytes + ledger.shifted_bytes
         yield
-        ledger.shifted_bytes, self.top_bytes = total_bytes - ledger.held_bytes, top_bytes
+        ledger.shifted_bytes, self._top_bytes = total_bytes - ledger.held_bytes, top_bytes
 
     def undroppable_bytes(self) -> int:
         return self.ledger.held_bytes - self.evictor.droppable_bytes()
@@ -234,9 +249,13 @@ class Enforcer:
         """Memory has been taken with no room made for it."""
         usage = self.usage
         usage.peak_bytes = max(usage.peak_bytes, held_bytes)
-        self.top_bytes = max(self.top_bytes, held_bytes + self.ledger.shifted_bytes)
+        self._top_bytes = max(self._top_bytes, held_bytes + self.ledger.shifted_bytes)
         if held_bytes > self.ceiling.most_bytes and usage.overrun is None:
             usage.overrun = cause, users_line()
+
+    def after_unwatched(self, name: str) -> None:
+        self.ledger.read_allocator()
+        self.notice(self.ledger.held_bytes, f"{name} took more than it had before")
 
     def warn_if_over(self) -> None:
         """Call it as forward or backward ends: by then the peak is known, and the thread is the

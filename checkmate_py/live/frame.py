@@ -44,6 +44,7 @@ class Frame(Stretch):
         saved: What autograd has saved so far, in a first run that is off the tape.
         bundle: Its claim on the value that stands for all of that. None until that run has ended.
         operands: Its claims on the arguments that the tape may drop.
+        was_skipped: The last backward came to it with nothing watching.
         spare_bytes: By how much its own tensors are smaller than the profile's.
     """
 
@@ -57,7 +58,8 @@ class Frame(Stretch):
         self.saved: list[Kept | None] = []
         self.bundle: Saved | None = None
         self.operands: list[Saved] = []
-        self.has_unpacked_early, self.spare_bytes, self.most_saves = False, 0, -1
+        self.has_unpacked_early = self.was_skipped = False
+        self.spare_bytes, self.most_saves = 0, -1
 
     def _ticket(self, tensor: Tensor, held: Saved | None) -> Ticket:
         ticket = Ticket()
@@ -72,7 +74,7 @@ class Frame(Stretch):
     def pack(self, tensor: Tensor) -> Ticket:
         if len(self.saved) == self.most_saves:  # it is doing more than it did
             self.tape.enforcer.drop_bundles()
-        self.saved.append(kept(tensor))
+        self.saved.append(kept(tensor, may_be_looked_at=True))
         return self._ticket(tensor, None)
 
     def dissolve(self) -> None:
@@ -106,14 +108,17 @@ class Frame(Stretch):
         with tape.lock:
             if tape.passage is not None:
                 tape.passage()
+            if self.was_skipped:
+                tape.ledger.read_allocator()
             is_first = self.start is not None and self.opened is None
-            if is_first and self.profile.after_bytes is None:
-                self.profile.before_bytes = enforcer.rise_since(self.start or 0)
+            if self.start is not None and is_first and self.profile.after_bytes is None:
+                self.profile.before_bytes = enforcer.rise_since(self.start)
             saving.read(tape, [self.bundle, *self.operands])
             floor_bytes = enforcer.undroppable_bytes() if is_first else 0
             if value.producer is not None and self._needs_the_tape():
-                value.leave()
-                self._rerun_on_tape()
+                with enforcer.unmeasured():
+                    value.leave()
+                    self._rerun_on_tape()
             else:
                 self._hand_out(self._from_bundle())
             if is_first:
@@ -210,6 +215,7 @@ class Frame(Stretch):
         assert self.bundle is not None and self.bundle.cell is not None
         enforcer = self.tape.enforcer
         enforcer.now = self.bundle.cell.value.number
+        self.was_skipped = self.is_sure
         if self.is_sure:
             self._make_room(self.profile.before_bytes)
         elif self.profile.after_bytes is None or self.tape.contents.step.record is not None:
@@ -217,6 +223,8 @@ class Frame(Stretch):
 
     def leave(self) -> None:
         tape, opened, after_bytes = self.tape, self.opened, self.end_measuring()
+        if self.was_skipped:
+            tape.ledger.read_allocator()
         if opened is None or after_bytes is None:
             return
         assert self.bundle is not None and self.bundle.cell is not None

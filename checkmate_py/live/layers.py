@@ -34,7 +34,7 @@ def call_module(tape: Tape, call: Any, module: nn.Module, args: Any, kwargs: Any
         return call(module, *args, **kwargs)
     if (is_layer := _is_layer.get(module)) is None:
         is_layer = _is_layer[module] = scripts.is_worth_a_graph(module) and not _has_stack(module)
-    if not is_layer or module in tape.profiles.mixed:
+    if not is_layer:
         return call(module, *args, **kwargs)
     return scripts.call_with(partial(_forward, tape, module), call, module, args, kwargs)
 
@@ -78,12 +78,13 @@ def _as_block(tape: Tape, call: LayerCall, cleanup: Cleanup) -> Any:
 def _profile_of(tape: Tape, surveyed: Surveyed, module: nn.Module) -> Profile | None:
     """Its backward has yet to be measured. It is None if the layer is to stay as it is."""
     survey, step = surveyed.survey, tape.contents.step
-    if survey.has_checkpoint:  # if that is all that it does, the checkpoint's profile is its own
-        inside = [each for each in tape.frames if each.nodes.start in surveyed.nodes]
-        is_all = len(inside) == 1 and inside[0].recipe is not None and not survey.demands
-        if survey.demands:
-            tape.profiles.mixed.add(module)
-        return inside[0].profile if is_all else None
+    inside = [each for each in tape.frames if each.nodes.start in surveyed.nodes]
+    if len(inside) != survey.checkpoints or any(each.recipe is None for each in inside):
+        return None
+    if len(inside) == 1 and not survey.demands:  # it does nothing but checkpoint its own forward
+        return inside[0].profile
+    for each in inside:
+        survey.add_block(each.profile)
     if survey.objection is not None:
         step.on_tape.setdefault(type(module).__name__, survey.objection)
         return None

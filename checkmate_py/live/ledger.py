@@ -9,6 +9,7 @@ import torch
 from torch import UntypedStorage
 
 from .. import _torch
+from ..costs.allocator import LARGEST_SMALL
 from ..costs.memory import block_bytes
 
 _CPU = torch.device("cpu")
@@ -35,6 +36,8 @@ class Ledger:
         held_bytes: All that is counted now, `lasting_bytes` included.
         lasting_bytes: What the step has taken outside any storage that we can see.
         shifted_bytes: What it would hold besides, had nothing been dropped or made again.
+        doubt_bytes: How much more it may hold since the allocators were read: a block that has
+            been freed may have been smaller than it was counted.
         freed: If it is a list, each counted block is added to it when its storage goes.
     """
 
@@ -42,7 +45,7 @@ class Ledger:
         self.on_card, self.held_bytes, self.lasting_bytes = on_card, 0, 0
         self.blocks: dict[int, Block] = {}
         self.freed: list[Block] | None = None
-        self.shifted_bytes = 0
+        self.shifted_bytes = self.doubt_bytes = 0
         self._cards: tuple[torch.device, ...] = ()  # those whose allocators it follows
         self._base_bytes = self._unseen_bytes = self._last_bytes = 0
 
@@ -58,6 +61,7 @@ class Ledger:
 
     def read_allocator(self) -> None:
         if self._cards:
+            self.doubt_bytes = 0
             seen = self.held_bytes - self._unseen_bytes
             self._unseen_bytes = max(self._allocated_bytes() - self._base_bytes - seen, 0)
             self.held_bytes = seen + self._unseen_bytes
@@ -66,6 +70,7 @@ class Ledger:
         """What the GPUs have gained since they were last read was taken outside the limit."""
         last_bytes = self._last_bytes
         self._base_bytes += max(self._allocated_bytes() - last_bytes, 0)
+        self.read_allocator()
 
     def enter(self, storage: UntypedStorage, counts: bool = True) -> Block:
         key = _torch.key_of(storage)
@@ -125,4 +130,5 @@ class Ledger:
         block.cell = None
         if self.blocks.get(block.key) is block:
             del self.blocks[block.key]
+            self.doubt_bytes += min(block.nbytes, LARGEST_SMALL)
             self.recount(block, 0)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from .. import _torch
+from .enforcer import Mark
 from .profiles import Profile
 from .tape import Tape
 
@@ -31,7 +32,7 @@ class Stretch:
 
     def __init__(self, tape: Tape) -> None:
         self.tape, self.nodes, self.before, self.is_sure = tape, range(0), list[Any](), False
-        self.start: int | None = None
+        self.start: Mark | None = None
         self.opened: Opened | None = None
         self._gradients: dict[int, tuple[int, int]] = {}
 
@@ -72,35 +73,51 @@ class Stretch:
             return {id(w): (w.nbytes, _torch.version(grad)) for w, grad in held if grad is not None}
 
 
+class _Track:
+    """Stretches that do not overlap, and the one that a backward is in."""
+
+    def __init__(self, stretches: Iterable[Stretch]) -> None:
+        ordered = sorted(stretches, key=lambda each: each.nodes.start)
+        self.starts = [each.nodes.start for each in ordered]
+        self._stretches = list(map(weakref.ref, ordered))
+        self.current: Stretch | None = None
+
+    def at(self, number: int) -> Stretch | None:
+        place = bisect.bisect_right(self.starts, number)
+        found = self._stretches[place - 1]() if place else None
+        return found if found is not None and number in found.nodes else None
+
+    def leave(self) -> None:
+        stretch, self.current = self.current, None
+        if stretch is not None:
+            stretch.leave()
+
+
 class Passage:
-    """Follows one backward through a tape's stretches. Call it as each node begins its work."""
+    """Follows one backward through a tape's stretches. Call it as each node begins its work.
 
-    def __init__(self, frames: Iterable[Stretch]) -> None:
-        ordered = sorted(frames, key=lambda each: each.nodes.start)
-        self._starts = [each.nodes.start for each in ordered]
-        self._frames = list(map(weakref.ref, ordered))
-        self.has_frames = bool(ordered)
-        self._current: Stretch | None = None
+    A stretch that is only measured may have blocks inside it.
+    """
+
+    def __init__(self, stretches: Iterable[Stretch]) -> None:
+        listed = list(stretches)
+        self._blocks = _Track(each for each in listed if each.is_block)
+        self._outer = _Track(each for each in listed if not each.is_block)
+        self.has_stretches = bool(listed)
         self._number: int | None = None
-
-    def frame_of(self, node: Any) -> Stretch | None:
-        number = _torch.node_number(node)
-        place = bisect.bisect_right(self._starts, number)
-        frame = self._frames[place - 1]() if place else None
-        return frame if frame is not None and number in frame.nodes else None
 
     def nodes_behind(
         self, roots: Iterable[Any], skips: Callable[[Stretch], bool]
     ) -> tuple[list[Any], list[Any]]:
-        """The nodes of an autograd graph, but for those of the frames that it `skips`. Of those it
+        """The nodes of an autograd graph, but for those of the blocks that it `skips`. Of those it
         gives the ones by which a backward comes in."""
         found = list(dict.fromkeys(each for each in roots if each is not None))
         seen, nodes, entries = {None, *found}, [], []
         for node in found:
-            frame = self.frame_of(node) if self.has_frames else None
-            if frame is not None and skips(frame):
+            block = self._blocks.at(_torch.node_number(node)) if self._blocks.starts else None
+            if block is not None and skips(block):
                 entries.append(node)
-                following = frame.before
+                following = block.before
             else:
                 nodes.append(node)
                 following = [each for each, _ in node.next_functions]
@@ -112,16 +129,20 @@ class Passage:
 
     def __call__(self, *_: Any) -> None:
         node = _torch.running_node()
-        if node is None or hasattr(node, "variable") or _torch.node_number(node) == self._number:
+        if node is None or (number := _torch.node_number(node)) == self._number:
             return
-        self._number, frame = _torch.node_number(node), self.frame_of(node)
-        if frame is not self._current:
-            self.end()
-            self._current = frame
-            if frame is not None:
-                frame.arrive()
+        if hasattr(node, "variable"):
+            return
+        self._number = number
+        moves = [(track, track.at(number)) for track in (self._blocks, self._outer)]
+        moves = [(track, stretch) for track, stretch in moves if stretch is not track.current]
+        for track, _stretch in moves:
+            track.leave()
+        for track, stretch in reversed(moves):
+            track.current = stretch
+            if stretch is not None:
+                stretch.arrive()
 
     def end(self) -> None:
-        frame, self._current = self._current, None
-        if frame is not None:
-            frame.leave()
+        self._blocks.leave()
+        self._outer.leave()

@@ -77,7 +77,7 @@ def _as_block(function: Any, /, *args: Any) -> Any:
     if (tape := _tape_for_blocks()) is None:
         return function(*args)
     if tape.survey is not None:
-        tape.survey.before_checkpoint()
+        tape.survey.checkpoints += 1
     return blocks.call(tape, Kind.CHECKPOINT, function, args)
 
 
@@ -92,7 +92,7 @@ def _checkpoint(checkpoint: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _is_plain_call() -> bool:
     if (is_ours := _has_our_hooks()) and (tape := forward_tape()) and tape.survey:
-        tape.survey.before_checkpoint()
+        tape.survey.checkpoints += 1
     return is_ours
 
 

@@ -100,7 +100,6 @@ class Profiles:
         for_memory: Whether one that it cannot rerun may be.
         has_met_fsdp: Some module has had FSDP's hooks, so any weight may be only lent.
         brief: The custom functions that run too few operators to be worth a block.
-        mixed: The layers that checkpoint only a part of what they do.
         roomy: For each large call of compiled code, lengths at which it has room as a whole.
     """
 
@@ -109,7 +108,6 @@ class Profiles:
         self.graphs, self.has_met_fsdp = LayerGraphs(), False
         self.brief: weakref.WeakSet[type] = weakref.WeakSet()
         self._known: dict[Hashable, dict[Lengths, Profile]] = {}
-        self.mixed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.roomy: dict[Hashable, list[tuple[int, ...]]] = {}
 
     def add(self, key: Hashable, lengths: Lengths, profile: Profile) -> None:

@@ -13,7 +13,7 @@ from .. import _torch
 from ..regions.edits import RerunError
 from ..tracing.cleanup import Cleanup, with_cleanup
 from .conditions import Conditions
-from .keys import Geometry
+from .keys import Geometry, is_ordinary
 from .reads import Reads, edited_error
 from .scripts import Script
 from .tape import Tape
@@ -27,11 +27,13 @@ class Kept(NamedTuple):
     """A saved tensor. The version counter of `witness` should stay at `version`.
 
     One that lies in a block's operand is only its geometry there, so that the tape can drop that.
+    `is_ordinary` is known only in a first run.
     """
 
     tensor: Tensor | Geometry
     witness: Tensor
     version: int
+    is_ordinary: bool = False
 
 
 class Operand(NamedTuple):
@@ -49,11 +51,16 @@ def form_of(tensor: Tensor) -> Form:
     return None if tensor.is_nested else tensor.shape, tensor.dtype
 
 
-def kept(tensor: Tensor) -> Kept:
+_make_kept = partial(tuple.__new__, Kept)
+
+
+def kept(tensor: Tensor, may_be_looked_at: bool = False) -> Kept:
     """Without its history, since that leads to the node that saved it."""
     if type(tensor) is not torch.nn.Parameter:
         tensor = tensor.detach()
-    return Kept(tensor, tensor, _torch.version(tensor))
+    return _make_kept(
+        (tensor, tensor, _torch.version(tensor), may_be_looked_at and is_ordinary(tensor))
+    )
 
 
 def bundled(saved: Sequence[Kept | None], nbytes: int) -> Tensor:

@@ -1,6 +1,5 @@
 """Run the layers inside a block as graphs, and the very same graphs when the block is rerun."""
 
-import itertools
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -18,18 +17,30 @@ from ..tracing.patching import Patches
 Forward = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 _LEAST_MODULES = 4  # a graph of fewer would cost the host more than it spares
-_ABSENT = object()
+_ABSENT, _CHILDREN = object(), _torch.MODULE_REGISTRIES[2]
 _THREAD = threading.local()
 
 
 def is_worth_a_graph(module: nn.Module) -> bool:
-    if not vars(module)[_torch.MODULE_REGISTRIES[2]] or _torch.is_compiled(module):
+    if not vars(module)[_CHILDREN] or _torch.is_compiled(module):
         return False
-    return next(itertools.islice(nn.Module.modules(module), _LEAST_MODULES - 1, None), 0) != 0
+    return _count(module) >= _LEAST_MODULES
+
+
+def _count(module: nn.Module) -> int:
+    """Of its modules, as far as that matters."""
+    found = [module]
+    for each in found:
+        found += (child for child in vars(each)[_CHILDREN].values() if child is not None)
+        if len(found) >= _LEAST_MODULES:
+            break
+    return len(found)
 
 
 def call_with(forward: Forward, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
     """`call(module, ...)`, in which the module's hooks run round `forward` in place of its own."""
+    if not _torch.has_hooks(module):  # an edit of its attributes would cost its guard a look
+        return forward(args, kwargs)
     held, thread, own = vars(module), threading.get_ident(), module.forward
     assigned = held.get("forward", _ABSENT)
 

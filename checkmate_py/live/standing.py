@@ -102,10 +102,11 @@ def stand(tape: Tape, run: FirstRun, frame: Frame, profile: Profile) -> None:
 def _in_operand(saved: Kept, places: dict[int, int]) -> Kept:
     tensor = saved.tensor
     assert isinstance(tensor, Tensor)
-    if not is_ordinary(tensor) or (place := places.get(_torch.storage_id(tensor))) is None:
+    place = places.get(_torch.storage_id(tensor)) if saved.is_ordinary else None
+    if place is None:
         return saved
     witness = witness_of(tensor) if saved.witness is tensor else saved.witness
-    return Kept(geometry_of(tensor, place), witness, saved.version)
+    return Kept(geometry_of(tensor, place), witness, saved.version, False)
 
 
 def _new_values(tape: Tape, run: FirstRun) -> list[tuple[Any, Value, Tensor | None]]:

@@ -13,6 +13,7 @@ from ..tracing.refusal import users_line
 from .conditions import Conditions, moves_statistics
 from .demands import Demand
 from .keys import Arguments
+from .profiles import Profile
 from .traits import Traits
 from .values import Cell
 
@@ -27,6 +28,7 @@ class Survey:
         objection: Why the call's Python may not be rerun, as a clause with its line.
         outside: By storage, a tensor for each that it read and did not make.
         is_steady: No size in it has depended on a tensor's values.
+        checkpoints: How many of the user's it has called.
         reads_statistics: It runs a norm in eval mode.
     """
 
@@ -36,7 +38,7 @@ class Survey:
         self.outside: dict[int, Tensor] = {}
         self.demands: list[Demand] = []
         self.is_steady, self.uses_fsdp, self.reads_statistics = True, uses_fsdp, False
-        self.has_checkpoint = False
+        self.checkpoints = 0
         self._statistics: set[int] = set()
         self._trained: dict[int, int] = {}
         self._positions = streams.positions()
@@ -48,9 +50,12 @@ class Survey:
     def object_to(self, cause: str) -> None:
         self.objection = self.objection or f"{cause}{users_line()}"
 
-    def before_checkpoint(self) -> None:
-        self.has_checkpoint = True
-        self.object_to("it has another checkpoint inside it")
+    def add_block(self, inner: Profile) -> None:
+        """It has run inside the call, and had a survey of its own."""
+        self.demands += inner.demand.parts
+        self.is_steady &= inner.is_steady
+        self.reads_statistics |= inner.reads_statistics
+        self.outside |= {_torch.storage_id(each): each for each in inner.living_weights()}
 
     def before_module(self, module: nn.Module) -> None:
         self._conditions.add([module])
