@@ -24,6 +24,7 @@ _DEFINITION = attrgetter("__code__", "__defaults__")
 _CONTENTS = vars(types.CellType)["cell_contents"].__get__
 # Transformers has a list in it for each kind of output that is wanted, and no dict outside a model.
 _COLLECTOR = "output_collector"
+_MOST_NAMESPACES = 1024
 _HIDDEN = object()  # what is behind a patch that does not say what it replaces
 # Their patches change no result. The first use of `torch.compile` wraps `Module.__init__`.
 _PATCHERS = ("checkmate_py.", "torch._dynamo.")
@@ -130,8 +131,8 @@ class _Table:
             return None
         # Our patches give a table of torch's a new version in every step, and leave it the same.
         is_code = isinstance(self._owner, type) or self._owner is GLOBALS
-        found = [*self.entries, *self.entries.values()] if is_code else []
-        if found and not self.holds_a_copy and not differs(found, self._accepted):
+        found = _contents(self.entries) if is_code else []
+        if found and not self.holds_a_copy and found is self._accepted:
             return None
         present, expected, self._accepted = self._present(self._copy()), self._expected, []
         self.holds_a_copy = False
@@ -157,6 +158,21 @@ class _Table:
         if isinstance(value, (type, types.FunctionType)):
             return value.__name__ == key and trusted.is_library(value.__module__)
         return isinstance(value, types.ModuleType)
+
+
+_namespaces: dict[int, tuple[Any, list[int], list[Any]]] = {}
+
+
+def _contents(namespace: dict[Any, Any]) -> list[Any]:
+    """Its keys and values, as one and the same list for all guards while those are the same."""
+    _, then, known = _namespaces.get(id(namespace), (None, [], []))
+    if (now := versions_of([namespace])) != then:
+        found = [*namespace, *namespace.values()]
+        known = found if differs(found, known) else known
+        if len(_namespaces) >= _MOST_NAMESPACES:
+            _namespaces.clear()
+        _namespaces[id(namespace)] = namespace, now, known
+    return known
 
 
 def _counts(before: Any, after: Any) -> bool:

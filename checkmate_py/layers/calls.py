@@ -6,7 +6,7 @@ an input for each use of a source. Two nodes beside the chain save the inputs an
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from ..capture.layers import Arrival
 from ..capture.uses import cached_cast
 from ..guards.guard import Guard, Invocation
 from ..guards.twins import Original
+from ..tracing.bundles import bundled, unbundled
 from ..tracing.refusal import refusal
 from ..tracing.tree import flatten
 from ..tracing.writes import is_same_place
@@ -87,9 +88,25 @@ class BoundLayer:
         casts = [targets[source] for source in program.casts]
         pending = _Pending(self, list(map(_IS_LEAF, targets)))
         running = program.forward.run(sized.dimensions, sources, casts)
-        pending.inputs = _apply_saving(token, iter([inputs]))
-        pending.saved = _apply_saving(token, running)
+        pending.inputs = _apply_saving(token, list(inputs))
+        pending.saved = _apply_saving(token, self._to_save(running))
         return _apply_outputs(token, pending, running)
+
+    def repeat(self, inputs: list[Tensor], save: Callable[[Tensor], None]) -> Sequence[Tensor]:
+        """The same without autograd. `save` gets each tensor that `run` saves, in order."""
+        program, sources = self.guarded.program, [*inputs, *self.weights]
+        with _torch.below_autograd(), _torch.autocast_off(), _torch.function_modes_off():
+            pairs = zip(program.casts, program.cast_dtypes, strict=True)
+            casts = [sources[source].to(dtype) for source, dtype in pairs]
+            running = program.forward.run(self.sized.dimensions, sources, casts)
+            for each in *inputs, *self._to_save(running):
+                save(each)
+            return next(running)
+
+    def _to_save(self, running: Iterator[list[Tensor]]) -> list[Tensor]:
+        """Most go as one bundle, since a hook would cost the host more than their kernels did."""
+        saved, visible = _advance(running), self.guarded.program.visible
+        return [*saved[:visible], bundled(saved[visible:], self.sized.hidden_bytes)]
 
     def called_with(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "LayerCall | None":
         """None if the tensors among these arguments are not laid out as the first call's were."""
@@ -157,7 +174,10 @@ class _Pending:
             return self._handing(found, handed)
         self._check_unedited(program.reread)
         sources = [*[None] * program.inputs, *self._weights]
-        kept = list(saved.grad_fn.saved_tensors)
+        *kept, bundle = saved.grad_fn.saved_tensors
+        kept += (hidden := unbundled(bundle.untyped_storage()))
+        if not _torch.keeps_graph():
+            hidden.clear()
         return backward.code.run(backward.dimensions, sources, kept, tangents, self._leaves, handed)
 
     def _assigned(self) -> list[tuple[Tensor, Tensor]]:
@@ -224,11 +244,11 @@ class _Piece(torch.autograd.Function):
 
 
 class _Saving(torch.autograd.Function):
-    """Saves what `running` yields next. No gradient comes this way."""
+    """Saves the tensors in a list. No gradient comes this way."""
 
     @staticmethod
-    def forward(ctx: Any, token: Tensor, running: Iterator[list[Tensor]]) -> Tensor:
-        ctx.save_for_backward(*_advance(running))
+    def forward(ctx: Any, token: Tensor, tensors: list[Tensor]) -> Tensor:
+        ctx.save_for_backward(*tensors)
         return token.detach()
 
 

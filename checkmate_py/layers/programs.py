@@ -1,7 +1,7 @@
 """A captured layer as code with no reruns, which all layers of its kind share at all its sizes."""
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
@@ -54,12 +54,14 @@ class Sized:
     """A program at one geometry, with the backwards that have been asked for there.
 
     `eager_bytes` is the most that eager would hold for the same call, but for workspace.
+    `hidden_bytes` is the size of the saved tensors that no other code can hold.
     """
 
     geometry: Geometry
     sizes: Sizes
     dimensions: list[int]
     eager_bytes: int
+    hidden_bytes: int
     backwards: dict[Arrival | None, SizedBackward | None] = field(default_factory=dict)
     arrivals: dict[Strides, Arrival | None] = field(default_factory=dict)
 
@@ -102,6 +104,7 @@ class LayerProgram:
         uses: The source that each gradient of backward is for, in the order of eager's.
         casts: The sources that forward reads through autocast's cache.
         generators: Those that forward draws from.
+        visible: How many of the saved tensors other code may hold too. They come first.
     """
 
     def __init__(self, made: Capture) -> None:
@@ -110,7 +113,14 @@ class LayerProgram:
         step, self.uses, casts = first = made.layer_step()
         self.inputs, self.casts, self._cast_buffers = step.inputs, tuple(casts), [*casts.values()]
         ours, memory = self._lifetimes(first)
+        results = {ref.buffer for ref in ours.step.outputs}
+        seen = {*results, *ours.step.sources}
+        ours.saved.sort(key=lambda each: each not in seen)
         self._saved, self.forward = ours.saved, plain.forward_of(ours)
+        self.visible = len(seen.intersection(ours.saved))
+        self.cast_dtypes = [each.layout.dtype for each in self._cast_buffers]
+        counted = set(ours.counted()).intersection(ours.saved[self.visible :])
+        self._hidden_sizes = Counter(each.nbytes for each in counted)
         self._first = _Backward(self.shapes, ours, memory, plain.backward_of(ours, self._saved))
         self._backwards: dict[Arrival | None, _Backward | None] = {None: self._first}
         self._sized: dict[Geometry, Sized | str | None] = {}
@@ -150,7 +160,9 @@ class LayerProgram:
             return None
         if (eager_bytes := self._first.memory.eagers_peak_if_within(sizes)) is None:
             return "its graph would hold more memory than eager does"
-        sized = Sized(geometry, sizes, list(map(sizes, self.forward.dimensions)), eager_bytes)
+        hidden_bytes = sum(sizes(size) * count for size, count in self._hidden_sizes.items())
+        dimensions = list(map(sizes, self.forward.dimensions))
+        sized = Sized(geometry, sizes, dimensions, eager_bytes, hidden_bytes)
         sized.backwards[None] = first = self._size_backward(self._first, sizes)
         sized.arrivals[first.strides] = None
         return sized

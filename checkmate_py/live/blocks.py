@@ -10,11 +10,10 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from .. import _torch
 from ..ir.blocks import Kind
 from ..layers.calls import BoundLayer
+from ..tracing.bundles import is_bundle
 from ..tracing.cleanup import Cleanup, with_cleanup
 from .collapse import Surveyed
 from .conditions import Conditions
@@ -244,9 +243,11 @@ class BlockCall:
 def _bytes_made(tape: Tape, saved: list[Kept | None], older: set[int]) -> int:
     """Without the allocator's rounding, which is left to the profile's spare bytes."""
     blocks, sizes = tape.ledger.blocks, {}
-    for each in saved:
-        if each and each.is_ordinary and isinstance(tensor := each.tensor, Tensor):
+    for each in filter(None, saved):
+        tensor: Any = each.tensor
+        is_counted = each.is_ordinary and tensor.is_cuda == tape.ledger.on_card
+        if is_counted or is_bundle(tensor):
             key = _torch.storage_id(tensor)
-            if key not in older and key not in blocks and tensor.is_cuda == tape.ledger.on_card:
+            if key not in older and key not in blocks:
                 sizes[key] = tensor.untyped_storage().nbytes()
     return sum(sizes.values())

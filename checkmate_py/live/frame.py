@@ -8,10 +8,11 @@ from torch import Tensor
 
 from .. import _torch
 from ..regions.edits import RerunError
+from ..tracing.bundles import unbundled
 from . import saving
 from .passage import Opened, Stretch
 from .reads import edited_error
-from .recipe import Form, Kept, Recipe, form_of, kept, unbundled
+from .recipe import Form, Kept, Recipe, form_of, kept
 from .saving import Saved
 from .tape import Tape
 from .watching import Watch

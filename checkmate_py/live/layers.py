@@ -6,7 +6,9 @@ low as the tape can. If a whole layer turns out to fit, later calls run as its g
 
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -16,7 +18,7 @@ from ..ir.blocks import Kind
 from ..layers.calls import LayerCall
 from ..layers.programs import aside
 from ..tracing.cleanup import Cleanup, with_cleanup
-from . import scripts
+from . import blocks, scripts
 from .blocks import BlockCall
 from .collapse import Surveyed
 from .passage import Stretch
@@ -36,7 +38,30 @@ def call_module(tape: Tape, call: Any, module: nn.Module, args: Any, kwargs: Any
         is_layer = _is_layer[module] = scripts.is_worth_a_graph(module) and not _has_stack(module)
     if not is_layer:
         return call(module, *args, **kwargs)
-    return scripts.call_with(partial(_forward, tape, module), call, module, args, kwargs)
+    forward = partial(_forward, tape, module, None)
+    return scripts.call_with(forward, call, module, args, kwargs)
+
+
+def call_checkpointed(tape: Tape, function: Any, args: tuple[Any, ...]) -> Any:
+    """A checkpoint of one module's call and nothing else can be that module's graph."""
+    as_written = partial(blocks.call, tape, Kind.CHECKPOINT, function, args)
+    kwargs: dict[str, Any] = {}
+    if type(function) is partial and not function.args:
+        function, kwargs = function.func, function.keywords
+    if type(function) is MethodType and function.__func__ is nn.Module.__call__:
+        function = function.__self__
+    elif type(function).__call__ is not nn.Module.__call__:
+        function = None
+
+    def counted() -> Any:
+        if tape.survey is not None:
+            tape.survey.checkpoints += 1
+        return as_written()
+
+    is_layer = isinstance(function, nn.Module) and scripts.is_worth_a_graph(function)
+    if not is_layer or tape.survey or _torch.has_hooks(function) or not tape.spares_the_host():
+        return counted()
+    return _forward(tape, function, counted, args, kwargs)
 
 
 def _has_stack(module: nn.Module) -> bool:
@@ -49,18 +74,20 @@ def _has_stack(module: nn.Module) -> bool:
     return False
 
 
-def _forward(tape: Tape, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _forward(
+    tape: Tape, module: nn.Module, as_written: Callable[[], Any] | None, args: Any, kwargs: Any
+) -> Any:
+    forward = as_written or partial(module.forward, *args, **kwargs)
     found = scripts.ungoverned(aside, tape.profiles.graphs.find, module, args, kwargs)
     if isinstance(found, str):
         tape.contents.step.no_graph.setdefault(type(module).__name__, found)
-        return module.forward(*args, **kwargs)
-    return with_cleanup(partial(_as_block, tape, found))
+        return forward()
+    return with_cleanup(partial(_as_block, tape, found, forward))
 
 
-def _as_block(tape: Tape, call: LayerCall, cleanup: Cleanup) -> Any:
+def _as_block(tape: Tape, call: LayerCall, forward: Callable[[], Any], cleanup: Cleanup) -> Any:
     layer, step = call.bound, tape.contents.step
     block = BlockCall(tape, Kind.LAYER, layer.run, tuple(call.inputs), layer)
-    forward = partial(layer.module.forward, *call.arguments[0], **call.arguments[1])
     if (profile := block.profile()) and layer.sized.eager_bytes <= profile.eager_bytes:
         if not (profile.takes_graphs and block.may_leave_the_tape(profile)):
             return forward()

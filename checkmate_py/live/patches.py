@@ -76,9 +76,7 @@ def _object_to(cause: str) -> None:
 def _as_block(function: Any, /, *args: Any) -> Any:
     if (tape := _tape_for_blocks()) is None:
         return function(*args)
-    if tape.survey is not None:
-        tape.survey.checkpoints += 1
-    return blocks.call(tape, Kind.CHECKPOINT, function, args)
+    return layers.call_checkpointed(tape, function, args)
 
 
 def _checkpoint(checkpoint: Any, /, *args: Any, **kwargs: Any) -> Any:

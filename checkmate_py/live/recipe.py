@@ -7,10 +7,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from .. import _torch
+from ..layers.calls import BoundLayer
 from ..regions.edits import RerunError
+from ..tracing.bundles import bundled
 from ..tracing.cleanup import Cleanup, with_cleanup
 from .conditions import Conditions
 from .keys import Geometry, is_ordinary
@@ -61,19 +63,6 @@ def kept(tensor: Tensor, may_be_looked_at: bool = False) -> Kept:
     return _make_kept(
         (tensor, tensor, _torch.version(tensor), may_be_looked_at and is_ordinary(tensor))
     )
-
-
-def bundled(saved: Sequence[Kept | None], nbytes: int) -> Tensor:
-    """A *bundle* is all that a block has saved. To the tape it is one storage, which is on the
-    meta device and takes no memory itself. Dropping that frees what it stands for."""
-    with _torch.modes_off(), _torch.function_modes_off():
-        bundle = torch.empty(nbytes, dtype=torch.uint8, device="meta")
-        vars(bundle.untyped_storage())["saved"] = saved
-    return bundle
-
-
-def unbundled(storage: UntypedStorage) -> list[Kept | None]:
-    return vars(storage)["saved"]
 
 
 def tensors_of(result: Any) -> list[Tensor]:
@@ -161,6 +150,13 @@ class Recipe:
         return result
 
     def _run(self, operands: Any, pack: Any, watch: Watch | None, cleanup: Cleanup) -> Any:
+        if type(layer := getattr(self._function, "__self__", None)) is BoundLayer and not watch:
+            self.reads.restore(cleanup)
+            self._conditions.rewind(cleanup)
+            inputs = [operands[a.place] if type(a) is Operand else a for a in self._args]
+            with contextlib.suppress(_Enough):
+                return layer.repeat(inputs, pack)
+            return None
         cleanup.enter(_torch.autograd_on())
         cleanup.enter(_torch.function_modes_on())
         with _torch.modes_off(), _torch.function_modes_off():

@@ -11,6 +11,7 @@ from .. import _torch
 from ..ir import Call
 from ..ir.blocks import BlockOp, Kind
 from ..ir.descriptions import Description
+from ..tracing.bundles import bundled
 from ..tracing.tensors import witness_of
 from ..tracing.writes import Original
 from . import saving
@@ -19,7 +20,7 @@ from .frame import Frame
 from .keys import geometry_of, is_ordinary
 from .profiles import Profile
 from .reads import Reads
-from .recipe import Kept, Operand, Recipe, bundled
+from .recipe import Kept, Operand, Recipe
 from .scripts import Script
 from .signatures import Signature
 from .tape import Tape

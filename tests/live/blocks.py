@@ -48,6 +48,11 @@ class SelfCheckpointing(Layer):
         return checkpoint(super().forward, x, memory, use_reentrant=False)
 
 
+class PartlyCheckpointing(Layer):
+    def forward(self, x, memory):
+        return checkpoint(super().forward, x.sin(), memory, use_reentrant=False).tanh() + x
+
+
 WAYS = {
     "plain": lambda layer, *args: layer(*args),
     "checkpoint": lambda layer, *args: checkpoint(layer, *args, use_reentrant=False),
@@ -77,6 +82,7 @@ KINDS = {
     "checkpoints": lambda **options: Stack("checkpoint", **options),
     "closures": lambda **options: Stack("closure", **options),
     "own checkpoints": lambda **options: Stack(kind=SelfCheckpointing, **options),
+    "checkpointed parts": lambda **options: Stack(kind=PartlyCheckpointing, **options),
 }
 
 

@@ -23,6 +23,7 @@ def counts(monkeypatch):
     count(blocks.BlockCall, "run_off_tape", "off the tape")
     count(Recipe, "run", "reruns")
     count(BoundLayer, "run", "graphs")
+    count(BoundLayer, "repeat", "graphs")
     return seen
 
 

@@ -114,6 +114,25 @@ def test_a_double_backward_that_comes_late_adds_in_another_order(kind, as_on_a_g
     assert as_on_a_gpu["graphs"]
 
 
+@pytest.mark.parametrize("budget", ["3MiB", "20MiB"])
+def test_a_layers_input_may_be_edited_where_eager_did_not_save_it(budget, as_on_a_gpu):
+    def job(net, limit, x, step):
+        with limit:
+            x = net.first(x)
+            for layer in net.layers:
+                x += layer(x)
+            loss = x.square().mean()
+        loss.backward()
+        return loss
+
+    class Branch(Layer):
+        def forward(self, x):
+            return super().forward(2 * x, x + 1)
+
+    assert_trains_like_eager(Stack(kind=Branch), job, budget)
+    assert as_on_a_gpu["graphs"]
+
+
 def to_eval(net):
     net.eval()
 
