@@ -163,7 +163,8 @@ class _Pending:
         if not tangents:
             return self._handing([], handed)
         backward, assigned = None, self._assigned()
-        if not (torch.is_grad_enabled() or assigned) and all(map(_is_plain, tangents)):
+        needs_eager = torch.is_grad_enabled() or torch.is_autocast_enabled(program.device.type)
+        if not (needs_eager or assigned) and all(map(_is_plain, tangents)):
             self.guarded.arrival = program.arrival(sized, gradients)
             backward = program.backward(sized, self.guarded.arrival)
         if backward is None:

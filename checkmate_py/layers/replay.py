@@ -1,6 +1,7 @@
 """Run a layer's own forward again, for a backward that only eager's autograd can serve.
 
-That is one with `create_graph=True`, or one whose gradients arrive in a form that has no graph.
+That is one with `create_graph=True` or under autocast, one after a weight was given new data, or
+one whose gradients arrive in a form that has no graph.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -13,6 +13,7 @@ from .. import _torch
 from ..capture.formulas import eager_backward
 from ..capture.sandbox import capturing
 from ..tracing.cleanup import Cleanup, with_cleanup
+from .conditions import autocast
 from .edits import EditListener
 from .keys import is_ordinary
 from .passage import Passage
@@ -44,6 +45,10 @@ def run_backward(
     passage = Passage(frame for each in pending for frame in each.tape.frames)
     running = next((each for each in pending if each.is_forward_running()), None)
     may_skip = len(pending) == 1 and not args[2] and not (running and _is_inner(running, kwargs))
+    is_under_autocast = any(is_on for _, is_on in autocast())
+    if not (args[2] or (running and _is_inner(running, kwargs))):
+        holds = [each.tape.profiles.before_backward(is_under_autocast) for each in pending]
+        may_skip &= all(holds)
     nodes, entries = passage.nodes_behind(starts, lambda frame: may_skip and frame.is_sure)
     owners = _owners(pending, [*nodes, *entries])
     if not (involved := list(dict.fromkeys(owners.values()))):

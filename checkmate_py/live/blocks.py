@@ -75,7 +75,7 @@ class BlockCall:
     def profile(self) -> Profile | None:
         profiles = self._tape.profiles
         profile = profiles.nearest(self._key, self._signature.lengths)
-        if profile is not None and profile.has_changed():
+        if profile is not None and profile.has_changed(minds_modules=self._layer is None):
             profiles.forget(self._key)
             return None
         return profile
@@ -91,7 +91,9 @@ class BlockCall:
 
     def may_leave_the_tape(self, profile: Profile) -> bool:
         tape, enforcer = self._tape, self._tape.enforcer
-        if not (tape.spares_the_host() and profile.is_steady):
+        if tape.contents.step.has_met_a_change or not (
+            tape.spares_the_host() and profile.is_steady
+        ):
             return False
         if self._kind is Kind.FUNCTION and not self._may_be_kept(profile):
             return False
@@ -114,14 +116,16 @@ class BlockCall:
         ledger, step, first_node = tape.ledger, tape.contents.step, _torch.next_node_number()
         ledger.follow_allocator(tape.enforcer.cards.used)
         if self._layer is None:
-            run.conditions.add(profile.living_modules())
+            run.conditions.add(profile.modules.living())
             run.read = [*map(run.signature.tensors.__getitem__, profile.reads)]
             run.read += profile.living_weights()
-            if self._kind is Kind.CHECKPOINT and profile.takes_graphs:
+            if self._kind is Kind.CHECKPOINT and profile.takes_graphs and tape.profiles.for_graphs:
                 run.script = Script(tape.profiles.graphs)
         else:
             run.read = [*run.args, *([] if profile.uses_fsdp else self._layer.weights)]
-        frame.most_saves = max(profile.saves.values(), default=-1)
+        if self._kind is Kind.CHECKPOINT:
+            frame.most_saves = max(profile.saves.values())
+            frame.profile_bytes = profile.demand.workspace_bytes
         with _torch.modes_off(), _torch.function_modes_off():
             versions, run.earlier = _torch.versions(run.read), tape.contents.originals(run.read)
 
@@ -155,16 +159,18 @@ class BlockCall:
                 and key not in older
             }
             frame.nodes = range(first_node, _torch.next_node_number())
-            run.saved, frame.saved = frame.saved, []
+            run.saved, frame.saved = None if frame.has_overflowed else frame.saved, []
             stand(tape, run, frame, profile)
         step.has_left_the_tape = True
         return result
 
     def _judge(self, profile: Profile, frame: Frame, graphs: int) -> None:
         """Decide whether the call has been like the profile's, so that its backward will be too."""
-        run, saves = self._run, len(frame.saved)
+        run, saves = self._run, len(frame.tickets)
         is_alike = self._layer is not None or profile.saves.setdefault(graphs, saves) == saves
         is_alike &= profile.uses_fsdp or run.bundle_bytes <= profile.bundle_bytes
+        if frame.has_overflowed:
+            is_alike, graphs, run.bundle_bytes = False, 0, profile.bundle_bytes
         if is_alike and run.may_rerun:
             run.bundle_bytes = min(run.bundle_bytes, profile.bundle_bytes)
             frame.spare_bytes = profile.bundle_bytes - run.bundle_bytes
@@ -174,6 +180,7 @@ class BlockCall:
             profile.takes_graphs = False
         else:
             self._tape.profiles.forget(self._key)
+            frame.is_unlike = self._tape.contents.step.has_met_a_change = True
 
     def survey(self, work: Callable[[], Any]) -> tuple[Any, Surveyed]:
         """Run it on the tape."""

@@ -16,6 +16,7 @@ from .ledger import Block
 from .profiles import Profile
 from .recipe import Kept
 from .saving import Saved
+from .settings import ModuleSettings
 from .signatures import Signature
 from .survey import Survey
 from .tape import Tape
@@ -81,7 +82,7 @@ class Surveyed:
         is_exposed = any(tape.contents.cell_of(each).is_exposed for each in self.made.values())
         weights = (e for e in survey.outside.values() if _torch.is_weight(e) or id(e) in buffers)
         return Profile(
-            list(map(weakref.ref, modules)),
+            ModuleSettings(modules),
             list(map(weakref.ref, weights)),
             [place for place, each in enumerate(signature.tensors) if self._is_read(each)],
             [weakref.ref(each.untyped_storage()) for each in hidden if not _torch.is_weight(each)],

@@ -45,6 +45,8 @@ class Frame(Stretch):
         saved: What autograd has saved so far, in a first run that is off the tape.
         bundle: Its claim on the value that stands for all of that. None until that run has ended.
         operands: Its claims on the arguments that the tape may drop.
+        most_saves: How many tensors its profile has saved. Beyond those, it wants `profile_bytes`.
+        is_unlike: It has done other work than its profile's.
         was_skipped: The last backward came to it with nothing watching.
         spare_bytes: By how much its own tensors are smaller than the profile's.
     """
@@ -59,8 +61,9 @@ class Frame(Stretch):
         self.saved: list[Kept | None] = []
         self.bundle: Saved | None = None
         self.operands: list[Saved] = []
-        self.has_unpacked_early = self.was_skipped = False
-        self.spare_bytes, self.most_saves = 0, -1
+        self.has_unpacked_early = self.has_overflowed = self.was_skipped = False
+        self.is_unlike = False
+        self.spare_bytes, self.most_saves, self.profile_bytes = 0, -1, 0
 
     def _ticket(self, tensor: Tensor, held: Saved | None) -> Ticket:
         ticket = Ticket()
@@ -73,9 +76,13 @@ class Frame(Stretch):
         return self._ticket(tensor, saving.pack(self.tape, tensor))
 
     def pack(self, tensor: Tensor) -> Ticket:
-        if len(self.saved) == self.most_saves:  # it is doing more than it did
-            self.tape.enforcer.drop_bundles()
-        self.saved.append(kept(tensor, may_be_looked_at=True))
+        if 0 <= self.most_saves <= len(self.tickets) and not self.has_overflowed:
+            # It is doing more than it did. With no room left it keeps nothing, as a checkpoint.
+            self.has_overflowed = not self.tape.enforcer.drop_bundles(self.profile_bytes)
+        if self.has_overflowed:
+            self.saved.clear()
+        else:
+            self.saved.append(kept(tensor, may_be_looked_at=True))
         return self._ticket(tensor, None)
 
     def dissolve(self) -> None:
@@ -101,6 +108,11 @@ class Frame(Stretch):
         """Fill the tickets, from the bundle or by a rerun."""
         if self.bundle is None:  # the block takes a gradient of its own
             self.has_unpacked_early = True
+            if self.has_overflowed:
+                raise RerunError(
+                    "a checkpointed function has begun to take a gradient of its own, and the budget"
+                    " has no room for that: take the gradient outside it, or raise the budget"
+                )
             self._hand_out([self._tensor(each) if each else None for each in self.saved])
             return
         tape, enforcer = self.tape, self.tape.enforcer
@@ -126,7 +138,7 @@ class Frame(Stretch):
                 record = tape.contents.step.record
                 self.start = enforcer.mark()
                 self.opened = Opened(floor_bytes, record.loose_bytes if record else 0)
-            elif self.is_sure and enforcer.in_backward:
+            elif self.was_skipped and enforcer.in_backward:
                 self._make_room((self.profile.after_bytes or 0) + self.spare_bytes)
 
     def _make_room(self, nbytes: int) -> None:
@@ -157,6 +169,8 @@ class Frame(Stretch):
         if not tape.enforcer.in_backward:
             tape.profiles.for_speed &= not tape.watchers
             return tape.watchers > 0
+        if self.is_unlike:
+            return True
         if not self.recipe.was_watched or tape.contents.step.follows:
             return False
         value, needed = self.bundle.cell.value, profile.after_bytes or profile.expected_bytes
@@ -216,8 +230,8 @@ class Frame(Stretch):
         assert self.bundle is not None and self.bundle.cell is not None
         enforcer = self.tape.enforcer
         enforcer.now = self.bundle.cell.value.number
-        self.was_skipped = self.is_sure
-        if self.is_sure:
+        self.was_skipped = self.is_sure and self.tape.resume_watching is not None
+        if self.was_skipped:
             self._make_room(self.profile.before_bytes)
         elif self.profile.after_bytes is None or self.tape.contents.step.record is not None:
             self.begin_measuring()

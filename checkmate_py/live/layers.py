@@ -36,7 +36,7 @@ def call_module(tape: Tape, call: Any, module: nn.Module, args: Any, kwargs: Any
         return call(module, *args, **kwargs)
     if (is_layer := _is_layer.get(module)) is None:
         is_layer = _is_layer[module] = scripts.is_worth_a_graph(module) and not _has_stack(module)
-    if not is_layer:
+    if not is_layer or not tape.profiles.for_graphs:
         return call(module, *args, **kwargs)
     forward = partial(_forward, tape, module, None)
     return scripts.call_with(forward, call, module, args, kwargs)
@@ -59,6 +59,7 @@ def call_checkpointed(tape: Tape, function: Any, args: tuple[Any, ...]) -> Any:
         return as_written()
 
     is_layer = isinstance(function, nn.Module) and scripts.is_worth_a_graph(function)
+    is_layer = is_layer and tape.profiles.for_graphs
     if not is_layer or tape.survey or _torch.has_hooks(function) or not tape.spares_the_host():
         return counted()
     return _forward(tape, function, counted, args, kwargs)

@@ -4,13 +4,14 @@ import operator
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage
 
 from .. import _torch
 from ..layers.graphs import LayerGraphs
 from .demands import Demand
+from .settings import ModuleSettings
 
 Lengths = tuple[int, ...]
 
@@ -40,7 +41,7 @@ class Profile:
         fits: Whether the budget has room for that.
     """
 
-    modules: list[weakref.ref[nn.Module]]
+    modules: ModuleSettings
     weights: list[weakref.ref[Tensor]]
     reads: list[int]
     outside: list[weakref.ref[UntypedStorage]]
@@ -63,17 +64,16 @@ class Profile:
     fits: bool = True
 
     def __post_init__(self) -> None:
-        self._state = _state(*self._parts())
+        self._trained = self._which_are_trained()
 
-    def _parts(self) -> tuple[list[Any], list[Any]]:
-        return list(map(operator.call, self.modules)), list(map(operator.call, self.weights))
+    def _which_are_trained(self) -> list[bool | None]:
+        return [None if e is None else e.requires_grad for e in map(operator.call, self.weights)]
 
-    def has_changed(self) -> bool:
-        """Whether a module or a weight has gone, changed its mode or been unfrozen."""
-        return _state(*self._parts()) != self._state
-
-    def living_modules(self) -> list[nn.Module]:
-        return [each for each in map(operator.call, self.modules) if each is not None]
+    def has_changed(self, minds_modules: bool) -> bool:
+        """Whether a weight has gone or been unfrozen, or a module has been set otherwise."""
+        if self._which_are_trained() != self._trained:
+            return True
+        return minds_modules and self.modules.have_changed()
 
     def living_weights(self) -> list[Tensor]:
         return [each for each in map(operator.call, self.weights) if each is not None]
@@ -87,17 +87,13 @@ class Profile:
         return self.demand.output_bytes + self.input_bytes
 
 
-def _state(modules: list[Any], weights: list[Any]) -> list[bool | None]:
-    modes = [None if each is None else each.training for each in modules]
-    return modes + [None if each is None else each.requires_grad for each in weights]
-
-
 class Profiles:
     """The profiles of one limit's blocks.
 
     Attributes:
         for_speed: Whether a call that the tape could serve may be a block, to spare the host.
         for_memory: Whether one that it cannot rerun may be.
+        for_graphs: Whether a layer may run as a graph.
         has_met_fsdp: Some module has had FSDP's hooks, so any weight may be only lent.
         brief: The custom functions that run too few operators to be worth a block.
         roomy: For each large call of compiled code, lengths at which it has room as a whole.
@@ -105,6 +101,7 @@ class Profiles:
 
     def __init__(self, for_speed: bool, for_memory: bool) -> None:
         self.for_speed, self.for_memory = for_speed, for_memory
+        self.for_graphs, self._was_under_autocast = True, cast(bool | None, None)
         self.graphs, self.has_met_fsdp = LayerGraphs(), False
         self.brief: weakref.WeakSet[type] = weakref.WeakSet()
         self._known: dict[Hashable, dict[Lengths, Profile]] = {}
@@ -116,6 +113,15 @@ class Profiles:
         self._known[key] = dict(ordered[-_MOST_SIZES:])  # the shortest serve the fewest calls
         if len(self._known) > _MOST_KEYS:
             del self._known[next(iter(self._known))]
+
+    def before_backward(self, is_under_autocast: bool) -> bool:
+        """Gives whether what earlier backwards took still holds. Autocast changes eager's
+        backward, and a graph has its own."""
+        was, self._was_under_autocast = self._was_under_autocast, is_under_autocast
+        self.for_graphs &= not is_under_autocast
+        if has_changed := was not in (None, is_under_autocast):
+            self._known.clear()
+        return not has_changed
 
     def forget(self, key: Hashable) -> None:
         self._known.pop(key, None)

@@ -75,12 +75,15 @@ class Script:
         self.layers: dict[int, BoundLayer] = {}
         self.refusals: dict[str, str] = {}
         self._graphs, self._count, self._is_rerun = graphs, 0, False
+        self._hooks: Any = None
 
     def begin(self, cleanup: Cleanup, is_rerun: bool) -> None:
         """It governs this thread until `cleanup` runs."""
         if self.layers or not is_rerun:
             _OF_MODULES.hold(self)  # a rerun may call a method that was bound in the first run
             self._count, self._is_rerun = 0, is_rerun
+            self._hooks = _torch.saved_tensor_hooks()
+            cleanup.add(setattr, self, "_hooks", None)
             _govern(cleanup, self)
 
     def call(self, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -94,6 +97,8 @@ class Script:
         return call_with(forward, call, module, args, kwargs)
 
     def _choose(self, place: int, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if _torch.saved_tensor_hooks() != self._hooks:  # the user's own would get a bundle
+            return module.forward(*args, **kwargs)
         found = ungoverned(self._graphs.find, module, args, kwargs)
         if isinstance(found, str):
             self.refusals.setdefault(type(module).__name__, found)

@@ -30,6 +30,7 @@ class LiveStep:
         visits: How often each block has been called.
         profiles: Those that it has measured.
         spares_the_host: Those may let blocks leave the tape.
+        has_met_a_change: A block has been unlike its profile, so the rest may be too.
         stretches: Where its backward is to measure layers that are not yet blocks.
         on_tape: Why each call that could not be a block could not, by name.
         no_graph: Why each kind of layer could not be a graph.
@@ -53,7 +54,7 @@ class LiveStep:
         self._stages, self._node_number = 0, -1
         self.visits: Counter[Hashable] = Counter()
         self.profiles: list[Profile] = []
-        self.spares_the_host = False
+        self.spares_the_host = self.has_met_a_change = False
         self.stretches: list[Any] = []
         self.on_tape: dict[str, str] = {}
         self.no_graph: dict[str, str] = {}

@@ -31,16 +31,17 @@ class Doubled(torch.autograd.Function):
 
 
 class Layer(nn.Module):
-    def __init__(self, width=32, mix=torch.mul, norm=nn.LayerNorm):
+    def __init__(self, width=32, mix=torch.mul, norm=nn.LayerNorm, dropout=0.1):
         super().__init__()
-        self.norm, self.mix, self.scale = norm(width), mix, 0.5
+        self.norm, self.mix, self.scale, self.dropout = norm(width), mix, 0.5, dropout
         self.up, self.gate = nn.Linear(width, 4 * width), nn.Linear(width, 4 * width)
         self.down = nn.Linear(4 * width, width)
 
     def forward(self, x, memory):
         normed = self.norm(x)
         hidden = self.mix(F.gelu(self.up(normed)), self.gate(normed * memory))
-        return x + self.scale * self.down(F.dropout(hidden, 0.1, self.training)) * memory.tanh()
+        hidden = F.dropout(hidden, self.dropout, self.training)
+        return x + self.scale * self.down(hidden) * memory.tanh()
 
 
 class SelfCheckpointing(Layer):

@@ -99,6 +99,20 @@ def steps_from_hooks(net, limit, x, step):
     return loss
 
 
+def late_backward_under_autocast(net, limit, x, step):
+    with limit:
+        loss = net(x)
+    with torch.autocast("cpu", torch.bfloat16, enabled=step >= LATE):
+        loss.backward()
+    return loss
+
+
+@each_kind
+def test_a_backward_under_autocast(kind, as_on_a_gpu):
+    assert_trains_like_eager(KINDS[kind](), late_backward_under_autocast, "8MiB", (256,) * 4)
+    assert as_on_a_gpu["graphs"]
+
+
 @each_kind
 @pytest.mark.parametrize(
     "job", [under_autocast, twice_backward, two_views, some_gradients, steps_from_hooks]
@@ -174,7 +188,8 @@ def test_an_edit_through_data_raises_before_any_gradient(kind, as_on_a_gpu):
     net.zero_grad()
     with limit:
         loss = net(x)
-    net.layers[0].up.bias.data.add_(1)
+    for layer in net.layers:
+        layer.up.bias.data.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
     assert all(each.grad is None for each in net.parameters())

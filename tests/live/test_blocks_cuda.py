@@ -87,6 +87,25 @@ def test_a_budget_that_is_not_a_size(kind, budget):
     assert max(found[1:]) <= limit.plan.budget_bytes
 
 
+@pytest.mark.parametrize("change", ["a hook", "a flag"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_block_that_is_set_to_do_more_is_measured_again(kind, change):
+    def job(net, limit, x, step):
+        terms = []
+        for layer in net.layers if step == 3 else ():
+            if change == "a hook":
+                layer.up.register_forward_hook(lambda *call: terms.append(call[2].sin().mean()))
+            else:
+                layer.dropout = 0.5
+        with limit:
+            loss = net(x) + sum(terms)
+        loss.backward()
+
+    net = KINDS[kind](width=256, dropout=0.0).cuda()
+    budget = int(1.1 * by_hand(dropout=0.0))
+    assert max(peaks(net, within(budget), job, [4096] * 4)) <= budget
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_with_room_to_spare_nothing_is_rerun(kind, counts):
     peaks(KINDS[kind](width=256).cuda(), within("4GiB"))
