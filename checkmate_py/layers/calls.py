@@ -19,7 +19,7 @@ from ..capture.layers import Arrival
 from ..capture.uses import cached_cast
 from ..guards.guard import Guard, Invocation
 from ..guards.twins import Original
-from ..tracing.bundles import bundled, unbundled
+from ..tracing.bundles import bundled, is_bundle, unbundled
 from ..tracing.refusal import refusal
 from ..tracing.tree import flatten
 from ..tracing.writes import is_same_place
@@ -167,7 +167,8 @@ class _Pending:
         if not (needs_eager or assigned) and all(map(_is_plain, tangents)):
             self.guarded.arrival = program.arrival(sized, gradients)
             backward = program.backward(sized, self.guarded.arrival)
-        if backward is None:
+        kept = [] if backward is None else _kept_by(saved, program.saved_count)
+        if backward is None or kept is None:
             del saved
             self._check_unedited(range(program.inputs, len(self._leaves)))
             sources = [*inputs.grad_fn.saved_tensors, *self._weights]
@@ -175,10 +176,6 @@ class _Pending:
             return self._handing(found, handed)
         self._check_unedited(program.reread)
         sources = [*[None] * program.inputs, *self._weights]
-        *kept, bundle = saved.grad_fn.saved_tensors
-        kept += (hidden := unbundled(bundle.untyped_storage()))
-        if not _torch.keeps_graph():
-            hidden.clear()
         return backward.code.run(backward.dimensions, sources, kept, tangents, self._leaves, handed)
 
     def _assigned(self) -> list[tuple[Tensor, Tensor]]:
@@ -208,6 +205,16 @@ class _Pending:
         for source in self._program.uses:
             handed.append(by_source[source].pop() if by_source[source] else None)
             yield
+
+
+def _kept_by(saved: Any, count: int) -> list[Tensor] | None:
+    """None if the hooks have given back an empty bundle, for want of room."""
+    *kept, bundle = saved.grad_fn.saved_tensors
+    kept += (hidden := unbundled(bundle.untyped_storage()))
+    if not _torch.keeps_graph():
+        hidden.clear()
+    is_whole = len(kept) == count and not any(map(is_bundle, kept[:1]))
+    return kept if is_whole else None
 
 
 def _is_plain(tensor: Tensor) -> bool:

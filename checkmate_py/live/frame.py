@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..regions.edits import RerunError
-from ..tracing.bundles import unbundled
+from ..tracing.bundles import bundled, unbundled
 from . import saving
 from .passage import Opened, Stretch
 from .reads import edited_error
@@ -110,8 +110,8 @@ class Frame(Stretch):
             self.has_unpacked_early = True
             if self.has_overflowed:
                 raise RerunError(
-                    "a checkpointed function has begun to take a gradient of its own, and the budget"
-                    " has no room for that: take the gradient outside it, or raise the budget"
+                    "a checkpointed function has begun to take a gradient of its own, and the"
+                    " budget has no room for that: take it outside, or raise the budget"
                 )
             self._hand_out([self._tensor(each) if each else None for each in self.saved])
             return
@@ -169,7 +169,7 @@ class Frame(Stretch):
         if not tape.enforcer.in_backward:
             tape.profiles.for_speed &= not tape.watchers
             return tape.watchers > 0
-        if self.is_unlike:
+        if self.is_unlike and self.recipe.layer is None:
             return True
         if not self.recipe.was_watched or tape.contents.step.follows:
             return False
@@ -214,6 +214,10 @@ class Frame(Stretch):
     def _rerun_on_tape(self) -> None:
         tape, recipe, saved = self.tape, self.recipe, list[Saved]()
         assert recipe is not None
+        if recipe.layer is not None:  # given only its inputs, it runs its module's own forward
+            inputs, nothing = recipe.arguments(self.operands), bundled([], 0)
+            self._hand_out([*inputs, *[nothing] * (len(self.tickets) - len(inputs))])
+            return
         operands = [saving.unpack(each, is_for_node=False) for each in self.operands]
         watch = Watch(lambda: tape, is_backward=False)
         try:

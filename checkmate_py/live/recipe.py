@@ -14,6 +14,7 @@ from ..layers.calls import BoundLayer
 from ..regions.edits import RerunError
 from ..tracing.bundles import bundled
 from ..tracing.cleanup import Cleanup, with_cleanup
+from ..tracing.tensors import with_history
 from .conditions import Conditions
 from .keys import Geometry, is_ordinary
 from .reads import Reads, edited_error
@@ -97,6 +98,15 @@ class Recipe:
         self.bundle: Callable[[], Value | None] = lambda: None
         self.results: dict[int, weakref.ref[Value]] = {}
 
+    @property
+    def layer(self) -> BoundLayer | None:
+        """The graph, if the block is nothing else."""
+        owner = getattr(self._function, "__self__", None)
+        return owner if type(owner) is BoundLayer else None
+
+    def arguments(self, operands: Sequence[Any]) -> list[Any]:
+        return [operands[each.place] if type(each) is Operand else each for each in self._args]
+
     def __call__(self, *operands: Tensor) -> dict[int, Tensor]:
         """By number, the bundle and then the result's tensors. It leaves out those if none is
         missing, and the bundle if that is not asked for and there is little room."""
@@ -150,21 +160,19 @@ class Recipe:
         return result
 
     def _run(self, operands: Any, pack: Any, watch: Watch | None, cleanup: Cleanup) -> Any:
-        if type(layer := getattr(self._function, "__self__", None)) is BoundLayer and not watch:
+        if (layer := self.layer) is not None:
             self.reads.restore(cleanup)
             self._conditions.rewind(cleanup)
-            inputs = [operands[a.place] if type(a) is Operand else a for a in self._args]
             with contextlib.suppress(_Enough):
-                return layer.repeat(inputs, pack)
+                return layer.repeat(self.arguments(operands), pack)
             return None
         cleanup.enter(_torch.autograd_on())
         cleanup.enter(_torch.function_modes_on())
         with _torch.modes_off(), _torch.function_modes_off():
             places = {each for each in self._args if type(each) is Operand}
-            given = {
-                each: operands[each.place].detach().requires_grad_(each.requires_grad)
-                for each in places
-            }
+            given = {each: operands[each.place].detach() for each in places}
+            # A leaf would live as long as any tensor that a hook keeps of the rerun.
+            given |= {each: with_history(given[each]) for each in places if each.requires_grad}
         off_tape(cleanup, pack, _never_unpacked)
         if watch is not None:
             cleanup.add(AS_EAGER.release, cleanup)

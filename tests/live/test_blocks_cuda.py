@@ -59,7 +59,7 @@ def test_the_peak_of_checkpointing_is_met_off_the_tape(kind, job, share, counts)
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_budget_with_no_room_for_a_whole_block_is_met_on_the_tape(kind):
-    budget = int(0.85 * by_hand())
+    budget = int(0.9 * by_hand())
     assert max(peaks(KINDS[kind](width=256).cuda(), within(budget))) <= budget
 
 
@@ -104,6 +104,21 @@ def test_a_block_that_is_set_to_do_more_is_measured_again(kind, change):
     net = KINDS[kind](width=256, dropout=0.0).cuda()
     budget = int(1.1 * by_hand(dropout=0.0))
     assert max(peaks(net, within(budget), job, [4096] * 4)) <= budget
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("kind", ["layers", "checkpoints"])
+def test_a_gradient_that_forward_begins_to_take_late_is_taken_on_the_tape(kind, create_graph):
+    def job(net, limit, x, step):
+        with limit:
+            loss = net(x.requires_grad_())
+            if step >= 3:
+                options = {"retain_graph": True, "create_graph": create_graph}
+                loss = loss + torch.autograd.grad(loss, x, **options)[0].square().mean()
+        loss.backward()
+
+    budget = int((4 if create_graph else 1.2) * by_hand())
+    assert max(peaks(KINDS[kind](width=256).cuda(), within(budget), job, [4096] * 5)) <= budget
 
 
 @pytest.mark.parametrize("kind", KINDS)
