@@ -20,7 +20,7 @@ from .conditions import Conditions
 from .frame import Frame, unpack
 from .keys import is_ordinary
 from .profiles import Profile
-from .recipe import Kept, tensors_of
+from .recipe import Kept, as_it_is_now, tensors_of
 from .scripts import Script
 from .signatures import Signature
 from .standing import FirstRun, stand
@@ -58,7 +58,8 @@ class BlockCall:
         visits[signature.owner] += 1
         position = signature.owner, visits[signature.owner]
         self._key: Hashable = position, signature.form, tape.current_setting_key()
-        self._run = FirstRun(kind, function, args, signature, position, Conditions(signature.cells))
+        conditions, for_reruns = Conditions(signature.cells), tuple(map(as_it_is_now, args))
+        self._run = FirstRun(kind, function, args, for_reruns, signature, position, conditions)
 
     def run(self, cleanup: Cleanup) -> Any:
         self.entrust(cleanup)

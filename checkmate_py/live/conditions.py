@@ -12,6 +12,7 @@ from ..ir import streams
 from ..tracing.cleanup import Cleanup
 
 _PARAMETERS, _BUFFERS, _ = _torch.MODULE_REGISTRIES
+_COPIED = _PARAMETERS, _BUFFERS, *_torch.MODULE_HOOKS[:2]
 _KINDS = "cpu", "cuda"
 
 
@@ -27,8 +28,8 @@ def moves_statistics(module: nn.Module) -> bool:
 class Conditions:
     """Make it just before a block first runs, and call `settle` just after.
 
-    It has the random state, autocast, the function's closure and each module's weights, buffers
-    and mode. A rerun gets copies of the registries, so that buffers move only once.
+    It has the random state, autocast, the function's closure and each module's attributes and
+    forward hooks. A rerun gets copies of those, so that buffers and counters move only once.
     """
 
     def __init__(self, cells: Iterable[CellType]) -> None:
@@ -42,13 +43,8 @@ class Conditions:
         """They are about to be called."""
         for module in modules:
             if id(module) not in self._modules:
-                held = vars(module)
-                state = {
-                    _PARAMETERS: dict(held[_PARAMETERS].items()),
-                    _BUFFERS: dict(held[_BUFFERS].items()),
-                }
-                if "training" in held:  # the wrapper that `torch.compile` returns has its module's
-                    state["training"] = held["training"]
+                state = dict(vars(module))
+                state.update((name, dict(state[name].items())) for name in _COPIED)
                 self._modules[id(module)] = module, state
 
     @property
@@ -72,14 +68,12 @@ class Conditions:
         for cell, contents in self._cells:
             cleanup.add(_refill, cell, _contents(cell))
             cell.cell_contents = contents
-        states = [(vars(module), state) for module, state in self._modules.values()]
-        cleanup.add(_put, [(held, {key: held[key] for key in state}) for held, state in states])
+        cleanup.add(_put, [(vars(each), dict(vars(each))) for each in self.modules])
         for module, state in self._modules.values():
-            vars(module).update(state)
+            held = vars(module)
+            _put([(held, {_PARAMETERS: held[_PARAMETERS]} | state)])
             if buffers := state[_BUFFERS]:
-                vars(module)[_BUFFERS] = (
-                    _copies(buffers) if moves_statistics(module) else {**buffers}
-                )
+                held[_BUFFERS] = _copies(buffers) if moves_statistics(module) else {**buffers}
         if (now := _torch.attention_switches()) != self._attention:
             cleanup.add(_torch.set_attention_switches, now)
             _torch.set_attention_switches(self._attention)
@@ -113,6 +107,8 @@ def _refill(cell: CellType, contents: list[Any]) -> None:
 def _put(states: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
     for held, state in states:
         held.update(state)
+        for name in held.keys() - state.keys():
+            del held[name]
 
 
 def _copies(buffers: dict[str, Any]) -> dict[str, Any]:

@@ -66,6 +66,11 @@ def kept(tensor: Tensor, may_be_looked_at: bool = False) -> Kept:
     )
 
 
+def as_it_is_now(argument: Any) -> Any:
+    """A list of features may grow after the call, or in it."""
+    return argument.copy() if type(argument) in (list, dict) else argument
+
+
 def tensors_of(result: Any) -> list[Tensor]:
     return [each for each in _torch.tree_leaves(result) if isinstance(each, Tensor)]
 
@@ -142,19 +147,22 @@ class Recipe:
         """Call `save` with each tensor that autograd saves. Only a whole run has a result."""
         if self.reads.is_lost():
             raise edited_error()
-        forms, count = self.forms, 0
+        forms, count, savers = self.forms, 0, [save]
 
         def pack(tensor: Tensor) -> None:
             nonlocal count
             if count >= len(forms) or form_of(tensor) != forms[count]:
                 first = _described(forms[count]) if count < len(forms) else "nothing more"
                 raise _mismatch(first, _described(form_of(tensor)))
-            save(tensor)
+            savers[0](tensor)
             count += 1
             if count == len(forms) and not is_whole:
                 raise _Enough
 
-        result = with_cleanup(partial(self._run, operands, pack, watch))
+        try:
+            result = with_cleanup(partial(self._run, operands, pack, watch))
+        finally:
+            savers.clear()  # `pack` lives as long as any tensor that a hook keeps of the rerun
         if count < len(forms):
             raise _mismatch(f"{len(forms)} tensors", str(count))
         return result
@@ -183,7 +191,8 @@ class Recipe:
         if self._script is not None:
             self._script.begin(cleanup, is_rerun=True)
         with contextlib.suppress(_Enough):
-            return self._function(*(given[a] if type(a) is Operand else a for a in self._args))
+            args = (given[each] if type(each) is Operand else each for each in self._args)
+            return self._function(*map(as_it_is_now, args))
         return None
 
 

@@ -30,7 +30,7 @@ from .values import Cell, Operation, Value
 
 @dataclass(eq=False)
 class FirstRun:
-    """The first run of a block. All but its first six fields are filled in as it goes.
+    """The first run of a block. All but its first seven fields are filled in as it goes.
 
     Attributes:
         saved: What autograd saved, or None if some of that has been dropped already.
@@ -42,6 +42,7 @@ class FirstRun:
     kind: Kind
     function: Callable[..., Any]
     args: tuple[Any, ...]
+    args_for_reruns: tuple[Any, ...]
     signature: Signature
     position: Hashable
     conditions: Conditions
@@ -143,7 +144,7 @@ def _recipe(tape: Tape, run: FirstRun, operands: dict[int, Tensor], profile: Pro
     places = {key: place for place, key in enumerate(operands)}
     args = [
         Operand(places[id(each)], each.requires_grad) if id(each) in places else each
-        for each in run.args
+        for each in run.args_for_reruns
     ]
     run.conditions.settle(profile.uses_fsdp)
     reads = Reads([each for each in run.read if id(each) not in places], run.witnesses, run.earlier)

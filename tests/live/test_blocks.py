@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import operator
 import random
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -203,6 +205,29 @@ def test_statistics_move_once(as_on_a_gpu):
         torch.manual_seed(1)
         seen.append(snapshot(own, [plainly(own, limit, x, step) for step in range(3)]))
     assert differences(*seen) == [] and as_on_a_gpu["off the tape"] and as_on_a_gpu["reruns"]
+
+
+def test_a_checkpoint_is_rerun_with_the_attributes_hooks_and_lists_that_it_had(as_on_a_gpu):
+    class Counting(Layer):
+        calls = 0
+
+        def forward(self, features):
+            self.calls += 1
+            return super().forward(features[-1], features[0]) / self.calls
+
+    def job(net, limit, x, step):
+        run = partial(checkpoint, use_reentrant=False) if hasattr(limit, "plan") else operator.call
+        with limit:
+            features = [net.first(x)]
+            for layer in net.layers:
+                with layer.up.register_forward_hook(lambda *call: call[2].tanh()):
+                    features.append(run(layer, features))
+            loss = features[-1].square().mean()
+        loss.backward()
+        return loss, [layer.calls for layer in net.layers]
+
+    assert_trains_like_eager(Stack(kind=Counting), job)
+    assert as_on_a_gpu["reruns"]
 
 
 def test_a_layer_with_side_effects_stays_on_the_tape_and_is_named(as_on_a_gpu):

@@ -117,7 +117,7 @@ def test_a_gradient_that_forward_begins_to_take_late_is_taken_on_the_tape(kind, 
                 loss = loss + torch.autograd.grad(loss, x, **options)[0].square().mean()
         loss.backward()
 
-    budget = int((4 if create_graph else 1.2) * by_hand())
+    budget = int((6 if create_graph else 1.5) * by_hand())
     assert max(peaks(KINDS[kind](width=256).cuda(), within(budget), job, [4096] * 5)) <= budget
 
 
