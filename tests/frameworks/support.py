@@ -9,8 +9,9 @@ from tests.support import differences, peak_bytes
 WORDS = ["<pad>", "<eos>", *(f"w{index}" for index in range(126))]
 
 
-def tokenizer():
-    plain = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<pad>"))
+def tokenizer(vocabulary=None):
+    words = [*WORDS, *(f"rare{index}" for index in range(len(WORDS), vocabulary or 0))]
+    plain = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<pad>"))
     plain.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=plain, pad_token="<pad>", eos_token="<eos>"
@@ -24,14 +25,14 @@ def texts(count, longest, seed=0):
     return ["".join(f"{WORDS[index]} " for index in each) for each in draws]
 
 
-def saved_llama(folder):
+def saved_llama(folder, vocabulary=None, inner=8192):
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        vocab_size=len(WORDS), hidden_size=16, intermediate_size=8192, num_hidden_layers=3,
-        num_attention_heads=2, pad_token_id=0, eos_token_id=1,
+        vocab_size=vocabulary or len(WORDS), hidden_size=16, intermediate_size=inner,
+        num_hidden_layers=3, num_attention_heads=2, pad_token_id=0, eos_token_id=1,
     )  # fmt: skip
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+    tokenizer(vocabulary).save_pretrained(folder)
     return str(folder)
 
 

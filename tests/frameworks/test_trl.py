@@ -15,6 +15,14 @@ pytestmark = pytest.mark.filterwarnings("error:checkmate_py")
 NO_CHECKPOINTS = {"activation_checkpointing": False}
 
 
+def llama(folder):
+    """The logits and what is computed from them take a third of checkpointing's peak under SFT.
+
+    TRL's chunked loss cannot be made smaller, so the MLPs are wide enough that it is not the peak.
+    """
+    return saved_llama(folder, vocabulary=2048, inner=12288)
+
+
 def run(trainer, budget, peaks):
     if budget:
         trainer.compute_loss = within(budget)(trainer.compute_loss)
@@ -29,7 +37,7 @@ def adapters():
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_sft(tmp_path, lora):
-    name, data = saved_llama(tmp_path), Dataset.from_dict({"text": texts(12, 64)})
+    name, data = llama(tmp_path), Dataset.from_dict({"text": texts(12, 64)})
 
     def train(budget, peaks):
         config, lora_config = trl.SFTConfig(**arguments(tmp_path)), adapters() if lora else None
@@ -40,7 +48,7 @@ def test_sft(tmp_path, lora):
 
 
 def test_sft_on_a_planned_module(tmp_path):
-    name, data = saved_llama(tmp_path), Dataset.from_dict({"text": texts(12, 64)})
+    name, data = llama(tmp_path), Dataset.from_dict({"text": texts(12, 64)})
 
     def train(budget, peaks):
         model = transformers.AutoModelForCausalLM.from_pretrained(name)
@@ -53,7 +61,7 @@ def test_sft_on_a_planned_module(tmp_path):
 
 def test_dpo(tmp_path):
     columns = {"prompt": texts(12, 40), "chosen": texts(12, 48, 1), "rejected": texts(12, 48, 2)}
-    name, data = saved_llama(tmp_path), Dataset.from_dict(columns)
+    name, data = llama(tmp_path), Dataset.from_dict(columns)
 
     def train(budget, peaks):
         config = trl.DPOConfig(**arguments(tmp_path))
@@ -63,7 +71,7 @@ def test_dpo(tmp_path):
 
 
 def test_grpo(tmp_path):
-    name, data = saved_llama(tmp_path), Dataset.from_dict({"prompt": texts(6, 96)})
+    name, data = llama(tmp_path), Dataset.from_dict({"prompt": texts(6, 96)})
 
     def reward(completions, **_):
         return [float(len(each)) for each in completions]
@@ -76,7 +84,7 @@ def test_grpo(tmp_path):
 
 
 def test_qlora(tmp_path):
-    name, data = saved_llama(tmp_path), Dataset.from_dict({"text": texts(12, 64)})
+    name, data = llama(tmp_path), Dataset.from_dict({"text": texts(12, 64)})
     nf4 = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
     )
