@@ -3,8 +3,8 @@
 Each plan's predicted step time is set beside the measured one, and judged by no check.
 It runs the CUDA tests, then the seven models against eager and per-block checkpointing, then flash
 and cuDNN attention in bfloat16, then offload, then `"auto"` at a size that runs out of memory in
-eager. With `--device cpu` the same code runs at small sizes. On the CUDA stub it judges memory
-alone.
+eager, then real training code under `within` beside its own checkpointing. With `--device cpu` the
+same code runs at small sizes. On the CUDA stub it judges memory alone.
 """
 
 import argparse
@@ -13,8 +13,10 @@ import dataclasses
 import gc
 import importlib.metadata
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 import warnings
@@ -295,6 +297,43 @@ def _accumulate(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> fl
     return loss.item()
 
 
+def check_pace(device: torch.device) -> dict[str, Any]:
+    """Run `experiments.pace`, whose times are reported and not judged.
+
+    It has a process of its own, since it sets up the allocator and a process group. That process
+    sees one card, or TRL would train on them all.
+    """
+    options, environment = ["--device", device.type], dict(os.environ)
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
+        visible = environment.get("CUDA_VISIBLE_DEVICES")
+        card = visible.split(",")[device.index] if visible else str(device.index)
+        environment["CUDA_VISIBLE_DEVICES"] = card
+    else:
+        options.append("--quick")
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "experiments.pace", *options, "--out", folder]
+        done = subprocess.run(
+            command, capture_output=True, text=True, check=False, cwd=harness.ROOT, env=environment
+        )
+        record = Path(folder, "pace.json")
+        rows = json.loads(record.read_text()).get("rows", []) if record.exists() else []
+    faults = [
+        f"{row['job']}, {row.get('budget', 'as it is')}: {row['error']}"
+        for row in rows
+        if row["status"] == "failed"
+    ]
+    if done.returncode and not faults:
+        faults.append(f"it ended with status {done.returncode}")
+    return {
+        "summary": done.stdout.splitlines(),
+        "rows": rows,
+        "output": done.stderr.splitlines()[-200:] if faults else [],
+        "faults": faults,
+    }
+
+
 def main() -> int:
     parser = argparse.ArgumentParser("python -m experiments.gpu_check", description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda", help="cuda, cuda:N or cpu")
@@ -315,6 +354,7 @@ def main() -> int:
     checks["vit, cuDNN attention"] = partial(in_bfloat16, "vit", SDPBackend.CUDNN_ATTENTION)
     checks |= {f"offload, {mode}": partial(offloaded, mode) for mode in ("graph", "live")}
     checks["out of memory"] = out_of_memory
+    checks["pace"] = check_pace
     card = torch.cuda.get_device_name(device) if cuda else None
     if _on_stub(device):
         card = "none: this is the CUDA stub, so no value or time was judged"
@@ -333,6 +373,8 @@ def main() -> int:
         args.out.write_text(json.dumps(report, indent=2) + "\n")
         print(f"{name}: {'; '.join(report[name]['faults']) or 'ok'}", flush=True)
         _print_step_times(report[name])
+        for line in report[name].get("summary", []):
+            print(f"  {line}".rstrip(), flush=True)
         if name == "CP-SAT" and report[name]["faults"]:
             return 1
     if device in rates.measured:
