@@ -104,6 +104,7 @@ class LayerProgram:
         uses: The source that each gradient of backward is for, in the order of eager's.
         casts: The sources that forward reads through autocast's cache.
         generators: Those that forward draws from.
+        length: How many operators its forward has.
         visible: How many of the `saved_count` tensors other code may hold too. They come first.
     """
 
@@ -117,7 +118,7 @@ class LayerProgram:
         seen = {*results, *ours.step.sources}
         ours.saved.sort(key=lambda each: each not in seen)
         self._saved, self.forward = ours.saved, plain.forward_of(ours)
-        self.saved_count = len(ours.saved)
+        self.length, self.saved_count = len(step.forward), len(ours.saved)
         self.visible = len(seen.intersection(ours.saved))
         self.cast_dtypes = [each.layout.dtype for each in self._cast_buffers]
         counted = set(ours.counted()).intersection(ours.saved[self.visible :])

@@ -11,7 +11,7 @@ import math
 import operator
 import sys
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -350,7 +350,7 @@ class _GraphCall:
         return tuple(args), may_rerun
 
     def _run(
-        self, rerun: _Rerun, traits: _GraphTraits, key: Hashable, *_: Any
+        self, rerun: _Rerun, traits: _GraphTraits, key: tuple[Any, ...], *_: Any
     ) -> tuple[Any, Demand]:
         enforcer, facts = self._tape.enforcer, self._facts
         known: Any = store.entries.get(key)

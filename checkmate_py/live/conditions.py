@@ -1,5 +1,6 @@
 """All that a block's Python reads besides its tensors, so that a rerun finds the same."""
 
+from collections import OrderedDict
 from collections.abc import Iterable
 from types import CellType
 from typing import Any
@@ -13,6 +14,7 @@ from ..tracing.cleanup import Cleanup
 
 _PARAMETERS, _BUFFERS, _ = _torch.MODULE_REGISTRIES
 _COPIED = _PARAMETERS, _BUFFERS, *_torch.MODULE_HOOKS[:2]
+_DICTS, _NONE = (dict, OrderedDict), OrderedDict[Any, Any]()
 _KINDS = "cpu", "cuda"
 
 
@@ -38,14 +40,23 @@ class Conditions:
         self._attention, self._modes = _torch.attention_switches(), _torch.function_mode_stack()
         self._cells = [(each, each.cell_contents) for each in cells]
         self._modules: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
+        self._dicts: list[dict[Any, Any]] = []
+        self._versions: list[tuple[int, int]] = []
 
     def add(self, modules: Iterable[nn.Module]) -> None:
         """They are about to be called."""
+        known, dicts = self._modules, []
         for module in modules:
-            if id(module) not in self._modules:
-                state = dict(vars(module))
-                state.update((name, dict(state[name].items())) for name in _COPIED)
-                self._modules[id(module)] = module, state
+            if id(module) not in known:
+                state = (held := vars(module)).copy()
+                dicts.append(held)
+                for name in _COPIED:
+                    if isinstance(registry := held[name], dict):  # TorchScript has its own
+                        state[name] = registry.copy() if registry else _NONE
+                        dicts.append(registry)
+                known[id(module)] = module, state
+        self._dicts += dicts
+        self._versions += _versions(dicts)
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -68,12 +79,17 @@ class Conditions:
         for cell, contents in self._cells:
             cleanup.add(_refill, cell, _contents(cell))
             cell.cell_contents = contents
-        cleanup.add(_put, [(vars(each), dict(vars(each))) for each in self.modules])
-        for module, state in self._modules.values():
+        is_same = _versions(self._dicts) == self._versions
+        rows = [e for e in self._modules.values() if not is_same or moves_statistics(e[0])]
+        cleanup.add(_put, [(vars(module), vars(module).copy()) for module, _ in rows])
+        for module, state in rows:
             held = vars(module)
-            _put([(held, {_PARAMETERS: held[_PARAMETERS]} | state)])
-            if buffers := state[_BUFFERS]:
-                held[_BUFFERS] = _copies(buffers) if moves_statistics(module) else {**buffers}
+            copies = {
+                name: state[name].copy() for name in _COPIED if type(state.get(name)) in _DICTS
+            }
+            _put([(held, {_PARAMETERS: held[_PARAMETERS]} | state | copies)])
+            if moves_statistics(module):
+                held[_BUFFERS] = _copies(state[_BUFFERS])
         if (now := _torch.attention_switches()) != self._attention:
             cleanup.add(_torch.set_attention_switches, now)
             _torch.set_attention_switches(self._attention)
@@ -82,6 +98,10 @@ class Conditions:
         for kind, (dtype, is_on) in zip(_KINDS, self._autocast, strict=True):
             if is_on or torch.is_autocast_enabled(kind):
                 cleanup.enter(torch.autocast(kind, dtype, is_on, self._is_cached))
+
+
+def _versions(dicts: list[dict[Any, Any]]) -> list[tuple[int, int]]:
+    return list(zip(map(_torch.dict_version, dicts), map(len, dicts), strict=True))
 
 
 def _generators() -> Iterable[torch.Generator]:

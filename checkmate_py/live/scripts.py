@@ -1,6 +1,7 @@
 """Run the layers inside a block as graphs, and the very same graphs when the block is rerun."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,6 +19,8 @@ Forward = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 _LEAST_MODULES = 4  # a graph of fewer would cost the host more than it spares
 _ABSENT, _CHILDREN = object(), _torch.MODULE_REGISTRIES[2]
+_LEAST_CALLS = 24  # in forward, for a graph to beat eager's own code and not only the tape
+_small: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _THREAD = threading.local()
 
 
@@ -90,11 +93,14 @@ class Script:
         place = self._count = self._count + 1
         if place in self.layers:
             forward = partial(self._repeat, self.layers[place], module)
-        elif not self._is_rerun and is_worth_a_graph(module):
+        elif not self._is_rerun and is_worth_a_graph(module) and not self._is_small(module):
             forward = partial(self._choose, place, module)
         else:
             return call(module, *args, **kwargs)
         return call_with(forward, call, module, args, kwargs)
+
+    def _is_small(self, module: nn.Module) -> bool:
+        return type(module).__hash__ is None or module in _small
 
     def _choose(self, place: int, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if _torch.saved_tensor_hooks() != self._hooks:  # the user's own would get a bundle
@@ -102,6 +108,9 @@ class Script:
         found = ungoverned(self._graphs.find, module, args, kwargs)
         if isinstance(found, str):
             self.refusals.setdefault(type(module).__name__, found)
+            return module.forward(*args, **kwargs)
+        if found.bound.guarded.program.length < _LEAST_CALLS:
+            _small.add(module)
             return module.forward(*args, **kwargs)
         self.layers[place] = found.bound
         return found()

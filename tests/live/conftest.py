@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from checkmate_py.layers.calls import BoundLayer
-from checkmate_py.live import blocks, layers
+from checkmate_py.live import blocks, layers, scripts
 from checkmate_py.live.ledger import Ledger
 from checkmate_py.live.recipe import Recipe
 from checkmate_py.live.tape import Tape
@@ -13,6 +13,7 @@ from checkmate_py.live.tape import Tape
 def counts(monkeypatch):
     """How often a block has run off the tape, has been rerun, and has run a graph."""
     seen = Counter()
+    monkeypatch.setattr(scripts, "_LEAST_CALLS", 0)
 
     def count(holder, name, label):
         original = getattr(holder, name)
