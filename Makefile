@@ -6,7 +6,7 @@ PY ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PY)),.venv/.installed)
 
 # A rented card often has no network, so gpu-check takes PYTHON as it is if nothing is missing.
-NEEDED := torch torchvision transformers ortools pulp networkx numpy scipy numba sympy pytest
+NEEDED := torch torchvision transformers ortools pulp networkx numpy scipy numba sympy matplotlib pytest
 HAS_ALL := import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))
 ifneq ($(and $(SETUP),$(filter gpu-check,$(MAKECMDGOALS))),)
 READY_PY := $(shell for each in $(PY) $(PYTHON); do \

@@ -6,7 +6,7 @@ an input for each use of a source. Two nodes beside the chain save the inputs an
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -92,16 +92,14 @@ class BoundLayer:
         pending.saved = _apply_saving(token, self._to_save(running))
         return _apply_outputs(token, pending, running)
 
-    def repeat(self, inputs: list[Tensor], save: Callable[[Tensor], None]) -> Sequence[Tensor]:
-        """The same without autograd. `save` gets each tensor that `run` saves, in order."""
+    def repeat(self, inputs: list[Tensor], is_whole: bool) -> tuple[list[Tensor], list[Tensor]]:
+        """Without autograd, the tensors that `run` saves, and its outputs if it `is_whole`."""
         program, sources = self.guarded.program, [*inputs, *self.weights]
         with _torch.below_autograd(), _torch.autocast_off(), _torch.function_modes_off():
             pairs = zip(program.casts, program.cast_dtypes, strict=True)
             casts = [sources[source].to(dtype) for source, dtype in pairs]
             running = program.forward.run(self.sized.dimensions, sources, casts)
-            for each in *inputs, *self._to_save(running):
-                save(each)
-            return next(running)
+            return [*inputs, *self._to_save(running)], next(running) if is_whole else []
 
     def _to_save(self, running: Iterator[list[Tensor]]) -> list[Tensor]:
         """Most go as one bundle, since a hook would cost the host more than their kernels did."""

@@ -55,6 +55,7 @@ class Sized:
 
     `eager_bytes` is the most that eager would hold for the same call, but for workspace.
     `hidden_bytes` is the size of the saved tensors that no other code can hold.
+    `advances` counts how far its runs have moved the GPUs' generators.
     """
 
     geometry: Geometry
@@ -62,6 +63,7 @@ class Sized:
     dimensions: list[int]
     eager_bytes: int
     hidden_bytes: int
+    advances: Counter[tuple[int, ...]] = field(default_factory=Counter)
     backwards: dict[Arrival | None, SizedBackward | None] = field(default_factory=dict)
     arrivals: dict[Strides, Arrival | None] = field(default_factory=dict)
 

@@ -17,6 +17,7 @@ from ..tracing.bundles import is_bundle
 from ..tracing.cleanup import Cleanup, with_cleanup
 from .collapse import Surveyed
 from .conditions import Conditions
+from .dice import Dice
 from .frame import Frame, unpack
 from .keys import is_ordinary
 from .profiles import Profile
@@ -58,7 +59,8 @@ class BlockCall:
         visits[signature.owner] += 1
         position = signature.owner, visits[signature.owner]
         self._key: Hashable = position, signature.form, tape.current_setting_key()
-        conditions, for_reruns = Conditions(signature.cells), tuple(map(as_it_is_now, args))
+        conditions = Dice(layer) if layer else Conditions(signature.cells)
+        for_reruns = tuple(map(as_it_is_now, args))
         self._run = FirstRun(kind, function, args, for_reruns, signature, position, conditions)
 
     def run(self, cleanup: Cleanup) -> Any:
@@ -117,6 +119,7 @@ class BlockCall:
         ledger, step, first_node = tape.ledger, tape.contents.step, _torch.next_node_number()
         ledger.follow_allocator(tape.enforcer.cards.used)
         if self._layer is None:
+            assert isinstance(run.conditions, Conditions)
             run.conditions.add(profile.modules.living())
             run.read = [*map(run.signature.tensors.__getitem__, profile.reads)]
             run.read += profile.living_weights()
@@ -140,6 +143,8 @@ class BlockCall:
         result = with_cleanup(work)
         with _torch.modes_off(), _torch.function_modes_off():
             run.may_rerun = _torch.versions(run.read) == versions and not frame.has_unpacked_early
+            if isinstance(run.conditions, Dice) and not run.conditions.settle():
+                run.may_rerun = tape.profiles.for_graphs = False
             layers = [self._layer] if self._layer else []
             if run.script is not None:
                 layers = list(run.script.layers.values())
@@ -185,7 +190,8 @@ class BlockCall:
 
     def survey(self, work: Callable[[], Any]) -> tuple[Any, Surveyed]:
         """Run it on the tape."""
-        tape, conditions = self._tape, self._run.conditions
+        tape, known = self._tape, self._run.conditions
+        conditions = known if isinstance(known, Conditions) else Conditions(())
         survey = Survey(tape.contents.count, conditions, tape.profiles.has_met_fsdp)
         surveyed = Surveyed(tape, survey, self._signature, conditions)
 

@@ -69,13 +69,10 @@ class Conditions:
             for _, state in self._modules.values():
                 del state[_PARAMETERS]
 
-    def rewind(self, cleanup: Cleanup) -> None:
+    def impose(self, cleanup: Cleanup) -> None:
         for generator, position in self._random:
             cleanup.add(_move, generator, streams.position(generator))
             _move(generator, position)
-
-    def impose(self, cleanup: Cleanup) -> None:
-        self.rewind(cleanup)
         for cell, contents in self._cells:
             cleanup.add(_refill, cell, _contents(cell))
             cell.cell_contents = contents

@@ -16,6 +16,7 @@ from ..tracing.bundles import bundled
 from ..tracing.cleanup import Cleanup, with_cleanup
 from ..tracing.tensors import with_history
 from .conditions import Conditions
+from .dice import Dice
 from .keys import Geometry, is_ordinary
 from .reads import Reads, edited_error
 from .scripts import Script
@@ -90,7 +91,7 @@ class Recipe:
         tape: Tape,
         function: Callable[..., Any],
         args: list[Any],
-        conditions: Conditions,
+        conditions: Conditions | Dice,
         reads: Reads,
         script: Script | None,
         was_watched: bool,
@@ -147,6 +148,8 @@ class Recipe:
         """Call `save` with each tensor that autograd saves. Only a whole run has a result."""
         if self.reads.is_lost():
             raise edited_error()
+        if isinstance(self._conditions, Dice):
+            return with_cleanup(partial(self._repeat, self._conditions, operands, save, is_whole))
         forms, count, savers = self.forms, 0, [save]
 
         def pack(tensor: Tensor) -> None:
@@ -167,13 +170,19 @@ class Recipe:
             raise _mismatch(f"{len(forms)} tensors", str(count))
         return result
 
+    def _repeat(
+        self, dice: Dice, operands: Any, save: Any, is_whole: bool, cleanup: Cleanup
+    ) -> Sequence[Tensor]:
+        assert self.layer is not None
+        self.reads.restore(cleanup)
+        run = partial(self.layer.repeat, self.arguments(operands), is_whole or dice.are_thrown)
+        saved, outputs = dice.repeat(run)
+        for each in saved:
+            save(each)
+        return outputs
+
     def _run(self, operands: Any, pack: Any, watch: Watch | None, cleanup: Cleanup) -> Any:
-        if (layer := self.layer) is not None:
-            self.reads.restore(cleanup)
-            self._conditions.rewind(cleanup)
-            with contextlib.suppress(_Enough):
-                return layer.repeat(self.arguments(operands), pack)
-            return None
+        assert isinstance(self._conditions, Conditions)
         cleanup.enter(_torch.autograd_on())
         cleanup.enter(_torch.function_modes_on())
         with _torch.modes_off(), _torch.function_modes_off():

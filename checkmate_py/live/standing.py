@@ -16,6 +16,7 @@ from ..tracing.tensors import witness_of
 from ..tracing.writes import Original
 from . import saving
 from .conditions import Conditions
+from .dice import Dice
 from .frame import Frame
 from .keys import geometry_of, is_ordinary
 from .profiles import Profile
@@ -45,7 +46,7 @@ class FirstRun:
     args_for_reruns: tuple[Any, ...]
     signature: Signature
     position: Hashable
-    conditions: Conditions
+    conditions: Conditions | Dice
     script: Script | None = None
     saved: list[Kept | None] | None = None
     bundle_bytes: int = 0
@@ -146,7 +147,8 @@ def _recipe(tape: Tape, run: FirstRun, operands: dict[int, Tensor], profile: Pro
         Operand(places[id(each)], each.requires_grad) if id(each) in places else each
         for each in run.args_for_reruns
     ]
-    run.conditions.settle(profile.uses_fsdp)
+    if isinstance(run.conditions, Conditions):
+        run.conditions.settle(profile.uses_fsdp)
     reads = Reads([each for each in run.read if id(each) not in places], run.witnesses, run.earlier)
     return Recipe(tape, run.function, args, run.conditions, reads, run.script, run.was_watched)
 

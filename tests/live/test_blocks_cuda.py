@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from checkmate_py.layers.calls import BoundLayer
 from tests.live.blocks import KINDS, Doubled, Stack, plainly
 from tests.support import peak_bytes, within
 
@@ -119,6 +120,25 @@ def test_a_gradient_that_forward_begins_to_take_late_is_taken_on_the_tape(kind, 
 
     budget = int((6 if create_graph else 1.5) * by_hand())
     assert max(peaks(KINDS[kind](width=256).cuda(), within(budget), job, [4096] * 5)) <= budget
+
+
+@pytest.mark.parametrize("disturbed", [0, 3])
+def test_another_threads_draw_never_gives_a_graph_other_masks(disturbed, monkeypatch):
+    """A draw from inside the call stands for the other thread's."""
+    net, limit, run = Stack(width=256).cuda(), within(int(2.5 * by_hand())), BoundLayer.run
+    peaks(net, limit, lengths=[4096] * 2)
+
+    def run_and_draw(layer, *inputs):
+        if layer.module is net.layers[disturbed]:
+            torch.rand(8, device="cuda")
+        return run(layer, *inputs)
+
+    monkeypatch.setattr(BoundLayer, "run", run_and_draw)
+    if disturbed:  # earlier layers have shown how far it draws, so this one is kept
+        assert max(peaks(net, limit, lengths=[4090] * 2)) <= limit.plan.budget_bytes
+    else:
+        with pytest.raises(RuntimeError, match="another thread drew"):
+            peaks(net, limit, lengths=[4090])
 
 
 @pytest.mark.parametrize("kind", KINDS)
