@@ -13,7 +13,7 @@ import torch
 
 from .. import _torch
 from ..budget import format_bytes
-from ..costs import store
+from ..costs import available, store
 from ..errors import BudgetError, BudgetWarning
 from ..notices import Notice, Warner
 from ..offload.setting import Offload
@@ -32,6 +32,7 @@ Key = tuple[Any, ...]
 
 _CPU = torch.device("cpu")
 _LITTLE = 1 / 16  # of the aim
+_OF_WHAT_IS_FREE = 0.8  # the most that a first step aims at, which leaves room for fragments
 _SIMILAR = 1.25  # a step that needs no more than this times its aim is not taken for a larger one
 
 
@@ -94,6 +95,7 @@ class Enforcer:
 
     def restart(self, ceiling: Ceiling) -> None:
         self.ceiling, self.usage = ceiling, StepUsage()
+        self._free_bytes = math.inf
         self.is_timing, self._aim = False, self._aim_now()
 
     def offload_to(self, offload: Offload | None) -> None:
@@ -128,6 +130,9 @@ class Enforcer:
             self.ledger.on_card = True
         if not self.in_backward:
             self.ledger.take(self.cards.warm_up(card))
+            if self.ceiling.most_bytes == math.inf and not self.ceiling.aim_bytes:
+                free_bytes = self.ledger.held_bytes + available.on(card).whole_bytes
+                self._free_bytes = min(self._free_bytes, _OF_WHAT_IS_FREE * free_bytes)
 
     def _first_call(
         self, traits: Traits, key: Key, call: Function, args: Any, kwargs: dict[str, Any]
@@ -292,9 +297,9 @@ class Enforcer:
         if ceiling.most_bytes < math.inf:
             return ceiling.most_bytes
         if ceiling.share is not None:  # eager holds at least all that it saves
-            return max(ceiling.share * usage.saved_bytes, usage.floor_bytes)
+            return max(min(ceiling.share * usage.saved_bytes, self._free_bytes), usage.floor_bytes)
         if usage.floor_bytes <= _SIMILAR * ceiling.aim_bytes:
             return max(ceiling.aim_bytes, usage.floor_bytes)
         # Without room for about sqrt(n) values, the reruns would grow with the square of n.
         room = math.sqrt(usage.saved_bytes * usage.largest_bytes)
-        return usage.floor_bytes + room
+        return max(min(usage.floor_bytes + room, self._free_bytes), usage.floor_bytes)

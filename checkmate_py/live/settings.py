@@ -5,45 +5,52 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _torch
 
+_BUFFERS = _torch.MODULE_REGISTRIES[1]
 _PLAIN = bool, int, str, type(None)
 
 
 class ModuleSettings:
     """The flags, counts, names, hooks and children of some modules, which it holds weakly.
 
-    A float is taken for a factor, of which only zero matters. Tensors and other objects are
-    taken to stand for their like.
+    A float is taken for a factor, of which only zero matters. A tensor may be replaced by one that
+    is no larger, and any other object by its like.
     """
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._modules = list(map(weakref.ref, modules))
-        self._versions, self._described = self._read()
+        self._versions, (self._described, self._sizes) = self._dict_versions(), self._read()
 
     def living(self) -> list[nn.Module]:
         return [each for each in map(operator.call, self._modules) if each is not None]
 
     def _dict_versions(self) -> list[int]:
         held = list(map(vars, self.living()))
-        hooks = [each[name] for each in held for name in _torch.MODULE_HOOKS]
-        counts = sum(map(len, hooks)), len(_torch.global_module_hooks())
-        return [*counts, *map(_torch.dict_version, held)]
+        buffers = (each[_BUFFERS] for each in held if type(each[_BUFFERS]) is dict)
+        return [*_hook_counts(held), *map(_torch.dict_version, (*held, *buffers))]
 
-    def _read(self) -> tuple[list[int], list[Any]]:
-        versions = self._dict_versions()
-        described = [[*map(_described, vars(each).values())] for each in self.living()]
-        return versions, [versions[:2], *described]
+    def _read(self) -> tuple[list[Any], list[int]]:
+        held = list(map(vars, self.living()))
+        values = [value for each in held for value in (*each.values(), *each[_BUFFERS].values())]
+        with _torch.function_modes_off():
+            sizes = [each.numel() for each in values if isinstance(each, Tensor)]
+        return [*_hook_counts(held), *map(_described, values)], sizes
 
     def have_changed(self) -> bool:
-        if self._dict_versions() == self._versions:
+        if (versions := self._dict_versions()) == self._versions:
             return False
-        versions, described = self._read()
-        if described == self._described:
+        described, sizes = self._read()
+        if is_same := described == self._described and all(map(operator.le, sizes, self._sizes)):
             self._versions = versions
-        return described != self._described
+        return not is_same
+
+
+def _hook_counts(held: list[dict[str, Any]]) -> tuple[int, int]:
+    hooks = (each[name] for each in held for name in _torch.MODULE_HOOKS)
+    return sum(map(len, hooks)), len(_torch.global_module_hooks())
 
 
 def _described(value: Any) -> Any:

@@ -29,8 +29,8 @@ class Signature:
     Attributes:
         owner: The code, the classes and the modules that it names, which say which block it is.
         form: The rest of what must be equal for two calls to be alike.
-        lengths: Its tensors' dimensions and its large numbers. With none larger, a call that is
-            alike is taken to need no more memory.
+        lengths: Its tensors' dimensions and its numbers, but for small integers. With none larger,
+            a call that is alike is taken to need no more memory.
     """
 
     def __init__(self, function: Any, args: tuple[Any, ...]) -> None:
@@ -39,7 +39,7 @@ class Signature:
         self.cells: list[CellType] = []
         self._owner: list[Any] = []
         self._form: list[Any] = [autocast(), _attention()]
-        self._lengths: list[int] = []
+        self._lengths: list[Any] = []
         self._name = type(function).__name__
         self._add(function, 0)
         self.in_function = set(map(id, self.tensors))
@@ -58,9 +58,9 @@ class Signature:
         parts: Any = ()
         if kind in _BY_VALUE or (kind is int and value < _LEAST_LENGTH):
             self._form.append(value)
-        elif kind is int:
+        elif kind in (int, float):
             self._form.append(kind)
-            self._lengths.append(value)
+            self._lengths.append(abs(value))
         elif isinstance(value, Tensor):
             self._add_tensor(value)
         elif isinstance(value, nn.Module):

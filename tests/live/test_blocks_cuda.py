@@ -1,7 +1,11 @@
 """Blocks on a card hold the budget, though nothing watches them."""
 
+import warnings
+
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from checkmate_py.layers.calls import BoundLayer
 from tests.live.blocks import KINDS, Doubled, Stack, plainly
@@ -120,6 +124,41 @@ def test_a_gradient_that_forward_begins_to_take_late_is_taken_on_the_tape(kind, 
 
     budget = int((6 if create_graph else 1.5) * by_hand())
     assert max(peaks(KINDS[kind](width=256).cuda(), within(budget), job, [4096] * 5)) <= budget
+
+
+@pytest.mark.parametrize("grows", ["a buffer", "a factor"])
+def test_a_checkpoint_is_measured_again_when_what_it_reads_grows(grows):
+    def attend(layer, x, factor):
+        wide = F.interpolate(x[None], scale_factor=factor)[0].sin()[:, :256]
+        return layer(wide, (x @ layer.bank.t()).softmax(-1) @ layer.bank)
+
+    def job(net, limit, x, step):
+        factor = 4.0 if grows == "a factor" and step == 3 else 1.0
+        with limit:
+            for layer in net.layers:
+                layer.register_buffer("bank", banks[grows == "a buffer" and step == 3])
+                x = checkpoint(attend, layer, x, factor, use_reentrant=False)
+        x.sum().backward()
+
+    banks = [torch.randn(count, 256, device="cuda") for count in (64, 1024)]
+    net, budget = Stack(width=256).cuda(), int(2 * by_hand())
+    assert max(peaks(net, within(budget), job, [4096] * 4)) <= budget
+
+
+def test_a_first_step_under_auto_stays_within_the_free_memory():
+    net, x = Stack("checkpoint", depth=32, width=256).cuda(), torch.randn(8192, 256, device="cuda")
+    needed = peaks(net, torch.enable_grad(), lengths=[8192] * 2)[-1]
+    net.zero_grad()
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 1.6 * needed
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        limit = within("auto", optimizer=torch.optim.SGD(net.parameters()))
+        with warnings.catch_warnings(action="ignore"):
+            plainly(net, limit, x, 0)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert limit.plan.peak_bytes <= 1.6 * needed
 
 
 @pytest.mark.parametrize("disturbed", [0, 3])
