@@ -1,7 +1,8 @@
 """Mend fake kernels where they disagree with real ones about a result."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from .. import _torch
 from ..costs import available, data, measure
 from ..costs.kernel import Kernel, Operand
-from ..errors import BudgetError, UnsupportedError
+from ..errors import BudgetError, CheckmateError, UnsupportedError
 from ..ir import Call, Dim, Layout, map_leaves, tensors_in
 from ..ir.sizes import Sizes, layout_of
 
@@ -22,6 +23,13 @@ _BY_ORDER |= {"_softmax_backward_data", "_log_softmax_backward_data"}
 _FEW = 3  # the most elements along an axis of a miniature
 
 _Layouts = dict[tuple[int, ...], Layout]  # by their places in a result
+
+in_a_step: ContextVar[Callable[[int], bool] | None] = ContextVar("in_a_step", default=None)
+"""While a capture is a part of a step, what makes room for so many bytes and says if it could."""
+
+
+class NoRoomError(CheckmateError):
+    """A capture inside a step would have to pass that step's budget."""
 
 
 def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:
@@ -77,10 +85,10 @@ def in_miniature(kernel: Kernel, made: _Layouts) -> _Layouts | None:
     def shrunk(leaf: Any) -> Any:
         return Operand(small[leaf.layout] or leaf.layout) if isinstance(leaf, Operand) else leaf
 
-    found = measure.measure(Kernel.of(op, *map_leaves(shrunk, (kernel.args, kernel.kwargs))))
+    found = measure.result_layouts(Kernel.of(op, *map_leaves(shrunk, (kernel.args, kernel.kwargs))))
     layouts = {}
     for path, whole in made.items():
-        layout = found.outputs[path][0]
+        layout = found[path]
         axes = zip(layout.stride, layout.shape, strict=True)
         ends = {1, *(step * size for step, size in axes if size > 1)}
         if not layout.is_dense() or not ends.issuperset(layout.stride):
@@ -105,7 +113,12 @@ def _miniature(layout: Layout) -> Layout | None:
 
 
 def _at_full_size(kernel: Kernel, made: _Layouts) -> _Layouts:
-    if _exceeds_the_host([*kernel.layouts, *made.values()]):
+    layouts = [*kernel.layouts, *made.values()]
+    if (may_take := in_a_step.get()) is not None:
+        if not may_take((1 + measure.ALLOWANCE) * sum(map(data.extent_bytes, layouts))):
+            raise NoRoomError(f"the budget has no room to try {kernel.op}")
+        return measure.result_layouts(kernel)
+    if _exceeds_the_host(layouts):
         return {}
     return {path: layout for path, (layout, _) in measure.measure(kernel).outputs.items()}
 

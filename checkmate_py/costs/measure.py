@@ -42,6 +42,17 @@ def measure(kernel: Kernel) -> Measurement:
     return store.get_or_make(key, partial(_measure, kernel))
 
 
+def result_layouts(kernel: Kernel) -> dict[tuple[int, ...], Layout]:
+    """From one run, which neither waits for the device nor resets its peak statistics."""
+
+    def observe(run: Callable[[], Any]) -> dict[tuple[int, ...], Layout]:
+        return {path: layout_of(tensor) for path, tensor in tensors_in(run())}
+
+    if descriptions.describe(kernel.op).has_hidden_state:
+        return {}
+    return store.get_or_make(_key(kernel, "layouts"), partial(_on_made_up_data, kernel, observe))
+
+
 def chooses_by_trial(kernel: Kernel) -> bool:
     """Under `cudnn.benchmark`, each thread times the algorithms when it first meets a shape."""
     if kernel.device.type != "cuda" or "convolution" not in kernel.op.__name__:

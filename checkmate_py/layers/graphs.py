@@ -19,7 +19,7 @@ from ..guards.shapes import Shapes
 from ..tracing.patching import patched
 from ..tracing.refusal import refusal
 from .calls import BoundLayer, GuardedProgram, LayerCall
-from .programs import LayerProgram, Sized, aside, why_unfit
+from .programs import LayerProgram, MayTake, Sized, aside, why_unfit
 from .replay import CallForm
 
 _MOST_PROGRAMS = 6  # for one module
@@ -38,7 +38,9 @@ class _Layer:
 class LayerGraphs:
     """The graphs of the layers under one limit. It holds their modules weakly."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_take: MayTake = lambda nbytes: True) -> None:
+        """`may_take` makes room for a capture's trial of a kernel, and says whether it could."""
+        self._may_take = may_take
         self._layers = weakref.WeakKeyDictionary[nn.Module, _Layer]()
         self._captured: dict[Hashable, weakref.WeakSet[GuardedProgram]] = {}  # by structure
         self._failures = Counter[tuple[Hashable, str]]()
@@ -69,7 +71,7 @@ class LayerGraphs:
             found = _first_to_serve(layer.programs, invocation) or layer.reason
             if found is None:
                 with self._lock:
-                    found = aside(self._add, module, layer, invocation)
+                    found = aside(self._add, module, layer, invocation, may_take=self._may_take)
         except Exception as error:  # if the fault is the module's own, eager will raise it
             logging.getLogger("checkmate_py").debug("a layer has no graph", exc_info=error)
             found = layer.reason = getattr(error, "cause", None) or _in_words(error)
@@ -102,7 +104,7 @@ class LayerGraphs:
             if kind == structure and count >= _MOST_FAILURES and not captured:
                 layer.reason = reason
                 return reason
-        made = _captured(module, layer, invocation)
+        made = _captured(module, layer, invocation, self._may_take)
         if isinstance(made, str):
             if layer.reason:
                 self._failures[structure, made] += 1
@@ -123,7 +125,9 @@ def _first_to_serve(programs: list[GuardedProgram], invocation: Invocation) -> _
     return None
 
 
-def _captured(module: nn.Module, layer: _Layer, invocation: Invocation) -> GuardedProgram | str:
+def _captured(
+    module: nn.Module, layer: _Layer, invocation: Invocation, may_take: MayTake
+) -> GuardedProgram | str:
     """A new program, whose sizes are free where they differ from those of an earlier call."""
     earlier: Shapes | None = None
     for guarded in layer.programs:
@@ -143,7 +147,7 @@ def _captured(module: nn.Module, layer: _Layer, invocation: Invocation) -> Guard
         layer.reason = made.finding or why_unfit(made)
     if layer.reason:
         return layer.reason
-    guarded = GuardedProgram(LayerProgram(made), made.guard, made.cached, made.original)
+    guarded = GuardedProgram(LayerProgram(made, may_take), made.guard, made.cached, made.original)
     del made.guard, made.original  # the program may outlive this module
     return guarded
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .. import _torch
+from ..capture import layouts
 from ..capture.layers import Arrival, LayerStep, order_of
 from ..capture.trace import Capture
 from ..errors import CheckmateError
@@ -23,6 +24,7 @@ from ..tracing.cleanup import Cleanup, with_cleanup
 from ..tracing.tree import unopened_in
 
 T = TypeVar("T")
+MayTake = Callable[[int], bool]
 
 _MOST_GEOMETRIES = 512
 _MOST_BACKWARDS = 8
@@ -68,12 +70,14 @@ class Sized:
     arrivals: dict[Strides, Arrival | None] = field(default_factory=dict)
 
 
-def aside(function: Callable[..., T], *args: Any) -> T:
+def aside(function: Callable[..., T], *args: Any, may_take: MayTake | None = None) -> T:
     """Call it out of sight of the dispatch modes and the saved-tensor hooks that are in force."""
 
     def run(cleanup: Cleanup) -> T:
         cleanup.add(_torch.set_modes, _torch.dispatch_modes())
         _torch.set_modes(())
+        cleanup.add(layouts.in_a_step.set, layouts.in_a_step.get())
+        layouts.in_a_step.set(may_take)
         while _torch.has_saved_tensor_hooks():
             cleanup.enter(_torch.saved_tensor_hooks_lifted())
         return function(*args)
@@ -110,7 +114,8 @@ class LayerProgram:
         visible: How many of the `saved_count` tensors other code may hold too. They come first.
     """
 
-    def __init__(self, made: Capture) -> None:
+    def __init__(self, made: Capture, may_take: MayTake) -> None:
+        self._may_take = may_take
         self._capture, self._lock = made, threading.RLock()
         self.outcome, self.shapes = made.outcome, made.shapes.snapshot()
         step, self.uses, casts = first = made.layer_step()
@@ -196,7 +201,9 @@ class LayerProgram:
         if arrival not in sized.backwards:
             with self._lock:
                 if arrival not in self._backwards and len(self._backwards) < _MOST_BACKWARDS:
-                    self._backwards[arrival] = aside(self._capture_backward, arrival)
+                    self._backwards[arrival] = aside(
+                        self._capture_backward, arrival, may_take=self._may_take
+                    )
             found = self._backwards.get(arrival)
             if found is None or not found.shapes.holds(sized.sizes):
                 sized.backwards[arrival] = None

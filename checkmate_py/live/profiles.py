@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 from .. import _torch
 from ..layers.graphs import LayerGraphs
 from .demands import Demand
+from .enforcer import Enforcer
 from .settings import ModuleSettings
 
 Lengths = tuple[int, ...]
@@ -93,6 +94,7 @@ class Profiles:
     Attributes:
         for_speed: Whether a call that the tape could serve may be a block, to spare the host.
         for_memory: Whether one that it cannot rerun may be.
+        enforcers: Those of the limit's tapes.
         for_graphs: Whether a layer may run as a graph.
         has_met_fsdp: Some module has had FSDP's hooks, so any weight may be only lent.
         brief: The custom functions that run too few operators to be worth a block.
@@ -102,10 +104,17 @@ class Profiles:
     def __init__(self, for_speed: bool, for_memory: bool) -> None:
         self.for_speed, self.for_memory = for_speed, for_memory
         self.for_graphs, self._was_under_autocast = True, cast(bool | None, None)
-        self.graphs, self.has_met_fsdp = LayerGraphs(), False
+        self.graphs, self.has_met_fsdp = LayerGraphs(self._may_take), False
+        self.enforcers: weakref.WeakSet[Enforcer] = weakref.WeakSet()
         self.brief: weakref.WeakSet[type] = weakref.WeakSet()
         self._known: dict[Hashable, dict[Lengths, Profile]] = {}
         self.roomy: dict[Hashable, list[tuple[int, ...]]] = {}
+
+    def _may_take(self, nbytes: int) -> bool:
+        with _torch.modes_off(), _torch.function_modes_off():
+            for each in self.enforcers:
+                each.ledger.read_allocator()
+            return all(each.may_take(nbytes) for each in list(self.enforcers))
 
     def add(self, key: Hashable, lengths: Lengths, profile: Profile) -> None:
         known = self._known.pop(key, {}) | {lengths: profile}

@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable
 from functools import partial
-from types import CellType, FunctionType, MethodType
+from itertools import islice
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from .conditions import autocast
 from .keys import is_ordinary
 
 _BY_VALUE = {bool, str, type(None), torch.dtype, torch.device}
-_DEEPEST, _LONGEST = 5, 64
+_CLOSED = nn.Module, type, FunctionType, ModuleType
+_DEEPEST, _LONGEST, _MOST_PARTS = 5, 64, 128
 _LEAST_LENGTH = 64  # a smaller number is taken for an index or a factor, and must be the same
 
 
@@ -87,9 +89,23 @@ class Signature:
             parts = value.values() if kind is dict else value
         else:
             self._form.append(kind)
+            self._add_sizes_within(value)
         if depth < _DEEPEST:
             for each in parts:
                 self._add(each, depth + 1)
+
+    def _add_sizes_within(self, holder: Any) -> None:
+        """Of the nearest tensors in a batch or another object, whose other fields may come and go."""
+        found, sizes = [holder], []
+        for each in islice(found, _MOST_PARTS):  # it grows as we go
+            if isinstance(each, Tensor):
+                sizes.append(each.numel())
+            elif isinstance(each, tuple | list | dict):
+                found += islice(each.values() if isinstance(each, dict) else each, _LONGEST)
+            elif not isinstance(each, _CLOSED):
+                found += islice(getattr(each, "__dict__", {}).values(), _LONGEST)
+        self._form.append(len(sizes))
+        self._lengths += sizes
 
     def _add_tensor(self, tensor: Tensor) -> None:
         self.tensors.append(tensor)

@@ -67,6 +67,7 @@ class Tape:
     ) -> None:
         self.contents = Contents(cards, warner)
         self.enforcer, self.ledger = self.contents.enforcer, self.contents.ledger
+        profiles.enforcers.add(self.enforcer)
         self.scopes, self.on_empty = Scopes(names), on_empty
         self.saves = self.watchers = 0
         self.forward_token = Token()

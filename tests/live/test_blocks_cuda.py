@@ -1,6 +1,7 @@
 """Blocks on a card hold the budget, though nothing watches them."""
 
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -126,18 +127,20 @@ def test_a_gradient_that_forward_begins_to_take_late_is_taken_on_the_tape(kind, 
     assert max(peaks(KINDS[kind](width=256).cuda(), within(budget), job, [4096] * 5)) <= budget
 
 
-@pytest.mark.parametrize("grows", ["a buffer", "a factor"])
+@pytest.mark.parametrize("grows", ["a buffer", "a factor", "a field"])
 def test_a_checkpoint_is_measured_again_when_what_it_reads_grows(grows):
-    def attend(layer, x, factor):
+    def attend(layer, x, factor, batch):
         wide = F.interpolate(x[None], scale_factor=factor)[0].sin()[:, :256]
+        wide = wide + (x @ batch.keys.t()).softmax(-1) @ batch.keys
         return layer(wide, (x @ layer.bank.t()).softmax(-1) @ layer.bank)
 
     def job(net, limit, x, step):
         factor = 4.0 if grows == "a factor" and step == 3 else 1.0
+        batch = SimpleNamespace(keys=banks[grows == "a field" and step == 3])
         with limit:
             for layer in net.layers:
                 layer.register_buffer("bank", banks[grows == "a buffer" and step == 3])
-                x = checkpoint(attend, layer, x, factor, use_reentrant=False)
+                x = checkpoint(attend, layer, x, factor, batch, use_reentrant=False)
         x.sum().backward()
 
     banks = [torch.randn(count, 256, device="cuda") for count in (64, 1024)]

@@ -57,10 +57,7 @@ def test_each_step_holds_the_budget_and_never_waits(build, half, stub_settings):
 
     step(torch.enable_grad(), batch)
     budget = int(0.6 * step(torch.enable_grad(), batch))
-    limit = within(budget)
-    if build is attention:  # its layers are captured, which tries a few kernels and waits for them
-        assert max(step(limit, length) for length in (batch, batch - 1)) <= budget
-    before = counters.read() if counters.LOADED else None
+    limit, before = within(budget), counters.read() if counters.LOADED else None
     lengths = [batch] * 3 + [choose.randrange(batch * 3 // 4, batch) for _ in range(3)]
     torch.cuda.set_sync_debug_mode("error")
     try:
