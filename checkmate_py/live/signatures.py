@@ -95,7 +95,7 @@ class Signature:
                 self._add(each, depth + 1)
 
     def _add_sizes_within(self, holder: Any) -> None:
-        """Of the nearest tensors in a batch or another object, whose other fields may come and go."""
+        """Of the nearest tensors in a batch or another object, whose other fields may change."""
         found, sizes = [holder], []
         for each in islice(found, _MOST_PARTS):  # it grows as we go
             if isinstance(each, Tensor):

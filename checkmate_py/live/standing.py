@@ -66,7 +66,7 @@ def stand(tape: Tape, run: FirstRun, frame: Frame, profile: Profile) -> None:
     tensors = list(operands.values())
     values = [contents.cell_of(each).value for each in tensors]
     origins = (each.number - step.base for each in values)
-    step.note((run.position, run.signature.lengths, run.has_graphs, *origins))
+    step.note((run.position, run.signature.lengths, run.has_graphs, run.bundle_bytes, *origins))
     op = BlockOp(run.signature.name, run.kind, run.has_graphs)
     call = Call(op, record.refs(tensors, {})[0] if record else (), scope=tape.scopes.name)
     if run.saved and tensors:
