@@ -777,6 +777,20 @@ def saved_tensor_hooks_lifted() -> Iterator[None]:
         hooks._push_saved_tensors_default_hooks(*pair)
 
 
+@needs("_C._vmapmode_increment_nesting")
+@contextlib.contextmanager
+def batching_off() -> Iterator[None]:
+    """Leave the mode of `is_grads_batched=True` for a while, which refuses random operators."""
+    depth = core._vmapmode_increment_nesting() - 1
+    for _ in range(depth + 1):
+        core._vmapmode_decrement_nesting()
+    try:
+        yield
+    finally:
+        for _ in range(depth):
+            core._vmapmode_increment_nesting()
+
+
 def current_streams(count: int) -> list[int]:
     """The handle of the current stream on each of the first `count` cards."""
     return list(map(core._cuda_getCurrentRawStream, range(count)))

@@ -95,6 +95,7 @@ class LayerReplay:
         kernel_switches, autocast, _, _, attention, *_ = self._settings
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(_torch.batching_off())
             stack.enter_context(switches.set_to(kernel_switches))
             stack.callback(_torch.set_attention_switches, _torch.attention_switches())
             _torch.set_attention_switches(attention)

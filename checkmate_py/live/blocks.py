@@ -30,6 +30,7 @@ from .tape import Tape
 from .watching import off_tape
 
 _LEAST_OPERATORS = 32  # in a custom function that is worth taking off the tape
+_ESCAPED_SHARE = 1 / 32  # of what it saves, since each rerun would hand out as much again
 _KEPT_SHARE = 1 / 16  # of the budget, for all that such functions make the step keep
 
 
@@ -229,6 +230,9 @@ class BlockCall:
             profile.saves = {0: len(frame.tickets)}
             if not self._is_worth_it(profile):
                 return result
+            may_object = not (profile.is_opaque or profile.uses_fsdp)
+            if may_object and surveyed.escaped_bytes() > _ESCAPED_SHARE * profile.bundle_bytes:
+                survey.object_to("it hands out a large tensor that is not among its results")
             if survey.objection is not None:
                 step.on_tape.setdefault(self._signature.name, survey.objection)
                 return result

@@ -22,7 +22,7 @@ from .survey import Survey
 from .tape import Tape
 from .values import Value
 
-_CPU = torch.device("cpu")
+_CPU, _CAST = torch.device("cpu"), _torch.aten._to_copy.default
 _OPAQUE_SHARE = 1 / 8  # of what a call saves: if the tape must keep more, a block serves better
 
 
@@ -96,6 +96,14 @@ class Surveyed:
             is_steady=survey.is_steady and not any(map(_has_hidden_history, hidden)),
             is_opaque=kept_bytes > _OPAQUE_SHARE * bundle_bytes,
         )
+
+    def escaped_bytes(self) -> int:
+        """What other code holds of its making, beside its results and autocast's casts."""
+        returned = set(map(_torch.storage_id, self.made.values()))
+        values = (e for e in self._own() if not (e.producer and e.producer.traits.op is _CAST))
+        storages = (storage for each in values if (storage := each.find()) is not None)
+        held = (e for e in storages if _torch.is_viewed(e) and _torch.key_of(e) not in returned)
+        return sum(each.nbytes() for each in held)
 
     def reads(self) -> tuple[list[Tensor], list[Tensor]]:
         """What it has read of the tensors that it was given or holds, and witnesses of the rest."""

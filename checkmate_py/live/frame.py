@@ -183,13 +183,15 @@ class Frame(Stretch):
         finally:
             value.locks -= 1
 
-    def _from_bundle(self) -> list[Tensor | None]:
+    def _from_bundle(self) -> list[Any]:
         """A tensor that has been edited since it was saved, as a result may be, is made again."""
         assert self.bundle is not None and self.bundle.cell is not None
-        value = self.bundle.cell.value
+        value, recipe = self.bundle.cell.value, self.recipe
+        # A graph saves its inputs first, and reads them only if its module must run again.
+        inputs = recipe.arguments(self.operands) if recipe and recipe.layer else []
         for _ in range(2):
             saved = unbundled(saving.storage_of(self.tape, value))
-            pairs = zip(self.tickets, saved, strict=True)
+            pairs = zip(self.tickets[len(inputs) :], saved[len(inputs) :], strict=True)
             wanted = [each for known, each in pairs if each is not None and known() is not None]
             with _torch.function_modes_off():
                 now = _torch.versions([each.witness for each in wanted])
@@ -197,8 +199,8 @@ class Frame(Stretch):
             if value.producer is not None or not _torch.keeps_graph():
                 value.leave()
             if is_intact:
-                pairs = zip(self.tickets, saved, strict=True)
-                return [self._tensor(each) if each and known() else None for known, each in pairs]
+                pairs = zip(self.tickets[len(inputs) :], saved[len(inputs) :], strict=True)
+                return inputs + [self._tensor(e) if e and known() else None for known, e in pairs]
             del saved, wanted
             if value.producer is None:
                 break

@@ -16,6 +16,7 @@ from .sparse import is_sparse, parts_of
 from .tape import Tape, Token
 from .values import Cell, Value
 
+_UNEDITED = torch.empty(0, device="cpu")
 _UNWATCHED = Notice(
     BudgetWarning,
     "unwatched backward",
@@ -89,6 +90,16 @@ def claim_bundle(tape: Tape, bundle: Value) -> Saved:
     tape.enforcer.usage.saved_bytes += bundle.size
     saved = claim(tape)
     saved.cell, saved.is_fixed, saved.scope, bundle.saves = Cell(bundle), False, tape.scopes.name, 1
+    return saved
+
+
+def claim_as_it_is(tape: Tape, tensor: Tensor) -> Saved:
+    """For a block's operand. Unlike what autograd saves, it does not follow later edits."""
+    saved = pack(tape, tensor)
+    assert saved.cell is not None
+    value = saved.cell.value
+    value.witness, value.version, value.fixed = saved.tensor, saved.version, value.fixed + 1
+    saved.cell, saved.is_fixed, saved.tensor, saved.version = Cell(value), True, _UNEDITED, 0
     return saved
 
 

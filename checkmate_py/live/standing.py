@@ -93,7 +93,7 @@ def stand(tape: Tape, run: FirstRun, frame: Frame, profile: Profile) -> None:
             if contents.cell_of(each).value.number < 0:
                 record.refs([each], {})
         record.block(call, may_rerun, profile.demand, run.position, new, profile.may_chain)
-    frame.operands = [saving.pack(tape, each) for each in tensors]
+    frame.operands = [saving.claim_as_it_is(tape, each) for each in tensors]
     frame.bundle, frame.profile = saving.claim_bundle(tape, bundle), profile
     if run.saved is None:
         bundle.leave()

@@ -146,7 +146,30 @@ def test_a_layers_input_may_be_edited_where_eager_did_not_save_it(budget, as_on_
             return super().forward(2 * x, x + 1)
 
     assert_trains_like_eager(Stack(kind=Branch), job, budget)
+    assert as_on_a_gpu["graphs"] and bool(as_on_a_gpu["reruns"]) == (budget == "3MiB")
+
+
+def test_batched_gradients_through_graphs_with_dropout(as_on_a_gpu):
+    def job(net, limit, x, step):
+        if step < LATE:
+            return plainly(net, limit, x, step)
+        with limit:
+            loss = net(x)
+        return torch.autograd.grad(loss, net.first.bias, torch.arange(3.0), is_grads_batched=True)
+
+    assert_trains_like_eager(Stack(), job, "40MiB")
     assert as_on_a_gpu["graphs"]
+
+
+def test_a_hook_that_collects_features_in_a_checkpoint_runs_once(as_on_a_gpu):
+    net, limit, features = Stack("checkpoint"), within("5MiB"), []
+    for layer in net.layers:
+        layer.up.register_forward_hook(lambda *call: features.append(call[2]))
+    for step in range(3):
+        features.clear()
+        plainly(net, limit, rows(256), step)
+        assert len(features) == 8
+    assert "it hands out a large tensor" in str(limit.plan)
 
 
 def to_eval(net):
