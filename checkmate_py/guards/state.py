@@ -90,10 +90,7 @@ class Watcher:
             self._copies[id(attributes)] = attributes, dict(attributes), owner
             self._attribute_dicts.add(id(attributes))
             self.guard.dicts.append(attributes)
-            is_root = not self.names.get(
-                id(attributes), True
-            )  # which its guard must not keep alive
-            kind = partial(_class_of, weakref.ref(module)) if is_root else partial(type, module)
+            kind = partial(_class_of, weakref.ref(module), type(module))  # it keeps no root alive
             self.guard.elsewhere.entries.add(kind, f"the class of {owner}")
             self._watch_namespace(type(module), _MAX_DEPTH)
             for registry in _torch.MODULE_REGISTRIES:
@@ -387,8 +384,8 @@ def _assign(holder: Any, name: str, value: Any) -> None:
         setattr(holder, name, value)
 
 
-def _class_of(module: weakref.ref[nn.Module]) -> type:
-    return type(module())
+def _class_of(known: weakref.ref[nn.Module], last: type) -> type:
+    return last if (module := known()) is None else type(module)
 
 
 def _any_has(names: set[str], reads: list[Callable[[], Any]]) -> bool:
