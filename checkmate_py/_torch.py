@@ -303,7 +303,7 @@ def global_module_hooks() -> list[Any]:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether a call of it does more than its forward."""
-    is_plain = type(module)._call_impl is torch.nn.Module._call_impl
+    is_plain = getattr(type(module), MODULE_CALL) is getattr(torch.nn.Module, MODULE_CALL)
     return not is_plain or any(map(vars(module).get, MODULE_HOOKS)) or bool(global_module_hooks())
 
 

@@ -94,12 +94,21 @@ def _note_hook(node: Any, number: int | None) -> None:
         owner.hooked.update(indices)
 
 
-class _Hooking(Announced):
-    """Tells an output's owner that a hook or `retain_grad()` waits for its gradient."""
+def _note_hook_on(tensor: Tensor) -> None:
+    with _torch.function_modes_off():
+        _note_hook(tensor.grad_fn, tensor.output_nr)
+
+
+class _Retaining(Announced):
+    """Tells an output's owner that `retain_grad()` waits for its gradient."""
 
     def announce(self, tensor: Tensor) -> None:
-        with _torch.function_modes_off():
-            _note_hook(tensor.grad_fn, tensor.output_nr)
+        _note_hook_on(tensor)
+
+
+def _hook_tensor(register: Callable[..., Any], tensor: Tensor, /, hook: Any) -> Any:
+    _note_hook_on(tensor)
+    return register(tensor, hook)
 
 
 def _hook_node(register: Callable[..., Any], node: Any, /, *args: Any) -> Any:
@@ -119,8 +128,8 @@ def _run_backward(engine: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 
 _PATCHES = Patches(
-    (Tensor, "register_hook", _Hooking),
-    (Tensor, "retain_grad", _Hooking),
+    (Tensor, "register_hook", _hook_tensor),
+    (Tensor, "retain_grad", _Retaining),
     (BackwardCFunction, "register_hook", _hook_node),
     (BackwardCFunction, "register_prehook", _hook_node),
     (torch.autograd, _torch.ENGINE_CALL, _run_backward),

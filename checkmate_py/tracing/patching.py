@@ -40,13 +40,19 @@ class Announced:
         return self.__wrapped__.__get__(tensor, owner)
 
 
+def _kind_of(new: Any) -> Any:
+    return new if isinstance(new, type) and issubclass(new, Announced) else callable(new)
+
+
 class _Place:
-    """One attribute. All who replace it share one patch, so they may leave in any order."""
+    """One attribute. All who replace it share one patch, so they may leave in any order. They must
+    be of one `kind`, since that patch is made for the first."""
 
     def __init__(self, holder: Any, name: str, first: Any) -> None:
         self._holder, self._name, self._own = holder, name, vars(holder).get(name, _ABSENT)
         self.users: dict[Patches, Any] = {}
-        if isinstance(first, type) and issubclass(first, Announced):
+        self.kind = _kind_of(first)
+        if isinstance(self.kind, type):
             self.patch: Any = first(inspect.getattr_static(holder, name))
         elif isinstance(self._own, (classmethod, types.ClassMethodDescriptorType)):
             unbound: Any = self._own  # a native one takes the class as its first argument
@@ -116,6 +122,8 @@ class Patches:
                 place = _places.get((id(holder), name))
                 if place is None or (not place.users and place.is_covered()):
                     place = _places[id(holder), name] = _Place(holder, name, new)
+                if place.kind is not _kind_of(new):
+                    raise TypeError(f"{name} already has another kind of replacement")
                 place.users[self] = new
                 place.install()
 

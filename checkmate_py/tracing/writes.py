@@ -268,7 +268,7 @@ class _Data(Announced):
     @torch.compiler.disable
     def __set__(self, tensor: Tensor, data: Any) -> None:
         with _torch.modes_off(), _torch.function_modes_off():
-            if _torch.is_ordinary(tensor):
+            if _torch.is_ordinary(tensor) and not torch.nn.parameter.is_lazy(tensor):
                 for listener in _PATCHES.owners():
                     listener.before_assignment(tensor, data)
         self.__wrapped__.__set__(tensor, data)

@@ -176,3 +176,20 @@ def test_on_autograds_thread(name, is_inside):
     budget = int(0.65 * min(peak(contextlib.nullcontext()) for _ in range(2)))
     limit = within(budget)
     assert max(peak(limit) for _ in range(3)) <= budget
+
+
+def test_a_graph_that_awaits_its_backward_and_a_live_step_both_see_their_hooks():
+    class Two(nn.Sequential):
+        def forward(self, x):
+            return (hidden := super().forward(x)), hidden.square().mean()
+
+    def features_gradient(module):
+        seen, (hidden, loss) = [], module(x)
+        assert_holds(stepping(cached), 0.65)
+        hidden.register_hook(seen.append)
+        loss.backward()
+        return seen
+
+    x, net = rows(), Two(mlp())
+    (want,), (got,) = map(features_gradient, (net, solve(net, "90%", mode="graph")))
+    assert torch.equal(want, got)

@@ -11,7 +11,7 @@ from torch import nn
 from checkmate_py.capture.trace import capture
 from checkmate_py.guards.guard import Invocation
 from checkmate_py.live.patches import IN_FORWARD
-from checkmate_py.tracing.patching import Patches, is_patch, patched
+from checkmate_py.tracing.patching import Announced, Patches, is_patch, patched
 from tests.support import Function, mlp, rows
 
 
@@ -97,3 +97,16 @@ def test_a_live_forward_may_begin_or_end_during_a_capture(begins_first):
     finally:
         IN_FORWARD.release(owner)
     assert tables() == before
+
+
+def test_two_kinds_of_replacement_cannot_share_an_attribute():
+    class Silent(Announced):
+        def announce(self, tensor):
+            pass
+
+    holder = type("Holder", (), {"method": (method := lambda self: ())})
+    with patched((holder, "method", tagging("first"))):
+        with pytest.raises(TypeError, match="another kind"), patched((holder, "method", Silent)):
+            pass
+        assert is_patch(holder.method)
+    assert holder.method is method
