@@ -25,6 +25,7 @@ from .traits import Traits
 
 _CPU = torch.device("cpu")
 _WRAPPED_NUMBERS_BYTES = 64  # Python's numbers reach a kernel as small tensors
+_TRANSPOSING_BYTES = 60 * 60 * 16  # a transposed copy that is large enough goes through a buffer
 # Workspace over the bytes read and made. A convolution may unfold its input, and a sort its keys.
 _USUAL_GUESS, _LARGE_GUESS, _MARGIN = 2.0, 10.0, 1.25
 
@@ -88,6 +89,7 @@ class FirstCall:
         self.least_bytes = made or 0
         made = self._read_bytes if made is None else made
         workspace = int(self._share() * (self._read_bytes + made)) + self._extra_bytes()
+        workspace += self._fixed_bytes() if self.device.type == "cpu" else 0
         self._guessed_bytes = made + workspace + self.trial_bytes
 
     @property
@@ -153,6 +155,12 @@ class FirstCall:
             return _LARGE_GUESS
         is_plain = self._is_uniform and all(each.is_contiguous() for each in self._tensors)
         return 0 if is_plain or not traits.known.moves_data else _USUAL_GUESS
+
+    def _fixed_bytes(self) -> int:
+        """Workspace on the CPU that is no share of a call's size, so that calls of other sizes do
+        not foretell it. A demand has its allowance on top of this."""
+        is_strided = not all(each.is_contiguous() for each in self._tensors)
+        return self._extra_bytes() + is_strided * min(self._read_bytes, _TRANSPOSING_BYTES)
 
     def _extra_bytes(self) -> int:
         if self.device.type == "cuda":

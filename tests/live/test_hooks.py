@@ -191,5 +191,5 @@ def test_a_graph_that_awaits_its_backward_and_a_live_step_both_see_their_hooks()
         return seen
 
     x, net = rows(), Two(mlp())
-    (want,), (got,) = map(features_gradient, (net, solve(net, "90%", mode="graph")))
+    (want,), (got,) = map(features_gradient, (net, solve(net, "90%", mode="auto")))
     assert torch.equal(want, got)

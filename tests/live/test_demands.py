@@ -1,0 +1,29 @@
+"""The room that is made for a kernel's first call covers what the call is then found to take."""
+
+import pytest
+import torch
+
+from checkmate_py.live import demands
+from checkmate_py.live.traits import traits_of
+
+aten = torch.ops.aten
+
+CALLS = {
+    "a number": (aten.mul.Tensor, lambda size: (torch.ones(size, size), 0.5)),
+    "a draw": (aten.bernoulli_.float, lambda size: (torch.ones(size, size), 0.5)),
+    "a transposed copy": (
+        aten.copy_.default,
+        lambda size: (torch.ones(size, size), torch.ones(size, size).t()),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_small_call_does_not_hide_the_workspace_of_a_larger_one(name, monkeypatch):
+    monkeypatch.setattr(demands, "_shares", {})
+    op, arguments = CALLS[name]
+    for size in 8, 512, 64:
+        args = arguments(size)
+        first = demands.FirstCall(traits_of(op), args, {})
+        _, demand = first.run(lambda args=args: op(*args), may_copy=True)
+        assert demand.total_bytes <= first.safe_bytes
