@@ -43,6 +43,7 @@ RUNS = {
     "peers": Run(plot="Measured peak against measured step time"),
     "long": Run(plot="Peak against step time on long sequences"),
     "live": Run(plot="A live step's time over eager's"),
+    "pace": Run(needs_cuda=True),
     "scaling": Run(plot="Planning time and memory"),
     "batch_size": Run(plot="The largest batch"),
     "solvers": Run("--time-limit 5", "Cost and solve time against budget"),
