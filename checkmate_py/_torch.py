@@ -168,6 +168,9 @@ SIGNS_OF_FAKES = (
 MODULE_CALL = "_call_impl"
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOK_OPTIONS = (
+    "_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs",
+)  # fmt: skip
 FORWARD_PRE_HOOKS = "_forward_pre_hooks"
 COMPILED_CALL = "_compiled_call_impl"
 OPERATORS = (OpOverload, OpOverloadPacket)  # they cache things in their attributes as they are used

@@ -24,7 +24,7 @@ from ..guards.reach import LRU_CACHE
 from ..guards.state import Watcher
 from ..ir import leaves, map_leaves, streams
 from ..tracing import labels
-from ..tracing.patching import Replacement, patched
+from ..tracing.patching import Replacement, patched, unpatched
 from ..tracing.tensors import WithHistory
 from . import formulas, quantiles, recurrent, resizing
 from .known import shown_as_real
@@ -119,8 +119,8 @@ class _Substitution(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in BEYOND_OPERATORS:
-            raise self.recorder.refuse(BEYOND_OPERATORS[func])
+        if cause := BEYOND_OPERATORS.get(unpatched(func)):
+            raise self.recorder.refuse(cause)
         args, kwargs = _substituted(self.recorder, args, kwargs or {})
         if func is nn.functional.interpolate and self.recorder.shapes.symbols:
             func = resizing.interpolate

@@ -21,7 +21,7 @@ from ..guards.state import Watcher
 from ..ir import operators, streams
 from ..ir.descriptions import describe
 from ..tracing.dry_run import new_tensors
-from ..tracing.patching import patched
+from ..tracing.patching import patched, unpatched
 from ..tracing.restoring import fresh_call, untouched
 from ..tracing.results import Wanted, only
 from ..tracing.tensors import has_storage, whole_storage
@@ -106,7 +106,7 @@ class _Stopping(TorchFunctionMode):
         self._stack = stack
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in BEYOND_OPERATORS and func not in _ONLY_READ:
+        if unpatched(func) in BEYOND_OPERATORS and func not in _ONLY_READ:
             raise Stopped(func)
         if func in _SET_FLAG:
             self._stack.callback(_put_flag, weakref.ref(args[0]), args[0].requires_grad)

@@ -22,6 +22,7 @@ from .frame import Frame, unpack
 from .keys import is_ordinary
 from .profiles import Profile
 from .recipe import Kept, as_it_is_now, tensors_of
+from .roll import Roll
 from .scripts import Script
 from .signatures import Signature
 from .standing import FirstRun, stand
@@ -119,9 +120,10 @@ class BlockCall:
         tape, run, frame = self._tape, self._run, self._new_frame(cleanup)
         ledger, step, first_node = tape.ledger, tape.contents.step, _torch.next_node_number()
         ledger.follow_allocator(tape.enforcer.cards.used)
+        roll = None
         if self._layer is None:
             assert isinstance(run.conditions, Conditions)
-            run.conditions.add(profile.modules.living())
+            roll = Roll(run.conditions, profile.modules.living())
             run.read = [*map(run.signature.tensors.__getitem__, profile.reads)]
             run.read += profile.living_weights()
             if self._kind is Kind.CHECKPOINT and profile.takes_graphs and tape.profiles.for_graphs:
@@ -136,6 +138,8 @@ class BlockCall:
 
         def work(cleanup: Cleanup) -> Any:
             off_tape(cleanup, frame.pack, unpack, tape)
+            cleanup.add(setattr, tape, "roll", tape.roll)
+            tape.roll = roll
             if run.script is not None:
                 run.script.begin(cleanup, is_rerun=False)
             return run.function(*run.args)
@@ -144,6 +148,9 @@ class BlockCall:
         result = with_cleanup(work)
         with _torch.modes_off(), _torch.function_modes_off():
             run.may_rerun = _torch.versions(run.read) == versions and not frame.has_unpacked_early
+            if roll is not None:
+                run.may_rerun &= roll.may_rerun()
+                run.read += [] if profile.uses_fsdp else roll.new_weights
             if isinstance(run.conditions, Dice) and not run.conditions.settle():
                 run.may_rerun = tape.profiles.for_graphs = False
             layers = [self._layer] if self._layer else []
@@ -157,7 +164,7 @@ class BlockCall:
                 map(_torch.storage_id, filter(is_ordinary, run.read))
             )
             run.bundle_bytes = _bytes_made(tape, frame.saved, older)
-            self._judge(profile, frame, len(layers))
+            self._judge(profile, frame, len(layers), bool(roll and roll.new_weights))
             run.made = {
                 place: each
                 for place, each in enumerate(tensors_of(result))
@@ -171,13 +178,15 @@ class BlockCall:
         step.has_left_the_tape = True
         return result
 
-    def _judge(self, profile: Profile, frame: Frame, graphs: int) -> None:
+    def _judge(self, profile: Profile, frame: Frame, graphs: int, has_new_weights: bool) -> None:
         """Decide whether the call has been like the profile's, so that its backward will be too."""
         run, saves = self._run, len(frame.tickets)
         is_alike = self._layer is not None or profile.saves.setdefault(graphs, saves) == saves
         is_alike &= profile.uses_fsdp or run.bundle_bytes <= profile.bundle_bytes
         if frame.has_overflowed:
             is_alike, graphs, run.bundle_bytes = False, 0, profile.bundle_bytes
+        if has_new_weights:
+            is_alike, graphs = False, 0
         if is_alike and run.may_rerun:
             run.bundle_bytes = min(run.bundle_bytes, profile.bundle_bytes)
             frame.spare_bytes = profile.bundle_bytes - run.bundle_bytes
@@ -233,6 +242,10 @@ class BlockCall:
             may_object = not (profile.is_opaque or profile.uses_fsdp)
             if may_object and surveyed.escaped_bytes() > _ESCAPED_SHARE * profile.bundle_bytes:
                 survey.object_to("it hands out a large tensor that is not among its results")
+            if surveyed.ends_on_outside_state():
+                profile.may_chain = False
+                if may_object and self._kind is Kind.CHECKPOINT:
+                    survey.object_to("it ends by reading a tensor that is not among its arguments")
             if survey.objection is not None:
                 step.on_tape.setdefault(self._signature.name, survey.objection)
                 return result

@@ -13,7 +13,9 @@ from ..ir import streams
 from ..tracing.cleanup import Cleanup
 
 _PARAMETERS, _BUFFERS, _ = _torch.MODULE_REGISTRIES
-_COPIED = _PARAMETERS, _BUFFERS, *_torch.MODULE_HOOKS[:2]
+_AFTER, _BEFORE = _torch.MODULE_HOOKS[:2]
+_WATCHED = *_torch.MODULE_REGISTRIES, _AFTER, _BEFORE
+_COPIED = *_WATCHED, *_torch.HOOK_OPTIONS
 _DICTS, _NONE = (dict, OrderedDict), OrderedDict[Any, Any]()
 _KINDS = "cpu", "cuda"
 
@@ -30,8 +32,9 @@ def moves_statistics(module: nn.Module) -> bool:
 class Conditions:
     """Make it just before a block first runs, and call `settle` just after.
 
-    It has the random state, autocast, the function's closure and each module's attributes and
-    forward hooks. A rerun gets copies of those, so that buffers and counters move only once.
+    It has the random state, autocast, the function's closure and each module's attributes,
+    children and forward hooks. A rerun gets copies of those, so that buffers and counters move only
+    once.
     """
 
     def __init__(self, cells: Iterable[CellType]) -> None:
@@ -50,13 +53,16 @@ class Conditions:
             if id(module) not in known:
                 state = (held := vars(module)).copy()
                 dicts.append(held)
-                for name in _COPIED:
+                for name in _COPIED if held[_AFTER] or held[_BEFORE] else _WATCHED:
                     if isinstance(registry := held[name], dict):  # TorchScript has its own
                         state[name] = registry.copy() if registry else _NONE
                         dicts.append(registry)
                 known[id(module)] = module, state
         self._dicts += dicts
         self._versions += _versions(dicts)
+
+    def __contains__(self, module: nn.Module) -> bool:
+        return id(module) in self._modules
 
     @property
     def modules(self) -> list[nn.Module]:

@@ -73,6 +73,8 @@ class Frame(Stretch):
         return ticket
 
     def pack_on_tape(self, tensor: Tensor) -> Ticket:
+        if (survey := self.tape.survey) is not None:
+            survey.since_last_save.clear()
         return self._ticket(tensor, saving.pack(self.tape, tensor))
 
     def pack(self, tensor: Tensor) -> Ticket:

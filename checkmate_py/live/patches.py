@@ -17,14 +17,14 @@ import torch.utils.checkpoint
 from torch import nn
 
 from .. import _torch
-from ..capture.sandbox import without_checkpoint, without_reentrant_checkpoint
+from ..capture.sandbox import capturing, without_checkpoint, without_reentrant_checkpoint
 from ..ir.blocks import Kind
 from ..tracing.cleanup import Cleanup
 from ..tracing.patching import Patches, generator_in
 from ..tracing.refusal import refusal
 from . import blocks, frame, layers, saving
 from .tape import Tape
-from .watching import forward_tape, watch_in_force
+from .watching import forward_tape, tape_left, watch_in_force
 
 _REENTRANT, _NO_CONTEXT = (
     torch.utils.checkpoint.CheckpointFunction,
@@ -39,6 +39,8 @@ _OPTIONS = {
 
 def _call_module(call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if (tape := forward_tape()) is None:
+        if (left := tape_left()) is not None and left.roll is not None and not capturing():
+            left.roll.before_module(module)
         return call(module, *args, **kwargs)
     if tape.survey is not None:
         tape.survey.before_module(module)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 
-_BUFFERS = _torch.MODULE_REGISTRIES[1]
+_, _BUFFERS, _CHILDREN = _torch.MODULE_REGISTRIES
 _PLAIN = bool, int, str, type(None)
 
 
@@ -29,15 +29,17 @@ class ModuleSettings:
 
     def _dict_versions(self) -> list[int]:
         held = list(map(vars, self.living()))
-        buffers = (each[_BUFFERS] for each in held if type(each[_BUFFERS]) is dict)
-        return [*_hook_counts(held), *map(_torch.dict_version, (*held, *buffers))]
+        registries = (each[name] for each in held for name in (_BUFFERS, _CHILDREN))
+        dicts = *held, *(each for each in registries if type(each) is dict)
+        return [*_hook_counts(held), *map(_torch.dict_version, dicts)]
 
     def _read(self) -> tuple[list[Any], list[int]]:
         held = list(map(vars, self.living()))
         values = [value for each in held for value in (*each.values(), *each[_BUFFERS].values())]
         with _torch.function_modes_off():
             sizes = [each.numel() for each in values if isinstance(each, Tensor)]
-        return [*_hook_counts(held), *map(_described, values)], sizes
+        children = (id(child) for each in held for child in each[_CHILDREN].values())
+        return [*_hook_counts(held), *children, *map(_described, values)], sizes
 
     def have_changed(self) -> bool:
         if (versions := self._dict_versions()) == self._versions:

@@ -25,6 +25,19 @@ def _attention() -> Hashable:
     return *flags, *order
 
 
+def tensors_within(holder: Any) -> list[Tensor]:
+    """The nearest tensors in a batch or another object."""
+    found, tensors = [holder], []
+    for each in islice(found, _MOST_PARTS):  # it grows as we go
+        if isinstance(each, Tensor):
+            tensors.append(each)
+        elif isinstance(each, tuple | list | dict):
+            found += islice(each.values() if isinstance(each, dict) else each, _LONGEST)
+        elif not isinstance(each, _CLOSED):
+            found += islice(getattr(each, "__dict__", {}).values(), _LONGEST)
+    return tensors
+
+
 class Signature:
     """One call, with what its function holds in a closure or a `partial`.
 
@@ -33,12 +46,15 @@ class Signature:
         form: The rest of what must be equal for two calls to be alike.
         lengths: Its tensors' dimensions and its numbers, but for small integers. With none larger,
             a call that is alike is taken to need no more memory.
+        movable: The places, among its `tensors`, of those in a list or a dict that no rerun has a
+            copy of.
     """
 
     def __init__(self, function: Any, args: tuple[Any, ...]) -> None:
         self.tensors: list[Tensor] = []
         self.modules: list[nn.Module] = []
         self.cells: list[CellType] = []
+        self.movable: set[int] = set()
         self._owner: list[Any] = []
         self._form: list[Any] = [autocast(), _attention()]
         self._lengths: list[Any] = []
@@ -46,7 +62,7 @@ class Signature:
         self._add(function, 0)
         self.in_function = set(map(id, self.tensors))
         for each in args:
-            self._add(each, 1)
+            self._add(each, 1, is_copied=True)
         self.owner, self.form = tuple(self._owner), tuple(self._form)
         self.lengths = tuple(self._lengths)
         self.nbytes = sum(each.nbytes for each in filter(is_ordinary, self.tensors))
@@ -55,7 +71,7 @@ class Signature:
     def name(self) -> str:
         return type(self.modules[0]).__name__ if self.modules else self._name
 
-    def _add(self, value: Any, depth: int) -> None:
+    def _add(self, value: Any, depth: int, is_copied: bool = False) -> None:
         kind = type(value)
         parts: Any = ()
         if kind in _BY_VALUE or (kind is int and value < _LEAST_LENGTH):
@@ -88,24 +104,15 @@ class Signature:
             self._form.append(len(value))
             parts = value.values() if kind is dict else value
         else:
-            self._form.append(kind)
-            self._add_sizes_within(value)
-        if depth < _DEEPEST:
+            sizes = [each.numel() for each in tensors_within(value)]  # its other fields may change
+            self._form += kind, len(sizes)
+            self._lengths += sizes
+        if parts and depth < _DEEPEST:
+            first = len(self.tensors)
             for each in parts:
                 self._add(each, depth + 1)
-
-    def _add_sizes_within(self, holder: Any) -> None:
-        """Of the nearest tensors in a batch or another object, whose other fields may change."""
-        found, sizes = [holder], []
-        for each in islice(found, _MOST_PARTS):  # it grows as we go
-            if isinstance(each, Tensor):
-                sizes.append(each.numel())
-            elif isinstance(each, tuple | list | dict):
-                found += islice(each.values() if isinstance(each, dict) else each, _LONGEST)
-            elif not isinstance(each, _CLOSED):
-                found += islice(getattr(each, "__dict__", {}).values(), _LONGEST)
-        self._form.append(len(sizes))
-        self._lengths += sizes
+            if kind in (list, dict) and not is_copied:
+                self.movable.update(range(first, len(self.tensors)))
 
     def _add_tensor(self, tensor: Tensor) -> None:
         self.tensors.append(tensor)

@@ -27,6 +27,7 @@ class Survey:
     Attributes:
         objection: Why the call's Python may not be rerun, as a clause with its line.
         outside: By storage, a tensor for each that it read and did not make.
+        since_last_save: Those of them that it has read since autograd last saved a tensor.
         is_steady: No size in it has depended on a tensor's values.
         checkpoints: How many of the user's it has called.
         reads_statistics: It runs a norm in eval mode.
@@ -36,6 +37,7 @@ class Survey:
         self.first, self._conditions = first, conditions
         self.objection: str | None = None
         self.outside: dict[int, Tensor] = {}
+        self.since_last_save: dict[int, Tensor] = {}
         self.demands: list[Demand] = []
         self.is_steady, self.uses_fsdp, self.reads_statistics = True, uses_fsdp, False
         self.checkpoints = 0
@@ -89,7 +91,8 @@ class Survey:
             elif cell.is_foreign or (cell.is_exposed and cell.value.number < 0):
                 self.object_to("it reads a tensor that NumPy or another process may refill")
             elif not (self.uses_fsdp and (cell.is_lent or _torch.is_weight(tensor))):
-                self.outside.setdefault(_torch.storage_id(tensor), _torch.base_of(tensor))
+                key = _torch.storage_id(tensor)
+                self.since_last_save[key] = self.outside.setdefault(key, _torch.base_of(tensor))
         self.reads_statistics |= bool(traits.known.without_statistics) and not args[5]
         if traits.is_asynchronous:
             self.object_to("it uses a collective or another stream")

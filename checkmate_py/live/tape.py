@@ -21,6 +21,7 @@ from .contents import Contents
 from .keys import Arguments, is_ordinary, plain
 from .ledger import Block
 from .profiles import Profiles
+from .roll import Roll
 from .scopes import Names, Scopes
 from .sparse import is_sparse
 from .step import LiveStep
@@ -51,6 +52,7 @@ class Tape:
         new_data: What was assigned to the `.data` of saved tensors, by their identity.
         watchers: How many running backwards know of it.
         survey: That of the call that is running, if it may become a block.
+        roll: That of the block whose own Python is running off the tape.
         frames: The calls of blocks that autograd holds, and the stretches that are measured.
         passage: While a backward passes through those, what to call as each node begins.
         resume_watching: While that backward watches only some nodes, what has it watch this one,
@@ -77,6 +79,7 @@ class Tape:
         self.lock = threading.RLock()  # each device has a thread of its own in backward
         self.saves_only_meta, self.is_rerunning, self.profiles = True, False, profiles
         self.survey: Survey | None = None
+        self.roll: Roll | None = None
         self.frames: weakref.WeakSet[Any] = weakref.WeakSet()
         self.passage: Callable[..., None] | None = None
         self.resume_watching: Callable[..., None] | None = None

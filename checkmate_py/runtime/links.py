@@ -14,7 +14,7 @@ from torch.autograd.function import BackwardCFunction
 
 from .. import _torch
 from ..capture.lineage import Lineage
-from ..tracing.patching import Announced, Patches
+from ..tracing.patching import Patches
 
 
 class Owner(Protocol):
@@ -94,21 +94,10 @@ def _note_hook(node: Any, number: int | None) -> None:
         owner.hooked.update(indices)
 
 
-def _note_hook_on(tensor: Tensor) -> None:
+def _hook_tensor(register: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     with _torch.function_modes_off():
         _note_hook(tensor.grad_fn, tensor.output_nr)
-
-
-class _Retaining(Announced):
-    """Tells an output's owner that `retain_grad()` waits for its gradient."""
-
-    def announce(self, tensor: Tensor) -> None:
-        _note_hook_on(tensor)
-
-
-def _hook_tensor(register: Callable[..., Any], tensor: Tensor, /, hook: Any) -> Any:
-    _note_hook_on(tensor)
-    return register(tensor, hook)
+    return register(tensor, *args, **kwargs)
 
 
 def _hook_node(register: Callable[..., Any], node: Any, /, *args: Any) -> Any:
@@ -129,7 +118,7 @@ def _run_backward(engine: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 _PATCHES = Patches(
     (Tensor, "register_hook", _hook_tensor),
-    (Tensor, "retain_grad", _Retaining),
+    (Tensor, "retain_grad", _hook_tensor),
     (BackwardCFunction, "register_hook", _hook_node),
     (BackwardCFunction, "register_prehook", _hook_node),
     (torch.autograd, _torch.ENGINE_CALL, _run_backward),

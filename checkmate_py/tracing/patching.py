@@ -21,6 +21,8 @@ holder's own, the first of those arguments is the class."""
 
 _ABSENT = object()
 _LOCK = threading.RLock()
+# Compiled code calls these for real. Compiled too, a patch would skip its users or call itself.
+_NEVER_COMPILED = _torch.ENGINE_CALL, "register_hook", "retain_grad"
 
 
 class Announced:
@@ -62,7 +64,7 @@ class _Place:
         # It is used again, so that a guard finds the same patch in every step.
         is_own = self._own is not _ABSENT and isinstance(holder, type | types.ModuleType)
         self.is_lasting = callable(first) and (is_own or holder is Tensor)
-        if name == _torch.ENGINE_CALL:  # compiled code that starts a backward would go round it
+        if name in _NEVER_COMPILED:
             self.patch = torch.compiler.disable(self.patch)
 
     def _around(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -184,3 +186,8 @@ def is_patch(value: Any) -> bool:
         return hasattr(value, "__wrapped__")
     is_code = isinstance(value, types.FunctionType | classmethod | Announced)
     return is_code and any(value is place.patch for place in list(_places.values()))
+
+
+def unpatched(function: Any) -> Any:
+    """What a patch stands in for. Torch tells a function mode of the patch, and not of that."""
+    return inspect.unwrap(function, stop=lambda each: not is_patch(each))
