@@ -26,6 +26,7 @@ from .traits import Traits
 _CPU = torch.device("cpu")
 _WRAPPED_NUMBERS_BYTES = 64  # Python's numbers reach a kernel as small tensors
 _TRANSPOSING_BYTES = 60 * 60 * 16  # a transposed copy that is large enough goes through a buffer
+_MOST_SCORES, _SCORE_BYTES = 256 * 512, 16  # each thread of attention holds a block of them
 # Workspace over the bytes read and made. A convolution may unfold its input, and a sort its keys.
 _USUAL_GUESS, _LARGE_GUESS, _MARGIN = 2.0, 10.0, 1.25
 
@@ -89,7 +90,8 @@ class FirstCall:
         self.least_bytes = made or 0
         made = self._read_bytes if made is None else made
         workspace = int(self._share() * (self._read_bytes + made)) + self._extra_bytes()
-        workspace += self._fixed_bytes() if self.device.type == "cpu" else 0
+        if self.device.type == "cpu":
+            workspace = max(workspace, self._unfolded_bytes(made)) + self._fixed_bytes()
         self._guessed_bytes = made + workspace + self.trial_bytes
 
     @property
@@ -156,11 +158,29 @@ class FirstCall:
         is_plain = self._is_uniform and all(each.is_contiguous() for each in self._tensors)
         return 0 if is_plain or not traits.known.moves_data else _USUAL_GUESS
 
+    def _unfolded_bytes(self, made_bytes: int) -> int:
+        """A convolution may use oneDNN at one size, and at the next unfold all its patches."""
+        op, args = self._traits.op, self._args
+        if op is _torch.aten.convolution.default:
+            image, weight, is_transposed, result_bytes = args[0], args[1], args[6], made_bytes
+        elif op is _torch.aten.convolution_backward.default:
+            image, weight, is_transposed, result_bytes = args[1], args[2], args[7], args[0].nbytes
+        else:
+            return 0
+        channels = max(len(weight), 1)
+        plane_bytes = (image.nbytes if is_transposed else result_bytes) // channels
+        # Each group is unfolded in its turn. Its tensors may be copied too.
+        return plane_bytes * (weight.numel() // channels) + self._read_bytes + made_bytes
+
     def _fixed_bytes(self) -> int:
         """Workspace on the CPU that is no share of a call's size, so that calls of other sizes do
         not foretell it. A demand has its allowance on top of this."""
         is_strided = not all(each.is_contiguous() for each in self._tensors)
-        return self._extra_bytes() + is_strided * min(self._read_bytes, _TRANSPOSING_BYTES)
+        nbytes = self._extra_bytes() + is_strided * min(self._read_bytes, _TRANSPOSING_BYTES)
+        if "attention" in self._traits.name:
+            length = max((each.shape[-2] for each in self._tensors if each.dim() > 2), default=0)
+            nbytes += torch.get_num_threads() * min(length**2, _MOST_SCORES) * _SCORE_BYTES
+        return nbytes
 
     def _extra_bytes(self) -> int:
         if self.device.type == "cuda":

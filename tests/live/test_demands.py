@@ -8,7 +8,20 @@ from checkmate_py.live.traits import traits_of
 
 aten = torch.ops.aten
 
+
+def convolving(size):
+    image, weight = torch.ones(2, 8, size, 16).double(), torch.ones(8, 8, 7, 7).double()
+    return image, weight, None, [1, 1], [3, 3], [1, 1], False, [0, 0], 1
+
+
+def attending(size):
+    query = torch.ones(1, 1, size, 4)
+    return query, query, query
+
+
 CALLS = {
+    "a convolution": (aten.convolution.default, convolving),
+    "attention": (aten._scaled_dot_product_flash_attention_for_cpu.default, attending),
     "a number": (aten.mul.Tensor, lambda size: (torch.ones(size, size), 0.5)),
     "a draw": (aten.bernoulli_.float, lambda size: (torch.ones(size, size), 0.5)),
     "a transposed copy": (
