@@ -80,7 +80,9 @@ class BlockCall:
     def profile(self) -> Profile | None:
         profiles = self._tape.profiles
         profile = profiles.nearest(self._key, self._signature.lengths)
-        if profile is not None and profile.has_changed(minds_modules=self._layer is None):
+        # What has changed one call's work may have changed that of the next, at every length.
+        is_in_doubt = self._layer is None and self._tape.contents.step.has_met_a_change
+        if is_in_doubt or (profile and profile.has_changed(minds_modules=self._layer is None)):
             profiles.forget(self._key)
             return None
         return profile
@@ -242,10 +244,10 @@ class BlockCall:
             may_object = not (profile.is_opaque or profile.uses_fsdp)
             if may_object and surveyed.escaped_bytes() > _ESCAPED_SHARE * profile.bundle_bytes:
                 survey.object_to("it hands out a large tensor that is not among its results")
-            if surveyed.ends_on_outside_state():
+            if not surveyed.has_repeatable_ending():
                 profile.may_chain = False
                 if may_object and self._kind is Kind.CHECKPOINT:
-                    survey.object_to("it ends by reading a tensor that is not among its arguments")
+                    survey.object_to("it ends by reading a value from outside its arguments")
             if survey.objection is not None:
                 step.on_tape.setdefault(self._signature.name, survey.objection)
                 return result

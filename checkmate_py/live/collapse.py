@@ -17,7 +17,7 @@ from .profiles import Profile
 from .recipe import Kept
 from .saving import Saved
 from .settings import ModuleSettings
-from .signatures import Signature, tensors_within
+from .signatures import Signature
 from .survey import Survey
 from .tape import Tape
 from .values import Value
@@ -105,21 +105,8 @@ class Surveyed:
         held = (e for e in storages if _torch.is_viewed(e) and _torch.key_of(e) not in returned)
         return sum(each.nbytes() for each in held)
 
-    def ends_on_outside_state(self) -> bool:
-        """Whether its result rests on a tensor that a rerun may not find again, although all that
-        it saves does not. Torch's own checkpoint never uses a rerun's result, and is right then."""
-        signature, modules = self._signature, self._conditions.modules
-        found = [each for n, each in enumerate(signature.tensors) if n not in signature.movable]
-        found += (each for module in modules for each in module.buffers(recurse=False))
-        found += (e for module in modules for e in vars(module).values() if isinstance(e, Tensor))
-        weights: list[Tensor] = [e for module in modules for e in module.parameters(recurse=False)]
-        known = set(map(id, weights))
-        for weight in weights:  # it grows, by the parts of those that are quantized
-            weights += (each for each in tensors_within(vars(weight)) if id(each) not in known)
-            known.update(map(id, weights))
-        restored = set(map(_torch.storage_id, filter(is_ordinary, found + weights)))
-        others = (each for key, each in self.survey.since_last_save.items() if key not in restored)
-        return not all(_torch.is_weight(each) or _is_cast(each) for each in others)
+    def has_repeatable_ending(self) -> bool:
+        return self.survey.ending.can_be_repeated(self._signature, self._conditions.modules)
 
     def reads(self) -> tuple[list[Tensor], list[Tensor]]:
         """What it has read of the tensors that it was given or holds, and witnesses of the rest."""
@@ -163,12 +150,6 @@ def _kept(saved: Saved) -> Kept:
     return Kept(
         tensor := saved.geometry.on(storage), saved.tensor, saved.version, is_ordinary(tensor)
     )
-
-
-def _is_cast(tensor: Tensor) -> bool:
-    """Whether it is a weight's cast, which autocast keeps."""
-    node = tensor.grad_fn
-    return node is not None and node.name() == "ToCopyBackward0" and not _has_hidden_history(tensor)
 
 
 def _has_hidden_history(tensor: Tensor) -> bool:

@@ -10,6 +10,7 @@ from .. import _torch
 from ..regions.edits import RerunError
 from ..tracing.bundles import bundled, unbundled
 from . import saving
+from .ending import Ending
 from .passage import Opened, Stretch
 from .reads import edited_error
 from .recipe import Form, Kept, Recipe, form_of, kept
@@ -74,7 +75,7 @@ class Frame(Stretch):
 
     def pack_on_tape(self, tensor: Tensor) -> Ticket:
         if (survey := self.tape.survey) is not None:
-            survey.since_last_save.clear()
+            survey.ending = Ending()
         return self._ticket(tensor, saving.pack(self.tape, tensor))
 
     def pack(self, tensor: Tensor) -> Ticket:

@@ -12,6 +12,7 @@ from ..ir import streams
 from ..tracing.refusal import users_line
 from .conditions import Conditions, moves_statistics
 from .demands import Demand
+from .ending import Ending
 from .keys import Arguments
 from .profiles import Profile
 from .traits import Traits
@@ -27,7 +28,7 @@ class Survey:
     Attributes:
         objection: Why the call's Python may not be rerun, as a clause with its line.
         outside: By storage, a tensor for each that it read and did not make.
-        since_last_save: Those of them that it has read since autograd last saved a tensor.
+        ending: What it has read since autograd last saved a tensor.
         is_steady: No size in it has depended on a tensor's values.
         checkpoints: How many of the user's it has called.
         reads_statistics: It runs a norm in eval mode.
@@ -37,7 +38,7 @@ class Survey:
         self.first, self._conditions = first, conditions
         self.objection: str | None = None
         self.outside: dict[int, Tensor] = {}
-        self.since_last_save: dict[int, Tensor] = {}
+        self.ending = Ending()
         self.demands: list[Demand] = []
         self.is_steady, self.uses_fsdp, self.reads_statistics = True, uses_fsdp, False
         self.checkpoints = 0
@@ -92,7 +93,9 @@ class Survey:
                 self.object_to("it reads a tensor that NumPy or another process may refill")
             elif not (self.uses_fsdp and (cell.is_lent or _torch.is_weight(tensor))):
                 key = _torch.storage_id(tensor)
-                self.since_last_save[key] = self.outside.setdefault(key, _torch.base_of(tensor))
+                self.ending.tensors[key] = self.outside.setdefault(key, _torch.base_of(tensor))
+        if traits.is_pointwise:
+            self.ending.add_numbers((*args, *given.kwargs.values()))
         self.reads_statistics |= bool(traits.known.without_statistics) and not args[5]
         if traits.is_asynchronous:
             self.object_to("it uses a collective or another stream")

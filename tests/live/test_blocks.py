@@ -6,10 +6,12 @@ import operator
 import random
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.checkpoint import checkpoint
 
 import checkmate_py
@@ -251,6 +253,75 @@ def test_a_checkpoint_is_rerun_with_the_attributes_hooks_and_lists_that_it_had(a
 
     assert_trains_like_eager(Stack(kind=Counting), job)
     assert as_on_a_gpu["reruns"]
+
+
+def test_a_rerun_finds_a_hook_that_takes_keywords_and_a_child_that_is_gone(as_on_a_gpu):
+    def halve(module, args, kwargs):
+        return (args[0] / 2,), kwargs
+
+    def job(net, limit, x, step):
+        net.way = "checkpoint" if hasattr(limit, "plan") else "plain"
+        hooks = [each.up.register_forward_pre_hook(halve, with_kwargs=True) for each in net.layers]
+        with limit:
+            loss = net(x)
+        for hook, layer in zip(hooks, net.layers, strict=True):
+            hook.remove()
+            layer.norm, layer.spare = layer.spare, layer.norm
+        loss.backward()
+        return loss
+
+    for layer in (net := Stack()).layers:
+        layer.spare = nn.Tanh()
+    assert_trains_like_eager(net, job)
+    assert as_on_a_gpu["reruns"]
+
+
+@pytest.mark.parametrize("how", ["a branch", "a new child"])
+@pytest.mark.parametrize("late", ["statistics", "a power iteration"])
+def test_a_module_that_a_checkpoint_first_calls_late_moves_its_buffers_once(late, how, as_on_a_gpu):
+    class Branching(Layer):
+        def forward(self, x, memory):
+            return super().forward(self.late(x) if switch.is_on else x, memory)
+
+    def job(net, limit, x, step):
+        net.way = "checkpoint" if hasattr(limit, "plan") else "plain"
+        switch.is_on = step > LATE and how == "a branch"
+        for layer in net.layers if step > LATE and how == "a new child" else ():
+            layer.norm = layer.late
+        return plainly(net, limit, x, step)
+
+    net, switch = Stack(kind=Branching), SimpleNamespace()
+    for layer in net.layers:
+        layer.late = (
+            nn.BatchNorm1d(32) if late == "statistics" else spectral_norm(nn.Linear(32, 32))
+        )
+    assert_trains_like_eager(net, job, lengths=[256] * 5)
+    assert as_on_a_gpu["off the tape"]
+
+
+@pytest.mark.parametrize("holder", ["an object", "a number", "a list", "an attribute"])
+def test_a_result_is_not_made_again_from_a_value_that_has_since_been_replaced(holder, as_on_a_gpu):
+    """Nothing that the layer saves depends on it, so torch's own checkpoint is right."""
+
+    def run(layer, x):
+        hidden = 0.25 * layer(x, x) + 0.5
+        return hidden + (shifts.pop() if holder == "a list" else (box or layer).shift)
+
+    def job(net, limit, x, step):
+        with limit:
+            x = net.first(x)
+            for layer in net.layers:
+                (box or layer).shift = torch.rand(()).item() if holder == "a number" else rows(1)
+                shifts.append(torch.randn(32))
+                x = checkpoint(run, layer, x, use_reentrant=False).tanh()
+            loss = x.square().mean()
+        loss.backward()
+        shifts.clear()
+        return loss
+
+    box, shifts = SimpleNamespace() if holder in ("an object", "a number") else None, []
+    limit = assert_trains_like_eager(Stack(depth=32), job, "3.5MiB")
+    assert ("it ends by reading" in str(limit.plan)) == (holder != "an attribute")
 
 
 def test_a_layer_with_side_effects_stays_on_the_tape_and_is_named(as_on_a_gpu):

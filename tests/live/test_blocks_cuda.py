@@ -127,6 +127,24 @@ def test_a_gradient_that_forward_begins_to_take_late_is_taken_on_the_tape(kind, 
     assert max(peaks(KINDS[kind](width=256).cuda(), within(budget), job, [4096] * 5)) <= budget
 
 
+def test_a_change_at_one_length_has_every_checkpoint_measured_again_at_the_others():
+    def widened(layer, x):
+        hidden = layer.down(F.dropout(F.gelu(layer.up(layer.norm(x))), 0.1))
+        return x + F.interpolate(hidden[None], scale_factor=layer.scale).tanh()[0, :, :256]
+
+    def job(net, limit, x, step):
+        with limit:
+            x = net.first(x)
+            for layer in net.layers:
+                layer.scale = 10.0 if step >= 3 else 1.0
+                x = checkpoint(widened, layer, x, use_reentrant=False)
+            loss = x.square().mean()
+        loss.backward()
+
+    net, budget, lengths = Stack(width=256, depth=6).cuda(), 348 << 20, [8192] * 3 + [7680, 8192]
+    assert max(peaks(net, within(budget), job, lengths)) <= budget
+
+
 @pytest.mark.parametrize("grows", ["a buffer", "a factor", "a field"])
 def test_a_checkpoint_is_measured_again_when_what_it_reads_grows(grows):
     def attend(layer, x, factor, batch):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from checkmate_py import BudgetError
+from checkmate_py import BudgetError, UnsupportedError
 from tests.live.helpers import network, train_on
 from tests.live.test_leftovers import Failure, fail, torchs_state
 from tests.live.test_within import assert_holds, stepping
@@ -193,3 +193,21 @@ def test_a_graph_that_awaits_its_backward_and_a_live_step_both_see_their_hooks()
     x, net = rows(), Two(mlp())
     (want,), (got,) = map(features_gradient, (net, solve(net, "90%", mode="auto")))
     assert torch.equal(want, got)
+
+
+@pytest.mark.parametrize("name", ["register_hook", "retain_grad"])
+def test_a_capture_sees_a_hook_while_another_graph_awaits_its_backward(name):
+    class Hooking(nn.Sequential):
+        def forward(self, x):
+            hidden = super().forward(x)
+            hidden.retain_grad() if name == "retain_grad" else hidden.register_hook(torch.neg)
+            return hidden.square().mean()
+
+    class Two(nn.Sequential):
+        def forward(self, x):
+            return (hidden := super().forward(x)), hidden.square().mean()
+
+    _, loss = solve(Two(mlp()), "90%", mode="auto")(rows())
+    with pytest.raises(UnsupportedError, match=r"a hook on a tensor|retain_grad"):
+        solve(Hooking(mlp()), "90%")(rows())
+    loss.backward()

@@ -55,6 +55,22 @@ def retained(loss, late, early):
     return late.grad, early.grad
 
 
+def retained_by_name(loss, late, early):
+    torch.Tensor.retain_grad(late)
+    loss.backward()
+    return late.grad
+
+
+def hooked_in_compiled_code(loss, late, early):
+    @torch.compile(backend="aot_eager")
+    def head(features):
+        result = features.tanh().sum()
+        features.register_hook(lambda gradient: 3 * gradient)
+        return result
+
+    (loss + head(late)).backward()
+
+
 def asked_for(loss, late, early):
     return torch.autograd.grad(loss + late.square().mean(), [late, early])
 
@@ -84,7 +100,7 @@ def penalized(loss, late, early):
     "backward",
     [
         *(scaling_hook, seeing_hook, node_hook, retained, asked_for, asked_for_and_then_all),
-        *(head_and_then_body, stored),
+        *(head_and_then_body, stored, retained_by_name, hooked_in_compiled_code),
     ],
 )
 def test_an_inner_outputs_gradient_is_eagers(backward):

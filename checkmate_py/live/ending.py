@@ -1,0 +1,68 @@
+"""Judge what a checkpoint reads after the last tensor that autograd saves in it.
+
+Torch's own rerun stops there, so that code may read state that changes. We go on when the result
+itself has to be made again, which is right only if the rerun finds the same.
+"""
+
+import sys
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _torch
+from .keys import is_ordinary
+from .signatures import Signature, tensors_within
+
+_NOT_THE_USERS = "torch", "checkmate_py"
+
+
+class Ending:
+    """The tensors from outside, by storage, and the numbers that are no literals of its code."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[int, Tensor] = {}
+        self._numbers: set[float] = set()
+
+    def add_numbers(self, arguments: Iterable[Any]) -> None:
+        """They are those of the operator that is running."""
+        if numbers := _magnitudes(arguments):
+            frame: FrameType | None = sys._getframe(1)
+            while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
+                frame = frame.f_back
+            self._numbers |= numbers - _magnitudes(frame.f_code.co_consts if frame else ())
+
+    def can_be_repeated(self, signature: Signature, modules: list[nn.Module]) -> bool:
+        """Whether it all comes from the call's arguments and from the modules that it called."""
+        held = [each for module in modules for each in vars(module).values()]
+        held += [each for table in held if isinstance(table, dict) for each in table.values()]
+        if not self._numbers <= _magnitudes((*held, *signature.form, *signature.lengths, 0, 1)):
+            return False
+        found = [each for n, each in enumerate(signature.tensors) if n not in signature.movable]
+        found += _with_parts([each for each in held if isinstance(each, Tensor)])
+        known = set(map(_torch.storage_id, filter(is_ordinary, found)))
+        others = (each for key, each in self.tensors.items() if key not in known)
+        return all(_torch.is_weight(each) or _is_cast(each) for each in others)
+
+
+def _is_cast(tensor: Tensor) -> bool:
+    """Whether it is a weight's cast, which autocast keeps for later calls."""
+    node = tensor.grad_fn
+    if node is None or node.name() != "ToCopyBackward0":
+        return False
+    return hasattr(node.next_functions[0][0], "variable")
+
+
+def _magnitudes(values: Iterable[Any]) -> set[float]:
+    return {abs(each) for each in values if isinstance(each, int | float)}
+
+
+def _with_parts(tensors: list[Tensor]) -> list[Tensor]:
+    """A quantized weight holds its scales."""
+    seen = set(map(id, tensors))
+    for tensor in tensors:  # it grows as we go
+        parts = {id(each): each for each in tensors_within(vars(tensor)) if id(each) not in seen}
+        seen.update(parts)
+        tensors += parts.values()
+    return tensors
