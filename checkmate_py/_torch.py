@@ -628,6 +628,17 @@ def node_number(node: Any) -> int:
         raise _lacking("autograd.graph.Node._sequence_nr") from error
 
 
+def factor_of(node: Any) -> Any:
+    """The Python number by which a node scales its gradient, if any. No unpack hook is called."""
+    if node.name() in ("AddBackward0", "SubBackward0", "RsubBackward1"):
+        return attribute(node, "_saved_alpha")
+    if node.name() in ("MulBackward0", "DivBackward0"):
+        other = attribute(node, "_raw_saved_other").data
+        is_number = isinstance(other, torch.Tensor) and other.is_cpu and not other.dim()
+        return other.item() if is_number else None
+    return None
+
+
 @needs("_C._functions")
 def is_builtin_node(node: Any) -> bool:
     """Whether its backward is one of torch's own formulas, and so calls only operators."""

@@ -1,7 +1,8 @@
 """Judge what a checkpoint reads after the last tensor that autograd saves in it.
 
 Torch's own rerun stops there, so that code may read state that changes. We go on when the result
-itself has to be made again, which is right only if the rerun finds the same.
+itself has to be made again, which is right only if the rerun finds the same. An `Ending` says
+beforehand whether it will, and a `Route` afterwards whether it has taken the same branches.
 """
 
 import sys
@@ -44,6 +45,31 @@ class Ending:
         known = set(map(_torch.storage_id, filter(is_ordinary, found)))
         others = (each for key, each in self.tensors.items() if key not in known)
         return all(_torch.is_weight(each) or _is_cast(each) for each in others)
+
+
+class Route:
+    """The autograd nodes that lead to a call's results, among those with the given numbers.
+
+    `older` are the nodes of its arguments. Each thread counts for itself, so theirs say nothing.
+    """
+
+    def __init__(self, results: dict[int, Tensor], numbers: range, older: list[Any]) -> None:
+        self._places, self._older = list(results), older
+        self._nodes = self._walk(results.values(), numbers)
+
+    def is_taken_by(self, results: list[Tensor], numbers: range) -> bool:
+        again = (each for place, each in enumerate(results) if place in self._places)
+        return self._walk(again, numbers) == self._nodes
+
+    def _walk(self, results: Iterable[Tensor], numbers: range) -> list[tuple[str, str]]:
+        found, seen, waiting = [], set(self._older), [each.grad_fn for each in results]
+        while waiting:
+            node = waiting.pop()
+            if node is not None and node not in seen and _torch.node_number(node) in numbers:
+                seen.add(node)
+                found.append((node.name(), str(_torch.factor_of(node))))
+                waiting += (each for each, _ in node.next_functions)
+        return found
 
 
 def _is_cast(tensor: Tensor) -> bool:

@@ -46,6 +46,7 @@ class Frame(Stretch):
         saved: What autograd has saved so far, in a first run that is off the tape.
         bundle: Its claim on the value that stands for all of that. None until that run has ended.
         operands: Its claims on the arguments that the tape may drop.
+        last_save: The number of the first autograd node that came after all its tickets.
         most_saves: How many tensors its profile has saved. Beyond those, it wants `profile_bytes`.
         is_unlike: It has done other work than its profile's.
         was_skipped: The last backward came to it with nothing watching.
@@ -63,7 +64,7 @@ class Frame(Stretch):
         self.bundle: Saved | None = None
         self.operands: list[Saved] = []
         self.has_unpacked_early = self.has_overflowed = self.was_skipped = False
-        self.is_unlike = False
+        self.is_unlike, self.last_save = False, 0
         self.spare_bytes, self.most_saves, self.profile_bytes = 0, -1, 0
 
     def _ticket(self, tensor: Tensor, held: Saved | None) -> Ticket:
@@ -71,6 +72,7 @@ class Frame(Stretch):
         ticket.frame, ticket.held = self, held
         self.tickets.append(weakref.ref(ticket))
         self.forms.append(form_of(tensor))
+        self.last_save = _torch.next_node_number()
         return ticket
 
     def pack_on_tape(self, tensor: Tensor) -> Ticket:

@@ -17,6 +17,7 @@ from ..tracing.cleanup import Cleanup, with_cleanup
 from ..tracing.tensors import with_history
 from .conditions import Conditions
 from .dice import Dice
+from .ending import Route
 from .keys import Geometry, is_ordinary
 from .reads import Reads, edited_error
 from .scripts import Script
@@ -25,6 +26,10 @@ from .values import Value
 from .watching import AS_EAGER, Watch, off_tape
 
 Form = tuple[Any, torch.dtype]
+_ADVICE = (
+    " when backward ran it again: it must take the same path both times, so move what changes out"
+    " of it"
+)
 
 
 class Kept(NamedTuple):
@@ -84,6 +89,7 @@ class Recipe:
         whole_bytes: What a run takes if all of those are kept.
         was_watched: Its first run was under a dispatch mode, where torch takes other paths.
         results: Each value that it returned, by its place among `tensors_of` the result.
+        route: How it came to those after its last saved tensor.
     """
 
     def __init__(
@@ -103,6 +109,7 @@ class Recipe:
         self.whole_bytes = 0
         self.bundle: Callable[[], Value | None] = lambda: None
         self.results: dict[int, weakref.ref[Value]] = {}
+        self.route: Route | None = None
 
     @property
     def layer(self) -> BoundLayer | None:
@@ -150,15 +157,15 @@ class Recipe:
             raise edited_error()
         if isinstance(self._conditions, Dice):
             return with_cleanup(partial(self._repeat, self._conditions, operands, save, is_whole))
-        forms, count, savers = self.forms, 0, [save]
+        forms, count, last_save, savers = self.forms, 0, 0, [save]
 
         def pack(tensor: Tensor) -> None:
-            nonlocal count
+            nonlocal count, last_save
             if count >= len(forms) or form_of(tensor) != forms[count]:
                 first = _described(forms[count]) if count < len(forms) else "nothing more"
                 raise _mismatch(first, _described(form_of(tensor)))
             savers[0](tensor)
-            count += 1
+            count, last_save = count + 1, _torch.next_node_number()
             if count == len(forms) and not is_whole:
                 raise _Enough
 
@@ -168,6 +175,11 @@ class Recipe:
             savers.clear()  # `pack` lives as long as any tensor that a hook keeps of the rerun
         if count < len(forms):
             raise _mismatch(f"{len(forms)} tensors", str(count))
+        if is_whole and self.route is not None:
+            numbers = range(last_save, _torch.next_node_number())
+            with _torch.modes_off(), _torch.function_modes_off():
+                if not self.route.is_taken_by(tensors_of(result), numbers):
+                    raise RerunError(f"a checkpointed function ended in another way{_ADVICE}")
         return result
 
     def _repeat(
@@ -214,7 +226,4 @@ def _described(form: Form) -> str:
 
 
 def _mismatch(first: str, again: str) -> RerunError:
-    return RerunError(
-        f"a checkpointed function saved {first} in forward, but {again} when backward ran it"
-        " again: it must take the same path both times, so move what changes out of it"
-    )
+    return RerunError(f"a checkpointed function saved {first} in forward, but {again}{_ADVICE}")

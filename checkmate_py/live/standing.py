@@ -17,6 +17,7 @@ from ..tracing.writes import Original
 from . import saving
 from .conditions import Conditions
 from .dice import Dice
+from .ending import Route
 from .frame import Frame
 from .keys import geometry_of, is_ordinary
 from .profiles import Profile
@@ -74,10 +75,13 @@ def stand(tape: Tape, run: FirstRun, frame: Frame, profile: Profile) -> None:
         run.saved = [each and _in_operand(each, places) for each in run.saved]
     new = _new_values(tape, run)
     bundle = new[0][1]
+    frame.before = [each.grad_fn for each in run.signature.tensors if each.grad_fn is not None]
     if may_rerun:
         frame.recipe = recipe = _recipe(tape, run, operands, profile)
         recipe.forms, recipe.bundle = frame.forms, weakref.ref(bundle)
         recipe.whole_bytes = profile.demand.total_bytes
+        if profile.may_chain and recipe.layer is None and frame.tickets:
+            recipe.route = Route(run.made, range(frame.last_save, frame.nodes.stop), frame.before)
         operation = _operation(tape, Traits(op, recipe, Description()), tensors, values)
         operation.demand, operation.only_in_turn = profile.demand, not profile.may_chain
         for origin, value, _ in new if profile.may_chain else new[:1]:
@@ -98,7 +102,6 @@ def stand(tape: Tape, run: FirstRun, frame: Frame, profile: Profile) -> None:
     if run.saved is None:
         bundle.leave()
     run.saved = None
-    frame.before = [each.grad_fn for each in run.signature.tensors if each.grad_fn is not None]
     tape.frames.add(frame)
 
 

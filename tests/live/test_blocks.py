@@ -324,6 +324,34 @@ def test_a_result_is_not_made_again_from_a_value_that_has_since_been_replaced(ho
     assert ("it ends by reading" in str(limit.plan)) == (holder != "an attribute")
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda hidden, x, is_on: hidden + x if is_on else hidden,
+        lambda hidden, x, is_on: hidden if is_on else hidden + x,
+        lambda hidden, x, is_on: hidden * (0.5 if is_on else 0.25),
+    ],
+)
+def test_a_result_is_not_taken_from_a_rerun_that_ends_another_way(ending, as_on_a_gpu):
+    def run(layer, x):
+        return ending(layer(x, x), x, switch.is_on)
+
+    def job(switching_step, net, limit, x, step):
+        with limit:
+            switch.is_on, x = False, net.first(x)
+            for layer in net.layers:
+                x = checkpoint(run, layer, x, use_reentrant=False).tanh()
+            loss = x.square().mean()
+        switch.is_on = step == switching_step
+        loss.backward()
+        return loss
+
+    net, switch = Stack(depth=32), SimpleNamespace()
+    assert_trains_like_eager(net, partial(job, 0), "3.5MiB")
+    with pytest.raises(RuntimeError, match="ended in another way when backward ran it again"):
+        assert_trains_like_eager(net, partial(job, 2), "3.5MiB")
+
+
 def test_a_layer_with_side_effects_stays_on_the_tape_and_is_named(as_on_a_gpu):
     log = []
 
