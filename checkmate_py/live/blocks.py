@@ -61,7 +61,7 @@ class BlockCall:
         visits[signature.owner] += 1
         position = signature.owner, visits[signature.owner]
         self._key: Hashable = position, signature.form, tape.current_setting_key()
-        conditions = Dice(layer) if layer else Conditions(signature.cells)
+        conditions = Dice(layer) if layer else Conditions(signature.cells, signature.modules)
         for_reruns = tuple(map(as_it_is_now, args))
         self._run = FirstRun(kind, function, args, for_reruns, signature, position, conditions)
 
@@ -203,7 +203,7 @@ class BlockCall:
     def survey(self, work: Callable[[], Any]) -> tuple[Any, Surveyed]:
         """Run it on the tape."""
         tape, known = self._tape, self._run.conditions
-        conditions = known if isinstance(known, Conditions) else Conditions(())
+        conditions = known if isinstance(known, Conditions) else Conditions()
         survey = Survey(tape.contents.count, conditions, tape.profiles.has_met_fsdp)
         surveyed = Surveyed(tape, survey, self._signature, conditions)
 

@@ -358,7 +358,7 @@ class _GraphCall:
             enforcer.make_room(enforcer.counted(known.total_bytes, known.device))
         if self._is_new or facts.is_random:
             with _torch.modes_off():
-                rerun.conditions = Conditions(())
+                rerun.conditions = Conditions()
         if is_known:
             result, demand = enforcer.call(traits, key, self._call, (self._inputs,), {})
         else:

@@ -18,6 +18,7 @@ _WATCHED = *_torch.MODULE_REGISTRIES, _AFTER, _BEFORE
 _COPIED = *_WATCHED, *_torch.HOOK_OPTIONS
 _DICTS, _NONE = (dict, OrderedDict), OrderedDict[Any, Any]()
 _KINDS = "cpu", "cuda"
+_PLAIN, _OTHER = {bool, int, float, str, type(None)}, object()
 
 
 def autocast() -> tuple[tuple[torch.dtype, bool], ...]:
@@ -34,14 +35,16 @@ class Conditions:
 
     It has the random state, autocast, the function's closure and each module's attributes,
     children and forward hooks. A rerun gets copies of those, so that buffers and counters move only
-    once.
+    once. A module that is only `named`, such as a method's `self`, may be the whole model and hold
+    the step's tensors, so it has only the plain attributes of that.
     """
 
-    def __init__(self, cells: Iterable[CellType]) -> None:
+    def __init__(self, cells: Iterable[CellType] = (), named: Iterable[nn.Module] = ()) -> None:
         self._random = [(each, streams.position(each)) for each in _generators()]
         self._autocast, self._is_cached = autocast(), torch.is_autocast_cache_enabled()
         self._attention, self._modes = _torch.attention_switches(), _torch.function_mode_stack()
         self._cells = [(each, each.cell_contents) for each in cells]
+        self._named = [(each, _plain(vars(each))) for each in named]
         self._modules: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
         self._dicts: list[dict[Any, Any]] = []
         self._versions: list[tuple[int, int]] = []
@@ -83,6 +86,11 @@ class Conditions:
             cleanup.add(_refill, cell, _contents(cell))
             cell.cell_contents = contents
         is_same = _versions(self._dicts) == self._versions
+        for module, then in self._named:
+            if module not in self and _plain(held := vars(module)) != then:
+                cleanup.add(_put, [(held, held.copy())])
+                others = {name: each for name, each in held.items() if then.get(name) is _OTHER}
+                _put([(held, {n: each for n, each in then.items() if each is not _OTHER} | others)])
         rows = [e for e in self._modules.values() if not is_same or moves_statistics(e[0])]
         cleanup.add(_put, [(vars(module), vars(module).copy()) for module, _ in rows])
         for module, state in rows:
@@ -101,6 +109,10 @@ class Conditions:
         for kind, (dtype, is_on) in zip(_KINDS, self._autocast, strict=True):
             if is_on or torch.is_autocast_enabled(kind):
                 cleanup.enter(torch.autocast(kind, dtype, is_on, self._is_cached))
+
+
+def _plain(held: dict[str, Any]) -> dict[str, Any]:
+    return {name: each if type(each) in _PLAIN else _OTHER for name, each in held.items()}
 
 
 def _versions(dicts: list[dict[Any, Any]]) -> list[tuple[int, int]]:

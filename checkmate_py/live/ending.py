@@ -35,10 +35,12 @@ class Ending:
             self._numbers |= numbers - _magnitudes(frame.f_code.co_consts if frame else ())
 
     def can_be_repeated(self, signature: Signature, modules: list[nn.Module]) -> bool:
-        """Whether it all comes from the call's arguments and from the modules that it called."""
+        """Whether it all comes from the call's arguments and modules, as a rerun has them."""
         held = [each for module in modules for each in vars(module).values()]
         held += [each for table in held if isinstance(table, dict) for each in table.values()]
-        if not self._numbers <= _magnitudes((*held, *signature.form, *signature.lengths, 0, 1)):
+        named = (each for module in signature.modules for each in vars(module).values())
+        given = *held, *named, *signature.form, *signature.lengths, 0, 1
+        if not self._numbers <= _magnitudes(given):
             return False
         found = [each for n, each in enumerate(signature.tensors) if n not in signature.movable]
         found += _with_parts([each for each in held if isinstance(each, Tensor)])

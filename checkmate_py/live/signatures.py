@@ -84,6 +84,7 @@ class Signature:
         elif isinstance(value, nn.Module):
             self.modules.append(value)
             self._owner.append(id(value))
+            self._form += (each for each in vars(value).values() if type(each) is bool)
         elif isinstance(value, type):
             self._owner.append(value)
             self._name = value.__name__

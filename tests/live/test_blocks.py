@@ -255,6 +255,31 @@ def test_a_checkpoint_is_rerun_with_the_attributes_hooks_and_lists_that_it_had(a
     assert as_on_a_gpu["reruns"]
 
 
+@pytest.mark.parametrize("owner", ["a layer", "the network"])
+def test_a_method_is_rerun_with_the_numbers_that_its_module_had(owner, as_on_a_gpu):
+    """Transformers checkpoints a layer's `forward`, so the layer itself is never called in it."""
+
+    def method(self, layer, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        return x + Layer.forward(layer, x / self.calls, x) * self.factor
+
+    def job(net, limit, x, step):
+        run = partial(checkpoint, use_reentrant=False) if hasattr(limit, "plan") else operator.call
+        owners = net.layers if owner == "a layer" else [net] * len(net.layers)
+        with limit:
+            x = net.first(x)
+            for self, layer in zip(owners, net.layers, strict=True):
+                self.factor = torch.rand(()).item()
+                x = run(partial(method, self, layer), x)
+            loss = x.square().mean()
+        loss.backward()
+        return loss, [each.calls for each in owners]
+
+    limit = assert_trains_like_eager(Stack(), job)
+    assert as_on_a_gpu["off the tape"] and as_on_a_gpu["reruns"]
+    assert "it ends by reading" not in str(limit.plan)
+
+
 def test_a_rerun_finds_a_hook_that_takes_keywords_and_a_child_that_is_gone(as_on_a_gpu):
     def halve(module, args, kwargs):
         return (args[0] / 2,), kwargs
