@@ -2,7 +2,7 @@
 
 Torch's own rerun stops there, so that code may read state that changes. We go on when the result
 itself has to be made again, which is right only if the rerun finds the same. An `Ending` says
-beforehand whether it will, and a `Trail` afterwards whether it has taken the same branches.
+beforehand whether it will, and an `Epilogue` afterwards whether it has taken the same branches.
 """
 
 import sys
@@ -49,7 +49,7 @@ class Ending:
         return all(_torch.is_weight(each) or _is_cast(each) for each in others)
 
 
-class Trail:
+class Epilogue:
     """The autograd nodes that lead to a call's results, among those with the given numbers.
 
     `older` are the nodes of its arguments. Each thread counts for itself, so theirs say nothing.

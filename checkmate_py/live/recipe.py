@@ -17,7 +17,7 @@ from ..tracing.cleanup import Cleanup, with_cleanup
 from ..tracing.tensors import with_history
 from .conditions import Conditions
 from .dice import Dice
-from .ending import Trail
+from .ending import Epilogue
 from .keys import Geometry, is_ordinary
 from .reads import Reads, edited_error
 from .scripts import Script
@@ -89,7 +89,7 @@ class Recipe:
         whole_bytes: What a run takes if all of those are kept.
         was_watched: Its first run was under a dispatch mode, where torch takes other paths.
         results: Each value that it returned, by its place among `tensors_of` the result.
-        trail: How it came to those after its last saved tensor.
+        epilogue: How it came to those after its last saved tensor.
     """
 
     def __init__(
@@ -109,7 +109,7 @@ class Recipe:
         self.whole_bytes = 0
         self.bundle: Callable[[], Value | None] = lambda: None
         self.results: dict[int, weakref.ref[Value]] = {}
-        self.trail: Trail | None = None
+        self.epilogue: Epilogue | None = None
 
     @property
     def layer(self) -> BoundLayer | None:
@@ -175,10 +175,10 @@ class Recipe:
             savers.clear()  # `pack` lives as long as any tensor that a hook keeps of the rerun
         if count < len(forms):
             raise _mismatch(f"{len(forms)} tensors", str(count))
-        if is_whole and self.trail is not None:
+        if is_whole and self.epilogue is not None:
             numbers = range(last_save, _torch.next_node_number())
             with _torch.modes_off(), _torch.function_modes_off():
-                if not self.trail.is_taken_by(tensors_of(result), numbers):
+                if not self.epilogue.is_taken_by(tensors_of(result), numbers):
                     raise RerunError(f"a checkpointed function ended in another way{_ADVICE}")
         return result
 

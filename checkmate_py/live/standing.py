@@ -17,7 +17,7 @@ from ..tracing.writes import Original
 from . import saving
 from .conditions import Conditions
 from .dice import Dice
-from .ending import Trail
+from .ending import Epilogue
 from .frame import Frame
 from .keys import geometry_of, is_ordinary
 from .profiles import Profile
@@ -81,7 +81,9 @@ def stand(tape: Tape, run: FirstRun, frame: Frame, profile: Profile) -> None:
         recipe.forms, recipe.bundle = frame.forms, weakref.ref(bundle)
         recipe.whole_bytes = profile.demand.total_bytes
         if profile.may_chain and recipe.layer is None and frame.tickets:
-            recipe.trail = Trail(run.made, range(frame.last_save, frame.nodes.stop), frame.before)
+            recipe.epilogue = Epilogue(
+                run.made, range(frame.last_save, frame.nodes.stop), frame.before
+            )
         operation = _operation(tape, Traits(op, recipe, Description()), tensors, values)
         operation.demand, operation.only_in_turn = profile.demand, not profile.may_chain
         for origin, value, _ in new if profile.may_chain else new[:1]:
