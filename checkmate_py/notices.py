@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
 
+from . import threads
 from .errors import CheckmateWarning
 
 _HERE = os.path.dirname(__file__)
@@ -81,7 +82,7 @@ def _users_frame() -> FrameType:
 
     On a GPU backward has a thread of its own, while the user's waits at the line that started it.
     """
-    tops = sys._getframe(), sys._current_frames().get(threading.main_thread().ident or 0)
+    tops = sys._getframe(), threads.frames().get(threading.main_thread().ident or 0)
     frames = [frame for top in filter(None, tops) for frame, _ in traceback.walk_stack(top)]
     others = [each for each in frames if not each.f_code.co_filename.startswith(_OURS)]
     for frame in others:

@@ -16,7 +16,7 @@ LAYERS = [
     "capture lowering",
     "guards", "tracing", "passes", "offload", "costs", "ir", "solvers", "_inductor",
     "_torch budget files notices text",
-    "errors",
+    "errors threads",
 ]  # fmt: skip
 HEIGHTS = {name: -place for place, layer in enumerate(LAYERS) for name in layer.split()}
 CENTRAL = ["Call", "Candidate", "Plan", "Program", "Request", "Route", "Run", "Solution", "Step"]

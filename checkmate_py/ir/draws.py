@@ -9,12 +9,12 @@ takes no generator is rerun by rewinding the shared one.
 import contextlib
 import functools
 import secrets
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 
+from .. import threads
 from . import streams
 from .descriptions import describe
 from .step import leaves
@@ -27,7 +27,7 @@ class Draw:
 
     def __init__(self, generator: torch.Generator) -> None:
         generator = streams.in_use(generator)
-        self._alone = len(sys._current_frames()) == 1
+        self._alone = len(threads.frames()) == 1
         self._generator, self._state = generator, generator.clone_state()
         self._is_drawn, self._is_on_card = False, generator.device.type == "cuda"
 
@@ -63,7 +63,7 @@ class Draw:
         draw shows as a longer advance, so a run counts once its advance has been seen twice."""
         last = None
         while True:
-            is_alone = len(sys._current_frames()) == 1
+            is_alone = len(threads.frames()) == 1
             with set_aside(self._generator):
                 self._generator.set_state(self._state.get_state())
                 result = op(*args, **kwargs)

@@ -7,7 +7,6 @@ rewound, so planning draws from copies, and rewinds only where no other thread c
 import contextlib
 import pickle
 import random
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -18,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _torch
+from .. import _torch, threads
 from . import operators
 from .descriptions import describe
 from .step import leaves
@@ -85,7 +84,7 @@ def _rewind(generator: torch.Generator, copy: torch.Generator) -> None:
 def other_threads() -> dict[int, FrameType]:
     painters = (each.ident for each in threading.enumerate() if each.name == PROGRESS_THREAD)
     ours = {threading.get_ident(), *painters}
-    return {ident: frame for ident, frame in sys._current_frames().items() if ident not in ours}
+    return {ident: frame for ident, frame in threads.frames().items() if ident not in ours}
 
 
 def in_use(generator: torch.Generator) -> torch.Generator:
