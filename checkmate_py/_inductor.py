@@ -84,6 +84,7 @@ def holds(condition: str, sizes: Sequence[int]) -> bool:
 ALLOCATORS = {"empty_strided_cpu": "cpu", "empty_strided_cuda": "cuda"}
 """What a generated module calls for its buffers, past the dispatcher, and the device of each."""
 
+_GENERATED = "torch._inductor.runtime.compile_tasks."  # how the name of such a module begins
 _BACKEND = "_torchdynamo_orig_backend"
 _ATOMIC = re.compile(r"\batomic_\w+[(<]")
 _OWN_MEMORY = "triton.cudagraphs", "cpp_wrapper"
@@ -160,7 +161,7 @@ def generated_names(graph: Any) -> dict[str, Any] | None:
     """The globals of a graph's generated module, which wrappers may hold in their closures."""
     found = [_torch.attribute(graph, "current_callable")]
     for function in found:
-        if ALLOCATORS.keys() <= getattr(function, "__globals__", {}).keys():
+        if getattr(function, "__globals__", {}).get("__name__", "").startswith(_GENERATED):
             return function.__globals__
         cells = getattr(function, "__closure__", None) or ()
         held = [each.cell_contents for each in cells if each != CellType()]

@@ -209,6 +209,7 @@ def _run_counted(call: Any, graph: Any, inputs: list[Any], cleanup: Cleanup) -> 
         places: list[Replacement] = [
             (holder, name, partial(_allocate, device))
             for name, device in _inductor.ALLOCATORS.items()
+            if name in names  # torch 2.16 binds only those that the module uses
         ]
         if _inductor.runs_on_gpu(graph):
             places.append((*_inductor.tuning_place(), _tune))

@@ -207,7 +207,7 @@ def test_a_capture_sees_a_hook_while_another_graph_awaits_its_backward(name):
         def forward(self, x):
             return (hidden := super().forward(x)), hidden.square().mean()
 
-    _, loss = solve(Two(mlp()), "90%", mode="auto")(rows())
+    _, loss = solve(Two(mlp()), "1GiB", mode="auto")(rows())
     with pytest.raises(UnsupportedError, match=r"a hook on a tensor|retain_grad"):
         solve(Hooking(mlp()), "90%")(rows())
     loss.backward()
