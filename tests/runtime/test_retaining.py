@@ -95,7 +95,7 @@ def test_min_is_never_refused():
 
 def test_a_forward_that_cannot_run_again_is_refused_once_and_then_planned_for_that():
     module, x = Remembers(), rows()
-    planned = solve(module, "60%", x)
+    planned = solve(module, "75%", x)
     with pytest.raises(BudgetError, match=r"edits a large tensor\. Run the step again"):
         twice(planned, x)
     assert not has_gradients(module)
