@@ -204,7 +204,7 @@ def test_an_import_does_not_shift_the_line(tmp_path, monkeypatch):
 @pytest.mark.cuda
 def test_one_from_autograds_own_thread_names_the_line_of_backward():
     module = Function(lambda body, x: (body(x), x.exp().sum()), mlp(4)).cuda()
-    x = rows(requires_grad=True).cuda()
+    x = rows(2**20, requires_grad=True).cuda()  # far above cuBLAS's workspace
     planned = solve(module, solve(module, "min", example_inputs=x).plan.peak_bytes)
     (warning,) = caught(lambda: planned(x)[0].sum().backward())
     assert "other outputs" in str(warning.message) and warning.filename == __file__

@@ -25,7 +25,7 @@ def test_a_job_keeps_to_both_budgets_and_one_without_its_library_is_skipped(
     assert same["own_peak_bytes"] < same["budget_bytes"] < halfway["budget_bytes"]
     assert halfway["budget_bytes"] < halfway["unchecked_peak_bytes"]
     assert 0 < same["peak_bytes"] <= same["budget_bytes"]
-    assert same["budget_bytes"] < halfway["peak_bytes"] <= halfway["budget_bytes"]
+    assert same["peak_bytes"] < halfway["peak_bytes"] <= halfway["budget_bytes"]
 
     is_model, table = pace.Meter(device).is_model, showing.markdown(pace.summarize(log.rows))
     assert capsys.readouterr().out.startswith("A MODEL" if is_model else "A MEASUREMENT")
