@@ -76,8 +76,8 @@ class Ladder:
 
     def _descend(self, room_bytes: int, need: Need, is_needed: bool) -> None:
         """The solver takes each gradient to go as soon as it is made, so it may have to try again
-        with the difference."""
-        for _ in range(_MOST_TRIES):
+        with the difference. No refusal comes before it has tried for the lowest peak."""
+        for tries in range(_MOST_TRIES + is_needed):
             start = min(self._rungs, key=need)
             form = start.solution.prepared
             if need(start) <= room_bytes or form in self._exhausted:
@@ -91,7 +91,9 @@ class Ladder:
             self._floors[form] = floor + margin
             if target < floor and not is_needed:
                 return
-            if self._searches >= _EXACT_SEARCHES:
+            if tries == _MOST_TRIES:
+                target = floor
+            elif self._searches >= _EXACT_SEARCHES:
                 target -= (target - floor) // 4
             self._searches += 1
             hint = start.solution.result if start.solution.saves_memory else None

@@ -93,9 +93,10 @@ def test_min_is_never_refused():
     assert_like_eager(Remembers(), (rows(),), twice, "min")
 
 
-def test_a_forward_that_cannot_run_again_is_refused_once_and_then_planned_for_that():
+@pytest.mark.parametrize("share", ["60%", "65%", "75%"])
+def test_a_forward_that_cannot_run_again_is_refused_once_and_then_planned_for_that(share):
     module, x = Remembers(), rows()
-    planned = solve(module, "75%", x)
+    planned = solve(module, share, x)
     with pytest.raises(BudgetError, match=r"edits a large tensor\. Run the step again"):
         twice(planned, x)
     assert not has_gradients(module)
