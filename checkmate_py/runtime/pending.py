@@ -49,8 +49,7 @@ class Pending:
         """Choose the plan for a forward and make room for it. If it raises, nothing is given up."""
         self._budget_bytes = budget_bytes
         if self._has_retained and claim.obstacle:
-            rung = claim.ladder.fitting(budget_bytes, retaining.peak_bytes_retained)
-            claim.take(rung or claim.holdings)
+            claim.take(retaining.plan_keeping(claim, budget_bytes) or claim.holdings)
         if self._budget.share is not None:
             return
         earlier, count = self._of_this_step(), max(self._counts)

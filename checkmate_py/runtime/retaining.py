@@ -43,6 +43,13 @@ def plan_again(claim: Claim, ladder: Ladder, budget_bytes: int) -> Holdings:
     raise _error(budget_bytes, ladder.least_bytes(claim.need_again_alone), _ADVICE)
 
 
+def plan_keeping(claim: Claim, budget_bytes: int) -> Holdings | None:
+    """The plan for a forward that cannot run again, and so keeps what it saved throughout."""
+    left_bytes = 0 if claim.plan.room else sum(claim.holdings.gradient_bytes.values())
+    rung = claim.ladder.fitting(budget_bytes - left_bytes, peak_bytes_retained)
+    return rung or claim.ladder.fitting(budget_bytes, peak_bytes_retained)
+
+
 def peak_bytes_retained(rung: Holdings) -> int:
     return rung.solution.peak_bytes + rung.retaining_bytes
 
