@@ -152,6 +152,8 @@ class Enforcer:
         if likeness and demand.is_sure:
             similar.note(likeness, demand)
         needed = self.counted(demand.total_bytes + (first.trial_bytes if may_copy else 0), device)
+        if first.trial_bytes and not may_copy:  # it was not measured, so it has shown nothing
+            needed = min(needed, hoped)
         if held + hoped > self._aim:
             self._reach_floor(held + needed)
         else:

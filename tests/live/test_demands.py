@@ -5,6 +5,7 @@ import torch
 
 from checkmate_py.live import demands
 from checkmate_py.live.traits import traits_of
+from tests.support import peak_bytes, within
 
 aten = torch.ops.aten
 
@@ -40,3 +41,18 @@ def test_a_small_call_does_not_hide_the_workspace_of_a_larger_one(name, monkeypa
         first = demands.FirstCall(traits_of(op), args, {})
         _, demand = first.run(lambda args=args: op(*args), may_copy=True)
         assert demand.total_bytes <= first.safe_bytes
+
+
+@pytest.mark.filterwarnings("error:checkmate_py")
+def test_a_call_with_no_room_for_its_trial_is_not_said_to_have_passed_the_budget():
+    """Under a profiler, a kernel that writes is measured on a copy."""
+    weight = torch.ones((), requires_grad=True)
+
+    def step(count):
+        with within(int(2.6 * 2**19)):
+            torch.empty(count, 32).copy_(weight.detach().expand(count, 32))
+            loss = weight.sin()
+        loss.backward()
+
+    for count in 8, 4096:
+        assert peak_bytes(lambda count=count: step(count)) <= 2.6 * 2**19
