@@ -107,6 +107,8 @@ def within(
     budget: int | float | str | Budget,
     solver: str = "cpsat",
     *,
+    exact: bool | None = None,
+    fuse: bool = False,
     offload: bool | int | str = False,
     costs: Costs = "profile",
     time_limit: float = 30,
@@ -117,17 +119,23 @@ def within(
 ) -> Within:
     """Return a context manager and decorator under which any training code stays within `budget`.
 
-    The code runs for real, and gives eager's results. The budget covers all that is allocated
-    inside, and the backward that follows, inside or outside. Make one and use it at every step,
-    since it plans from the steps that it has seen. The arguments are those of `solve`. The
-    result is a `Within`, whose `.plan` is the plan in use.
+    The code runs for real, and gives eager's bits unless a layer has tiles or is fused. The budget
+    covers all that is allocated inside, and the backward that follows, inside or outside. Make one
+    and use it at every step, since it plans from the steps that it has seen. The arguments are
+    those of `solve`. The result is a `Within`, whose `.plan` is the plan in use.
 
     Raises:
         BudgetError: From the code inside, as soon as it is known that the step cannot fit. If that
             is learnt only in backward, there is a warning instead.
     """
-    options = {"solver": solver, "costs": costs, "time_limit": time_limit, "seed": seed}
-    request = read_request(budget, optimizer, plan, cache_dir, offload, mode="live", **options)
+    options: dict[str, Any] = {
+        "solver": solver,
+        "costs": costs,
+        "time_limit": time_limit,
+        "seed": seed,
+    }
+    options |= {"mode": "live", "exact": exact, "fuse": fuse}
+    request = read_request(budget, optimizer, plan, cache_dir, offload, **options)
     if torch.cuda.is_initialized():
         present = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
         cards = list(filter(torch.cuda.memory_allocated, present))  # any other is left alone

@@ -72,7 +72,7 @@ def solve(
         outputs: The names or positions of the results to make. While gradients are on, the others
             come back as None, so that large logits need never exist.
         fuse: Compile runs of memory-bound operators with Inductor, and plan for that step. Its
-            results differ from eager's by rounding. Live mode does not fuse, and says so.
+            results differ from eager's by rounding. In live mode the layers are fused.
         offload: Let tensors wait in host memory between forward and backward, where that is faster
             than recomputing them. True allows most of what the host has available, and a size sets
             the limit. It needs the solver "cpsat", "cbc" or "anneal".
@@ -110,7 +110,6 @@ def solve(
     planned = wrap(module, request)
     runner = runner_of(planned)
     assert runner is not None
-    runner.warn_if_unfused()
     has_example = example_inputs is not None or example_kwargs is not None
     if example := given_or_recorded(module, example_inputs, example_kwargs):
         try:

@@ -1,6 +1,8 @@
 """What a capture needs besides if it stands for one layer of a larger autograd graph."""
 
-from typing import NamedTuple
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,12 +28,33 @@ class LayerStep(NamedTuple):
     """A step whose `gradients` are numbered by use, in the order in which eager adds them up.
 
     `uses` has the source of each. For a source in `casts`, the gradients are those of the copy in
-    autocast's cache, which the layer shares with all else in its region.
+    autocast's cache, which the layer shares with all else in its region. `nodes` has the places,
+    in backward, of the calls of each of autograd's nodes.
     """
 
     step: Step
     uses: tuple[int, ...]
     casts: dict[int, Buffer]
+    nodes: tuple[range, ...] = ()
+
+
+@contextlib.contextmanager
+def nodes_noted(
+    nodes: Iterable[Any], count: Callable[[], int], found: list[range]
+) -> Iterator[None]:
+    """While this lasts, each of `nodes` adds to `found` how far it has moved `count`."""
+
+    def begin(*_: Any) -> None:
+        found.append(range(count(), 0))
+
+    def end(*_: Any) -> None:
+        found[-1] = range(found[-1].start, count())
+
+    with contextlib.ExitStack() as stack:
+        for node in nodes:
+            stack.enter_context(node.register_prehook(begin))
+            stack.enter_context(node.register_hook(end))
+        yield
 
 
 def order_of(tensor: Tensor) -> Order:

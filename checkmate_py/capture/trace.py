@@ -32,7 +32,7 @@ from .blame import Witness
 from .existing import Existing, reachable
 from .formulas import eager_backward, nodes_behind
 from .known import Branch
-from .layers import Arrival, LayerStep, Order, cached_casts, ends_at_casts, strides_of
+from .layers import Arrival, LayerStep, Order, cached_casts, ends_at_casts, nodes_noted, strides_of
 from .outcome import Outcome
 from .recorder import Recorder
 from .sandbox import call_forward, clear_tainted_caches, sandbox
@@ -164,6 +164,7 @@ class Capture:
         recorder.clears_casts = not is_layer  # the rest of the step shares that cache
         self._is_layer, self._casts, self.cached = is_layer, dict[int, Tensor](), dict[int, bool]()
         self._uses: list[tuple[int, Ref | None]] = []
+        self._node_calls: list[range] = []
         self._marked: set[Buffer] = set()
         self._steps: dict[tuple[int, ...], Step] = {}
         watcher = Watcher(module, recorder.randomness.watch)
@@ -231,7 +232,7 @@ class Capture:
         gradients = {use: ref for use, (_, ref) in enumerate(self._uses) if ref is not None}
         casts = {source: self._recorder.ref(cast).buffer for source, cast in self._casts.items()}
         uses = tuple(source for source, _ in self._uses)
-        return LayerStep(replace(step, gradients=gradients), uses, casts)
+        return LayerStep(replace(step, gradients=gradients), uses, casts, (*self._node_calls,))
 
     @contextlib.contextmanager
     def _tracing(self, watcher: Watcher) -> Iterator[None]:
@@ -383,8 +384,8 @@ class Capture:
         edges, ends = self._edges(pattern), {each: recorder.edges[each] for each in self.receivers}
         apart: Any = contextlib.nullcontext()
         if self._is_layer:
-            self._uses, ends = [], ends_at_casts(edges, ends, self._casts)
-            apart = taken_apart(edges, ends, self._take)
+            self._uses, self._node_calls, ends = [], [], ends_at_casts(edges, ends, self._casts)
+            apart = self._by_use(edges, ends)
         differentiate = partial(
             torch.autograd.grad,
             edges,
@@ -412,6 +413,14 @@ class Capture:
             self._inputs,
             names=outcome.names,
         )
+
+    @contextlib.contextmanager
+    def _by_use(self, edges: list[GradientEdge], ends: dict[int, GradientEdge]) -> Iterator[None]:
+        last, calls = {edge.node for edge in ends.values()}, self._recorder.calls
+        nodes = set(nodes_behind((edge.node for edge in edges), last)) - last
+        noted = nodes_noted(nodes, lambda: len(calls) - len(self._forward_calls), self._node_calls)
+        with taken_apart(edges, ends, self._take), noted:
+            yield
 
     def _take(self, source: int, gradient: Tensor | None) -> None:
         recorder = self._recorder

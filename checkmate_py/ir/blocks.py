@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from .step import Step
 
@@ -16,17 +16,37 @@ class Kind(StrEnum):
     LAYER = "layer"
 
 
-class BlockOp:
-    """The operator of a block, named for its module or function."""
+class Graph(NamedTuple):
+    """How a layer's graph differs from eager's operators."""
 
-    def __init__(self, name: str, kind: Kind, has_graphs: bool) -> None:
+    is_tiled: bool = False
+    is_fused: bool = False
+
+
+class BlockOp:
+    """The operator of a block, named for its module or function. `spared_bytes` is how much less it
+    saves for its tiles or groups."""
+
+    def __init__(self, name: str, kind: Kind, graphs: Graph | None, spared_bytes: int = 0) -> None:
+        self.spared_bytes = spared_bytes
         self.__name__ = self.__qualname__ = "".join(c if c.isalnum() else "_" for c in name)
-        self.way = "a graph" if kind is Kind.LAYER else f"your {kind}"
-        if kind is Kind.CHECKPOINT and has_graphs:
-            self.way += ", with graphs"
+        self.is_tiled, self.is_fused = graphs or Graph()
+        if kind is Kind.LAYER:
+            self.way = "a fused graph" if self.is_fused else "a graph"
+            self.way += " with tiles" if self.is_tiled else ""
+        else:
+            self.way = f"your {kind}" if graphs is None else f"your {kind}, with graphs"
 
     def __call__(self, *tensors: Any) -> None:
         """It only stands for the block, in a graph that is made for reading."""
+
+
+def tier(*tensors: Any) -> None:
+    """Stands for the calls that make one tier of what a layer saves."""
+
+
+def results(*tensors: Any) -> None:
+    """Stands for the calls that a layer makes after all that it saves."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +56,3 @@ class StepWithBlocks(Step):
 
     on_tape: tuple[tuple[str, str], ...] = ()
     no_graph: tuple[tuple[str, str], ...] = ()
-
-
-def has_blocks(step: Step) -> bool:
-    return any(isinstance(call.op, BlockOp) for call in step.forward)

@@ -2,14 +2,16 @@
 
 The outputs come from one node, whose backward only sets the program's going: autograd holds a
 node's incoming gradients until it returns. A chain of pieces then hands the gradients over, with
-an input for each use of a source. Two nodes beside the chain save the inputs and the activations.
+an input for each use of a source. A node beside the chain saves the inputs, and a `Keeper` the
+rest.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial, reduce
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,12 +21,16 @@ from ..capture.layers import Arrival
 from ..capture.uses import cached_cast
 from ..guards.guard import Guard, Invocation
 from ..guards.twins import Original
-from ..tracing.bundles import bundled, is_bundle, unbundled
+from ..ir import Buffer
+from ..ir.draws import Draw
+from ..tracing import writes
+from ..tracing.bundles import bundled, unbundled
 from ..tracing.refusal import refusal
 from ..tracing.tree import flatten
 from ..tracing.writes import is_same_place
 from .programs import LayerProgram, Sized
 from .replay import CallForm, LayerReplay
+from .tiers import Refill
 
 _IS_LEAF = attrgetter("is_leaf")
 _PASS = "_checkmate_pass"  # an attribute of a token's gradient
@@ -60,19 +66,69 @@ class GuardedProgram:
         return sources
 
 
+class Keeper(Protocol):
+    """Holds what a call saves until its backward."""
+
+    def store(self, token: Tensor, visible: list[Tensor], hidden: Tensor) -> None:
+        """`hidden` is a bundle."""
+
+    def take(self) -> list[Tensor] | None:
+        """All of them, in a list of the caller's own. None if eager's autograd had better serve."""
+
+    def give_up(self) -> None:
+        """Eager's autograd is going to serve."""
+
+    def advance(self, work: Callable[[], Any], handed: list[Tensor | None]) -> None:
+        """Call `work`, which is a part of backward, and adds gradients to `handed`."""
+
+
+class _WithAutograd:
+    """Most tensors go as one bundle, since a hook would cost more than their kernels did."""
+
+    def store(self, token: Tensor, visible: list[Tensor], hidden: Tensor) -> None:
+        self._saved = _apply_saving(token, [*visible, hidden])
+
+    def take(self) -> list[Tensor] | None:
+        *kept, bundle = self._saved.grad_fn.saved_tensors
+        kept += (hidden := unbundled(bundle.untyped_storage()))
+        if not _torch.keeps_graph():
+            hidden.clear()
+            del self._saved
+        return kept
+
+    def give_up(self) -> None:
+        if not _torch.keeps_graph():
+            del self._saved
+
+    def advance(self, work: Callable[[], Any], handed: list[Tensor | None]) -> None:
+        work()
+
+
 @dataclass(eq=False, slots=True)
 class BoundLayer:
-    """A program with the weights of one call. It edits no tensor and no attribute, and reads
-    nothing of the module, so it does the same again whatever has become of that."""
+    """A program with the weights of one call. It edits no attribute, and reads nothing of the
+    module, so it does the same again whatever has become of that."""
 
     module: nn.Module
     guarded: GuardedProgram
     sized: Sized
     form: CallForm
     weights: list[Tensor]
+    drawn: dict[Buffer, Draw] = field(default_factory=dict)
+    has_run: bool = False
+    spared_bytes: int = 0  # what it saves less than its exact program would
 
-    def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """The graph's outputs, under autograd."""
+    @property
+    def constants(self) -> list[Tensor]:
+        """The weights and buffers that it does not move."""
+        program = self.guarded.program
+        if not program.moved:
+            return self.weights
+        moved = set(program.moved)
+        return [each for at, each in enumerate(self.weights, program.inputs) if at not in moved]
+
+    def run(self, *inputs: Tensor, keeper: Keeper | None = None) -> tuple[Tensor, ...]:
+        """The graph's outputs, under autograd. Only its first run moves statistics."""
         program, sized, sources = self.guarded.program, self.sized, [*inputs, *self.weights]
         expected = program.backward(sized, self.guarded.arrival) or sized.backwards[None]
         assert expected is not None
@@ -86,25 +142,35 @@ class BoundLayer:
         for source in uncast:
             targets[source] = cached_cast(sources[source])
         casts = [targets[source] for source in program.casts]
-        pending = _Pending(self, list(map(_IS_LEAF, targets)))
-        running = program.forward.run(sized.dimensions, sources, casts)
+        keeper = keeper or _WithAutograd()
+        pending = _Pending(self, list(map(_IS_LEAF, targets)), keeper)
+        code, self.has_run = program.again if self.has_run else program.forward, True
+        if code is not program.again:
+            writes.before_write(map(sources.__getitem__, program.moved))
+        running = code.run(sized.dimensions(code), sources, casts, self.drawn)
         pending.inputs = _apply_saving(token, list(inputs))
-        pending.saved = _apply_saving(token, self._to_save(running))
+        assert token is not None
+        keeper.store(token, *self._divided(_advance(running)))
         return _apply_outputs(token, pending, running)
 
-    def repeat(self, inputs: list[Tensor], is_whole: bool) -> tuple[list[Tensor], list[Tensor]]:
-        """Without autograd, the tensors that `run` saves, and its outputs if it `is_whole`."""
+    def _divided(self, saved: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+        visible = self.guarded.program.visible
+        return saved[:visible], bundled(saved[visible:], max(self.sized.hidden_bytes, 1))
+
+    def repeat(self, inputs: list[Tensor], is_whole: bool) -> tuple[Tensor, list[Tensor]]:
+        """Without autograd, the bundle that `run` saves, and its outputs if it `is_whole`."""
         program, sources = self.guarded.program, [*inputs, *self.weights]
         with _torch.below_autograd(), _torch.autocast_off(), _torch.function_modes_off():
             pairs = zip(program.casts, program.cast_dtypes, strict=True)
             casts = [sources[source].to(dtype) for source, dtype in pairs]
-            running = program.forward.run(self.sized.dimensions, sources, casts)
-            return [*inputs, *self._to_save(running)], next(running) if is_whole else []
+            dimensions = self.sized.dimensions(program.again)
+            running = program.again.run(dimensions, sources, casts, self.drawn)
+            return self._divided(next(running))[1], next(running) if is_whole else []
 
-    def _to_save(self, running: Iterator[list[Tensor]]) -> list[Tensor]:
-        """Most go as one bundle, since a hook would cost the host more than their kernels did."""
-        saved, visible = _advance(running), self.guarded.program.visible
-        return [*saved[:visible], bundled(saved[visible:], self.sized.hidden_bytes)]
+    def refill(self, part: Refill, inputs: list[Any], given: list[Tensor]) -> list[Tensor]:
+        """Run a part of forward again."""
+        code, sources = part.code, [*inputs, *self.weights]
+        return _advance(code.run(self.sized.dimensions(code), sources, given, self.drawn), 2)
 
     def called_with(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "LayerCall | None":
         """None if the tensors among these arguments are not laid out as the first call's were."""
@@ -133,10 +199,10 @@ class LayerCall(NamedTuple):
 
 
 class _Pending:
-    """What a call leaves for its backward. `inputs` and `saved` are the results of the nodes that
-    saved those, and nothing else here holds an activation."""
+    """What a call leaves for its backward. `inputs` is the result of the node that saved those.
+    Only that and the `keeper` hold activations."""
 
-    def __init__(self, call: BoundLayer, leaves: list[bool]) -> None:
+    def __init__(self, call: BoundLayer, leaves: list[bool], keeper: Keeper) -> None:
         self.guarded, self._sized, self._leaves = call.guarded, call.sized, leaves
         self._program = program = call.guarded.program
         self._weights = call.weights
@@ -145,18 +211,18 @@ class _Pending:
             self._as_read = list(map(Tensor.detach, call.weights))
         self._replay = LayerReplay(call.module, call.form, program)
         self.inputs: Any = None
-        self.saved: Any = None
+        self.keeper: Keeper | None = keeper
 
     def backward(self, gradients: Sequence[Tensor | None], handed: list[Any]) -> Iterator[None]:
         """Each step of the result adds the gradient of the next use to `handed`."""
-        program, sized, inputs, saved = self._program, self._sized, self.inputs, self.saved
-        if saved is None:
+        program, sized, inputs, keeper = self._program, self._sized, self.inputs, self.keeper
+        if keeper is None:
             raise RuntimeError(
                 "Trying to backward through the graph a second time, after its saved values have"
                 " been freed. Specify retain_graph=True if you need to."
             )
         if not _torch.keeps_graph():
-            self.inputs = self.saved = None
+            self.inputs = self.keeper = None
         tangents = [each for each in gradients if each is not None]
         if not tangents:
             return self._handing([], handed)
@@ -165,10 +231,10 @@ class _Pending:
         if not (needs_eager or assigned) and all(map(_is_plain, tangents)):
             self.guarded.arrival = program.arrival(sized, gradients)
             backward = program.backward(sized, self.guarded.arrival)
-        kept = [] if backward is None else _kept_by(saved, program.saved_count)
+        kept = None if backward is None else keeper.take()
         if backward is None or kept is None:
-            del saved
-            self._check_unedited(range(program.inputs, len(self._leaves)))
+            self._check_unedited({*range(len(self._leaves))}.difference(program.moved))
+            keeper.give_up()
             sources = [*inputs.grad_fn.saved_tensors, *self._weights]
             found = self._replay.run(sources, gradients, self.guarded.sources, assigned)
             return self._handing(found, handed)
@@ -185,7 +251,7 @@ class _Pending:
             pairs = zip(self._weights, self._as_read, strict=True)
             return [(now, then) for now, then in pairs if not is_same_place(now, then)]
 
-    def _check_unedited(self, sources: Sequence[int]) -> None:
+    def _check_unedited(self, sources: Collection[int]) -> None:
         if (versions := _torch.versions(self._weights)) == self._versions:
             return
         for place, (now, then) in enumerate(zip(versions, self._versions, strict=True)):
@@ -200,19 +266,20 @@ class _Pending:
         while found:
             source = found[-1][0]
             by_source[source].append(found.pop()[1])
+        left = Counter(self._program.uses)
         for source in self._program.uses:
-            handed.append(by_source[source].pop() if by_source[source] else None)
+            left[source] -= 1
+            waiting = by_source[source]
+            count = 1 if left[source] else len(waiting)  # an inexact program hands over sums
+            taken = (waiting.pop() for _ in range(min(count, len(waiting))))
+            handed.append(reduce(_added, taken, None))
             yield
 
 
-def _kept_by(saved: Any, count: int) -> list[Tensor] | None:
-    """None if the hooks have given back an empty bundle, for want of room."""
-    *kept, bundle = saved.grad_fn.saved_tensors
-    kept += (hidden := unbundled(bundle.untyped_storage()))
-    if not _torch.keeps_graph():
-        hidden.clear()
-    is_whole = len(kept) == count and not any(map(is_bundle, kept[:1]))
-    return kept if is_whole else None
+def _added(total: Tensor | None, term: Tensor | None) -> Tensor | None:
+    if total is None or term is None:
+        return term if total is None else total
+    return total + term
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -240,8 +307,8 @@ class _Piece(torch.autograd.Function):
     def backward(ctx: Any, token: Tensor | None) -> tuple[Tensor | None, ...]:
         if (carried := getattr(token, _PASS, None)) is None:
             raise refusal("a part of a layer's backward is run out of its turn", "Run it whole.")
-        running, handed = carried
-        _advance(running, ctx.count)
+        running, handed, keeper = carried
+        keeper.advance(partial(_advance, running, ctx.count), handed)
         gradients = tuple(handed)
         handed.clear()
         if ctx.is_last:
@@ -274,7 +341,8 @@ class _Outputs(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor, None, None]:
         pending, handed = ctx.pending, list[Tensor | None]()
         token = torch.empty(0, dtype=torch.float32, device=pending.guarded.program.device)
-        setattr(token, _PASS, (pending.backward(gradients[: ctx.count], handed), handed))
+        keeper = pending.keeper
+        setattr(token, _PASS, (pending.backward(gradients[: ctx.count], handed), handed, keeper))
         return token, None, None
 
 

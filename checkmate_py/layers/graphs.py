@@ -19,7 +19,7 @@ from ..guards.shapes import Shapes
 from ..tracing.patching import patched
 from ..tracing.refusal import refusal
 from .calls import BoundLayer, GuardedProgram, LayerCall
-from .programs import LayerProgram, MayTake, Sized, aside, why_unfit
+from .programs import ExactProgram, MayTake, Sized, aside, why_unfit
 from .replay import CallForm
 
 _MOST_PROGRAMS = 6  # for one module
@@ -147,7 +147,10 @@ def _captured(
         layer.reason = made.finding or why_unfit(made)
     if layer.reason:
         return layer.reason
-    guarded = GuardedProgram(LayerProgram(made, may_take), made.guard, made.cached, made.original)
+    if (sizes := made.shapes.match(invocation.geometry)) is None:
+        return "its sizes changed while it was captured"
+    program = ExactProgram(made, may_take, sizes)
+    guarded = GuardedProgram(program, made.guard, made.cached, made.original)
     del made.guard, made.original  # the program may outlive this module
     return guarded
 

@@ -1,9 +1,12 @@
 """A captured layer as code with no reruns, which all layers of its kind share at all its sizes."""
 
+import itertools
 import threading
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,19 +18,24 @@ from ..capture.layers import Arrival, LayerStep, order_of
 from ..capture.trace import Capture
 from ..errors import CheckmateError
 from ..guards.shapes import Geometry, Shapes
-from ..ir import operators
+from ..ir import Call, Step, operators
+from ..ir.blocks import Graph
+from ..ir.descriptions import describe
 from ..ir.sizes import Sizes
 from ..lowering import plain
 from ..lowering.lifetimes import Comparison, Lifetimes
 from ..passes import inplace, pipeline
+from ..planning.prepared import read_sources
 from ..tracing.cleanup import Cleanup, with_cleanup
 from ..tracing.tree import unopened_in
+from .tiers import Refill, Tiers, Works, for_a_rerun
 
 T = TypeVar("T")
 MayTake = Callable[[int], bool]
 
 _MOST_GEOMETRIES = 512
 _MOST_BACKWARDS = 8
+_SERIALS = itertools.count()
 
 Strides = tuple[tuple[int, ...] | None, ...]
 """Those of each output's gradient, or None for an output that gets none."""
@@ -62,12 +70,33 @@ class Sized:
 
     geometry: Geometry
     sizes: Sizes
-    dimensions: list[int]
     eager_bytes: int
     hidden_bytes: int
+    tiers: Tiers
+    least_bytes: int | None = None
     advances: Counter[tuple[int, ...]] = field(default_factory=Counter)
     backwards: dict[Arrival | None, SizedBackward | None] = field(default_factory=dict)
     arrivals: dict[Strides, Arrival | None] = field(default_factory=dict)
+    _peaks: dict[Refill, int] = field(default_factory=dict)
+    _dimensions: dict[Any, list[int]] = field(default_factory=dict)
+
+    def dimensions(self, code: plain.Code) -> list[int]:
+        if (found := self._dimensions.get(code.run)) is None:
+            found = self._dimensions[code.run] = list(map(self.sizes, code.dimensions))
+        return found
+
+    @cached_property
+    def tier_bytes(self) -> list[int]:
+        return [sum(self.sizes(b.nbytes) for b in each.buffers) for each in self.tiers.tiers]
+
+    def peak_bytes(self, refill: Refill) -> int:
+        if refill not in self._peaks:
+            self._peaks[refill] = refill.peak_bytes(self.sizes)
+        return self._peaks[refill]
+
+    @cached_property
+    def works(self) -> Works:
+        return self.tiers.works_at(self.sizes)
 
 
 def aside(function: Callable[..., T], *args: Any, may_take: MayTake | None = None) -> T:
@@ -90,8 +119,10 @@ def why_unfit(made: Capture) -> str | None:
     outcome, step = made.outcome, made.layer_step().step
     buffers = [ref.buffer for ref in step.outputs]
     handed_on = (getattr(each, "__self__", each) for each in unopened_in(outcome.spec))
-    if made.written:
-        return "forward edits an input or a buffer"
+    if made.written and (min(made.written) < step.inputs or made.written & read_sources(step)):
+        return "forward edits an input, or a buffer that it reads"
+    if any(map(_cannot_be_repeated, step.forward)):
+        return "forward draws random numbers that cannot be drawn again"
     if outcome.kept or any(isinstance(each, nn.Module) for each in handed_on):
         return "forward returns an object that it did not make"
     if len(set(buffers)) < len(buffers) or any(each.source is not None for each in buffers):
@@ -103,56 +134,65 @@ def why_unfit(made: Capture) -> str | None:
     return None
 
 
-class LayerProgram:
+def _cannot_be_repeated(call: Call) -> bool:
+    if operators.generator_of(call) is None:
+        return False
+    is_opaque = call.device.type == "cpu" and operators.is_opaque(call)
+    return is_opaque or any(each.source is not None for each in call.made)
+
+
+class LayerProgram(ABC):
     """The code of a captured layer. It holds no real tensor and no module.
 
     Attributes:
         uses: The source that each gradient of backward is for, in the order of eager's.
         casts: The sources that forward reads through autocast's cache.
-        generators: Those that forward draws from.
+        graph: How it differs from eager's operators.
+        serial: No other program has the same.
+        moved: The statistics and counters that `forward` moves, and `again` leaves alone.
+        drawn_from: The generators that forward draws from.
+        generators: Those of them that a rerun must rewind. It draws from copies of the CPU's.
         length: How many operators its forward has.
         visible: How many of the `saved_count` tensors other code may hold too. They come first.
     """
 
-    def __init__(self, made: Capture, may_take: MayTake) -> None:
-        self._may_take = may_take
-        self._capture, self._lock = made, threading.RLock()
-        self.outcome, self.shapes = made.outcome, made.shapes.snapshot()
-        step, self.uses, casts = first = made.layer_step()
-        self.inputs, self.casts, self._cast_buffers = step.inputs, tuple(casts), [*casts.values()]
-        ours, memory = self._lifetimes(first)
-        results = {ref.buffer for ref in ours.step.outputs}
-        seen = {*results, *ours.step.sources}
-        ours.saved.sort(key=lambda each: each not in seen)
-        self._saved, self.forward = ours.saved, plain.forward_of(ours)
-        self.length, self.saved_count = len(step.forward), len(ours.saved)
-        self.visible = len(seen.intersection(ours.saved))
-        self.cast_dtypes = [each.layout.dtype for each in self._cast_buffers]
-        counted = set(ours.counted()).intersection(ours.saved[self.visible :])
-        self._hidden_sizes = Counter(each.nbytes for each in counted)
-        self._first = _Backward(self.shapes, ours, memory, plain.backward_of(ours, self._saved))
-        self._backwards: dict[Arrival | None, _Backward | None] = {None: self._first}
-        self._sized: dict[Geometry, Sized | str | None] = {}
-        self.generators = list(
-            dict.fromkeys(filter(None, map(operators.generator_of, step.forward)))
+    graph = Graph()
+
+    def __init__(
+        self, made: Capture, first: LayerStep, ours: Lifetimes, sizes: Sizes, later: Step
+    ) -> None:
+        """`later` is the step of `ours`, with the calls that repeat its first ones."""
+        self.outcome, self.shapes, self.serial = (
+            made.outcome,
+            made.shapes.snapshot(),
+            next(_SERIALS),
         )
-        late = (each.source for each, last in ours.last.items() if last > ours.turn)
-        self.reread = sorted({each for each in late if each is not None})
+        step, self.uses, self.casts = ours.step, first.uses, tuple(first.casts)
+        self.inputs, self.moved = step.inputs, sorted(made.written)
+        self.cast_dtypes = [each.layout.dtype for each in first.casts.values()]
         devices = [ref.layout.device for ref in step.outputs]
         self.device: torch.device = next((d for d in devices if d.type == "cuda"), devices[0])
-
-    def _lifetimes(self, captured: LayerStep) -> tuple[Lifetimes, Comparison]:
-        """A backward with fewer uses of a source takes the first of its places."""
-        places = defaultdict(list)
-        for use, source in enumerate(self.uses):
-            places[source].append(use)
-        moved = [places[source].pop(0) for source in captured.uses]
-        gradients = {moved[use]: ref for use, ref in captured.step.gradients.items()}
-        step = replace(captured.step, gradients=dict(sorted(gradients.items())))
-        ours = Lifetimes(pipeline.run(step, pipeline.OF_A_LAYER), self.uses, self._cast_buffers)
-        eagers = inplace.with_sums_in_place(step)
-        eager = Lifetimes(eagers, self.uses, self._cast_buffers, is_eager=True)
-        return ours, Comparison(ours, eager)
+        seen = {ref.buffer for ref in step.outputs}.union(step.sources)
+        visible = [each for each in ours.saved if each in seen]
+        self.tiers = Tiers(later, visible, [each for each in ours.saved if each not in seen], sizes)
+        self._saved = ours.saved = [*visible, *self.tiers.order]
+        self.forward = self.again = plain.forward_of(ours)
+        if self.moved:
+            again = Lifetimes(for_a_rerun(later), ours.uses, ours.casts)
+            again.saved = self._saved
+            self.again = plain.forward_of(again)
+        self.length, self.saved_count = len(first.step.forward), len(ours.saved)
+        self.visible = len(visible)
+        counted = set(ours.counted()).intersection(self.tiers.order)
+        self._hidden_sizes = Counter(each.nbytes for each in counted)
+        self._sized: dict[Geometry, Sized | str | None] = {}
+        self.drawn_from = [*dict.fromkeys(filter(None, map(operators.generator_of, step.forward)))]
+        self.generators = [each for each in self.drawn_from if each.device.type != "cpu"]
+        forward = made.step(made.outcome.expected).forward
+        norms = (call for call in forward if describe(call.op).without_statistics)
+        self.reads_statistics = any(not call.args[5] for call in norms)
+        late = (each.source for each, last in ours.last.items() if last > ours.turn)
+        self.reread = sorted({each for each in late if each is not None})
 
     def at(self, geometry: Geometry) -> Sized | str | None:
         """None if the capture does not hold for this geometry, and a reason if it is not to run."""
@@ -161,18 +201,62 @@ class LayerProgram:
         except KeyError:
             if len(self._sized) >= _MOST_GEOMETRIES:
                 self._sized.clear()
-            self._sized[geometry] = found = self._size(geometry)
+            sizes = self.shapes.match(geometry)
+            self._sized[geometry] = found = None if sizes is None else self._size(geometry, sizes)
             return found
 
-    def _size(self, geometry: Geometry) -> Sized | str | None:
-        if (sizes := self.shapes.match(geometry)) is None:
-            return None
-        if (eager_bytes := self._first.memory.eagers_peak_if_within(sizes)) is None:
-            return "its graph would hold more memory than eager does"
+    def _sized_forward(self, geometry: Geometry, sizes: Sizes, eager_bytes: int) -> Sized:
         hidden_bytes = sum(sizes(size) * count for size, count in self._hidden_sizes.items())
-        dimensions = list(map(sizes, self.forward.dimensions))
-        sized = Sized(geometry, sizes, dimensions, eager_bytes, hidden_bytes)
-        sized.backwards[None] = first = self._size_backward(self._first, sizes)
+        return Sized(geometry, sizes, eager_bytes, hidden_bytes, self.tiers)
+
+    @abstractmethod
+    def _size(self, geometry: Geometry, sizes: Sizes) -> Sized | str: ...
+
+    @abstractmethod
+    def arrival(self, sized: Sized, gradients: Sequence[torch.Tensor | None]) -> Arrival | None:
+        """How these gradients arrive. It is None if the usual backward serves them."""
+
+    @abstractmethod
+    def backward(self, sized: Sized, arrival: Arrival | None) -> SizedBackward | None:
+        """None where only eager's autograd can serve."""
+
+
+class ExactProgram(LayerProgram):
+    """It gives eager's bits, and holds no more than eager does."""
+
+    def __init__(self, made: Capture, may_take: MayTake, sizes: Sizes) -> None:
+        self.capture, self._may_take, self._lock = made, may_take, threading.RLock()
+        self.first = first = made.layer_step()
+        self.uses, self._cast_buffers = first.uses, [*first.casts.values()]
+        ours, self._eager = self._lifetimes(first)
+        super().__init__(made, first, ours, sizes, ours.step)
+        code = plain.backward_of(ours, self._saved)
+        self._usual = _Backward(self.shapes, ours, Comparison(ours, self._eager), code)
+        self._backwards: dict[Arrival | None, _Backward | None] = {None: self._usual}
+
+    def least_bytes(self, sized: Sized) -> int:
+        """What eager's autograd needs for it, whatever is dropped."""
+        if sized.least_bytes is None:
+            sized.least_bytes = self._eager.least_bytes(self.first.nodes, sized.sizes)
+        return sized.least_bytes
+
+    def _lifetimes(self, captured: LayerStep) -> tuple[Lifetimes, Lifetimes]:
+        """Ours and eager's. A backward with fewer uses of a source takes its first places."""
+        places = defaultdict(list)
+        for use, source in enumerate(self.uses):
+            places[source].append(use)
+        moved = [places[source].pop(0) for source in captured.uses]
+        gradients = {moved[use]: ref for use, ref in captured.step.gradients.items()}
+        step = replace(captured.step, gradients=dict(sorted(gradients.items())))
+        ours = Lifetimes(pipeline.run(step, pipeline.OF_A_LAYER), self.uses, self._cast_buffers)
+        eagers = inplace.with_sums_in_place(step)
+        return ours, Lifetimes(eagers, self.uses, self._cast_buffers, is_eager=True)
+
+    def _size(self, geometry: Geometry, sizes: Sizes) -> Sized | str:
+        if (eager_bytes := self._usual.memory.eagers_peak_if_within(sizes)) is None:
+            return "its graph would hold more memory than eager does"
+        sized = self._sized_forward(geometry, sizes, eager_bytes)
+        sized.backwards[None] = first = self._size_backward(self._usual, sizes)
         sized.arrivals[first.strides] = None
         return sized
 
@@ -188,7 +272,6 @@ class LayerProgram:
         return SizedBackward(backward.code, dimensions, strides, pieces)
 
     def arrival(self, sized: Sized, gradients: Sequence[torch.Tensor | None]) -> Arrival | None:
-        """How these gradients arrive. It is None if each is laid out as its output is."""
         strides = tuple([None if each is None else each.stride() for each in gradients])
         if strides not in sized.arrivals:
             orders = (None if each is None else order_of(each) for each in gradients)
@@ -197,7 +280,7 @@ class LayerProgram:
 
     def backward(self, sized: Sized, arrival: Arrival | None) -> SizedBackward | None:
         """Kernels choose their order of arithmetic by strides, so each arrival has a backward of
-        its own. It is None where only eager's autograd can serve."""
+        its own."""
         if arrival not in sized.backwards:
             with self._lock:
                 if arrival not in self._backwards and len(self._backwards) < _MOST_BACKWARDS:
@@ -213,10 +296,10 @@ class LayerProgram:
 
     def _capture_backward(self, arrival: Arrival | None) -> _Backward | None:
         try:
-            ours, memory = self._lifetimes(self._capture.layer_step(arrival))
+            ours, eager = self._lifetimes(self.capture.layer_step(arrival))
         except CheckmateError:
             return None
         if not set(ours.saved) <= set(self._saved):
             return None
         code = plain.backward_of(ours, self._saved)
-        return _Backward(self._capture.shapes.snapshot(), ours, memory, code)
+        return _Backward(self.capture.shapes.snapshot(), ours, Comparison(ours, eager), code)

@@ -42,7 +42,7 @@ class LayerReplay:
         self._module, self._program = module, program
         self._spec, self._settings, self._sources = form
         self._modes, self._caches = _torch.function_mode_stack(), torch.is_autocast_cache_enabled()
-        self._states = [each.clone_state() for each in program.generators]
+        self._states = [each.clone_state() for each in program.drawn_from]
 
     def run(
         self,
@@ -68,7 +68,8 @@ class LayerReplay:
                     f"a layer's forward must run again in backward, but {change} has changed",
                     "Change it after backward.",
                 )
-            result = self._module.forward(*args, **kwargs)
+            with with_data([(sources[each], sources[each].clone()) for each in program.moved]):
+                result = self._module.forward(*args, **kwargs)
             outputs = program.outcome.outputs_in(result, sources, arguments)
             assert outputs is not None
             ends = {
@@ -105,7 +106,7 @@ class LayerReplay:
                     stack.enter_context(
                         torch.autocast(kind, dtype or None, bool(dtype), self._caches)
                     )
-            for generator, state in zip(self._program.generators, self._states, strict=True):
+            for generator, state in zip(self._program.drawn_from, self._states, strict=True):
                 stack.callback(generator.set_state, generator.get_state())
                 generator.set_state(state.get_state())
             yield

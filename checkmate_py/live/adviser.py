@@ -22,6 +22,7 @@ from .step import LiveStep
 
 _MOST_GUIDES = 16
 _RECENT_STEPS = 64
+_SMALLER_LAYERS = 4  # by this factor than the largest, and no more, get tiles with it
 _PLANS_WITHOUT_WAITING = 3
 
 
@@ -41,7 +42,7 @@ class Adviser:
         self.planner, self.warner, self.wants_record = planner, planner.warner, True
         request = planner.request
         has_blocks = request.given is None or request.given.fingerprint.startswith(LIVE_WITH_BLOCKS)
-        self.profiles = Profiles(has_blocks and not request.budget.is_min, has_blocks)
+        self.profiles = Profiles(planner, has_blocks)
         self.guides: list[Guide] = []
         self.solution: Solution | None = None
         self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_STEPS)
@@ -90,7 +91,9 @@ class Adviser:
             if guide is not None:
                 others = (each for each in self.guides if each is not guide)
                 self.guides, self.solution = [guide, *others][:_MOST_GUIDES], guide.solution
-                self.wants_record = self._is_first = bool(guide.refusal) and self._breaks_up(step)
+                self.wants_record = self._is_first = bool(guide.refusal) and (
+                    self._breaks_up(step) or self._turns_to_tiles(step, usage)
+                )
             if self._is_ready(step):
                 self.wants_record = self._is_first = self._has_left = True
             last = self.solution
@@ -113,6 +116,16 @@ class Adviser:
         for each in needless:
             each.fits = False
         return bool(needless)
+
+    def _turns_to_tiles(self, step: LiveStep, usage: StepUsage) -> bool:
+        """No exact plan has fitted. Give tiles to the larger layers, if they could gain enough."""
+        profiles, over_bytes = self.profiles, usage.peak_bytes - self.ceiling().most_bytes
+        least_bytes = step.layer_bytes // _SMALLER_LAYERS
+        if self.planner.request.exact or step.layer_bytes <= over_bytes:
+            return False
+        is_new = least_bytes < profiles.tiles_from_bytes
+        profiles.tiles_from_bytes = min(profiles.tiles_from_bytes, least_bytes)
+        return is_new
 
     def _plan(self, step: LiveStep, usage: StepUsage, offload: Offload | None) -> Guide | None:
         planner, record, sizes = self.planner, step.record, Sizes()

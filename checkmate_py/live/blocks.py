@@ -11,13 +11,11 @@ from functools import partial
 from typing import Any
 
 from .. import _torch
-from ..ir.blocks import Kind
-from ..layers.calls import BoundLayer
+from ..ir.blocks import Graph, Kind
 from ..tracing.bundles import is_bundle
 from ..tracing.cleanup import Cleanup, with_cleanup
 from .collapse import Surveyed
 from .conditions import Conditions
-from .dice import Dice
 from .frame import Frame, unpack
 from .keys import is_ordinary
 from .profiles import Profile
@@ -41,10 +39,7 @@ def call(tape: Tape, kind: Kind, function: Callable[..., Any], args: tuple[Any, 
 
 
 class BlockCall:
-    """One call that may be a block, from its start until it stands on the tape.
-
-    If the function is a graph, `layer` is that graph.
-    """
+    """One call that may be a block, from its start until it stands on the tape."""
 
     def __init__(
         self,
@@ -52,16 +47,15 @@ class BlockCall:
         kind: Kind,
         function: Callable[..., Any],
         args: tuple[Any, ...],
-        layer: BoundLayer | None = None,
     ) -> None:
-        self._tape, self._kind, self._layer = tape, kind, layer
+        self._tape, self._kind = tape, kind
         with _torch.function_modes_off():
-            self._signature = signature = Signature(layer.module if layer else function, args)
+            self._signature = signature = Signature(function, args)
         visits = tape.contents.step.visits
         visits[signature.owner] += 1
         position = signature.owner, visits[signature.owner]
         self._key: Hashable = position, signature.form, tape.current_setting_key()
-        conditions = Dice(layer) if layer else Conditions(signature.cells, signature.modules)
+        conditions = None if kind is Kind.LAYER else Conditions(signature.cells, signature.modules)
         for_reruns = tuple(map(as_it_is_now, args))
         self._run = FirstRun(kind, function, args, for_reruns, signature, position, conditions)
 
@@ -81,8 +75,9 @@ class BlockCall:
         profiles = self._tape.profiles
         profile = profiles.nearest(self._key, self._signature.lengths)
         # What has changed one call's work may have changed that of the next, at every length.
-        is_in_doubt = self._layer is None and self._tape.contents.step.has_met_a_change
-        if is_in_doubt or (profile and profile.has_changed(minds_modules=self._layer is None)):
+        runs_python = self._kind is not Kind.LAYER
+        is_in_doubt = runs_python and self._tape.contents.step.has_met_a_change
+        if is_in_doubt or (profile and profile.has_changed(minds_modules=runs_python)):
             profiles.forget(self._key)
             return None
         return profile
@@ -91,7 +86,7 @@ class BlockCall:
         tape, step = self._tape, self._tape.contents.step
         tape.profiles.add(self._key, self._signature.lengths, profile)
         step.profiles.append(profile)
-        step.spares_the_host |= tape.spares_the_host()
+        step.spares_the_host |= self._kind is Kind.LAYER or tape.spares_the_host()
 
     def is_too_large(self) -> bool:
         return self._tape.profiles.is_too_large(self._key, self._signature.lengths)
@@ -122,17 +117,13 @@ class BlockCall:
         tape, run, frame = self._tape, self._run, self._new_frame(cleanup)
         ledger, step, first_node = tape.ledger, tape.contents.step, _torch.next_node_number()
         ledger.follow_allocator(tape.enforcer.cards.used)
-        roll = None
-        if self._layer is None:
-            assert isinstance(run.conditions, Conditions)
-            roll = Roll(run.conditions, profile.modules.living())
-            run.read = [*map(run.signature.tensors.__getitem__, profile.reads)]
-            run.read += profile.living_weights()
-            if self._kind is Kind.CHECKPOINT and profile.takes_graphs and tape.profiles.for_graphs:
-                run.script = Script(tape.profiles.graphs)
-        else:
-            run.read = [*run.args, *([] if profile.uses_fsdp else self._layer.weights)]
+        assert run.conditions is not None
+        roll = Roll(run.conditions, profile.modules.living())
+        run.read = [*map(run.signature.tensors.__getitem__, profile.reads)]
+        run.read += profile.living_weights()
         if self._kind is Kind.CHECKPOINT:
+            if profile.takes_graphs and tape.profiles.for_graphs:
+                run.script = Script(tape.profiles.graphs)
             frame.most_saves = max(profile.saves.values())
             frame.profile_bytes = profile.demand.workspace_bytes
         with _torch.modes_off(), _torch.function_modes_off():
@@ -150,23 +141,20 @@ class BlockCall:
         result = with_cleanup(work)
         with _torch.modes_off(), _torch.function_modes_off():
             run.may_rerun = _torch.versions(run.read) == versions and not frame.has_unpacked_early
-            if roll is not None:
-                run.may_rerun &= roll.may_rerun()
-                run.read += [] if profile.uses_fsdp else roll.new_weights
-            if isinstance(run.conditions, Dice) and not run.conditions.settle():
-                run.may_rerun = tape.profiles.for_graphs = False
-            layers = [self._layer] if self._layer else []
+            run.may_rerun &= roll.may_rerun()
+            run.read += [] if profile.uses_fsdp else roll.new_weights
+            layers = []
             if run.script is not None:
                 layers = list(run.script.layers.values())
                 step.no_graph.update(run.script.refusals)
                 if not profile.uses_fsdp:
-                    run.read += [weight for each in layers for weight in each.weights]
-            run.has_graphs = bool(layers)
+                    run.read += [weight for each in layers for weight in each.constants]
+            run.graph = Graph() if layers else None
             older = profile.outside_ids().union(
                 map(_torch.storage_id, filter(is_ordinary, run.read))
             )
             run.bundle_bytes = _bytes_made(tape, frame.saved, older)
-            self._judge(profile, frame, len(layers), bool(roll and roll.new_weights))
+            self._judge(profile, frame, len(layers), bool(roll.new_weights))
             run.made = {
                 place: each
                 for place, each in enumerate(tensors_of(result))
@@ -183,7 +171,7 @@ class BlockCall:
     def _judge(self, profile: Profile, frame: Frame, graphs: int, has_new_weights: bool) -> None:
         """Decide whether the call has been like the profile's, so that its backward will be too."""
         run, saves = self._run, len(frame.tickets)
-        is_alike = self._layer is not None or profile.saves.setdefault(graphs, saves) == saves
+        is_alike = profile.saves.setdefault(graphs, saves) == saves
         is_alike &= profile.uses_fsdp or run.bundle_bytes <= profile.bundle_bytes
         if frame.has_overflowed:
             is_alike, graphs, run.bundle_bytes = False, 0, profile.bundle_bytes
@@ -202,9 +190,9 @@ class BlockCall:
 
     def survey(self, work: Callable[[], Any]) -> tuple[Any, Surveyed]:
         """Run it on the tape."""
-        tape, known = self._tape, self._run.conditions
-        conditions = known if isinstance(known, Conditions) else Conditions()
+        tape, conditions = self._tape, self._run.conditions or Conditions()
         survey = Survey(tape.contents.count, conditions, tape.profiles.has_met_fsdp)
+        survey.has_a_graph = self._kind is Kind.LAYER
         surveyed = Surveyed(tape, survey, self._signature, conditions)
 
         def watched(cleanup: Cleanup) -> Any:

@@ -318,7 +318,7 @@ class _GraphCall:
         cleanup.add(_torch.set_modes, modes := _torch.dispatch_modes())
         _torch.set_modes([each for each in modes if type(each) is not Watch])
         rerun = _Rerun(self._call, self._written, None)
-        op, known = BlockOp(_SHOWN, Kind.COMPILED, False), Description(is_pure=True)
+        op, known = BlockOp(_SHOWN, Kind.COMPILED, None), Description(is_pure=True)
         traits = _GraphTraits(op, rerun, known, name=self._name, may_rerun=may_rerun)
         result = tape.forward(traits, args, {}, partial(self._run, rerun))
         with _torch.modes_off():

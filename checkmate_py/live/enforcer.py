@@ -188,6 +188,10 @@ class Enforcer:
         if held_bytes + ledger.shifted_bytes > self._top_bytes:
             self._top_bytes = held_bytes + ledger.shifted_bytes
 
+    def room_bytes(self) -> float:
+        """All that the step may take: its budget, or until that is known what the GPU has."""
+        return min(self.ceiling.most_bytes, self._free_bytes)
+
     def has_room(self, nbytes: int) -> bool:
         """With nothing more dropped."""
         self.ledger.read_allocator()

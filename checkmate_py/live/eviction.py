@@ -48,12 +48,17 @@ class Evictor:
     def drop_bundle(self, now: int) -> bool:
         """What blocks have saved goes before anything else, as the user's checkpoints would."""
         bundles = filter(_may_drop, self.bundles)
-        if (value := min(bundles, key=partial(_score, now=now), default=None)) is not None:
+        if (value := min(bundles, key=partial(_score, now=now), default=None)) is None:
+            return False
+        thinning, bundle = value.thinning, value.storage
+        if thinning is None or bundle is None or _tier_price(value) is None:
             value.storage = None
-        return value is not None
+        else:
+            thinning.thin(bundle, max(thinning.level(bundle) + 1, thinning.planned))
+        return True
 
     def droppable_bytes(self) -> int:
-        return sum(each.size for each in self._values() if _may_drop(each))
+        return sum(map(_held_bytes, filter(_may_drop, self._values())))
 
     def _next(self, now: int) -> Value | None:
         """Dropping a value makes its neighbours dearer, so each is priced again in its turn."""
@@ -79,10 +84,27 @@ def _may_drop(value: Value) -> bool:
     )
 
 
+def _held_bytes(value: Value) -> int:
+    if value.thinning is None or value.storage is None:
+        return value.size
+    return max(value.size - value.thinning.missing_bytes(value.storage), 1)
+
+
+def _tier_price(value: Value) -> float | None:
+    """For each byte of a bundle's next tier, unless all of it is to go."""
+    if value.thinning is None or value.storage is None or value.is_spare:
+        return None
+    return value.thinning.next_ns_per_byte(value.storage)
+
+
 def _score(value: Value, now: int) -> _Score:
+    idle = math.sqrt(abs(now - value.number) + 1)
+    if (price := _tier_price(value)) is not None:
+        assert value.thinning is not None and value.storage is not None
+        return value.thinning.level(value.storage) >= value.thinning.planned, price / idle
     if (cost := _cost_ns(value)) == math.inf:
         return True, math.inf
-    return not value.is_spare, cost / value.size / math.sqrt(abs(now - value.number) + 1)
+    return not value.is_spare, cost / _held_bytes(value) / idle
 
 
 def _cost_ns(value: Value) -> float:

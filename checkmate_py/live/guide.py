@@ -37,6 +37,7 @@ class Guide:
         fits: Whether the solution is within the budget. If not, it is only advice.
         refusal: What to raise for this step, if it has been seen not to fit in any way.
         keeps_by_position: For a step that is like this one, but not the same.
+        levels_by_position: How many tiers of each layer's bundle it drops.
     """
 
     solution: Solution
@@ -44,6 +45,7 @@ class Guide:
     backward: int
     kept: frozenset[int]
     keeps_by_position: dict[ModulePosition, bool]
+    levels_by_position: dict[ModulePosition, int]
     stages: list[Stage]
     stored: frozenset[int] = frozenset()
     fits: bool = True
@@ -83,5 +85,11 @@ class Guide:
             position: table.index[each] not in dropped
             for each, position in record.positions.items()
         }
+        levels = {
+            record.positions[bundle]: max(
+                (at for at, each in enumerate(tiers, 1) if table.index[each] in dropped), default=0
+            )
+            for bundle, tiers in record.tiers.items()
+        }
         stored = numbered(tuple(each.buffer for i in schedule if (each := problem.transfer(i))))
-        return cls(solution, trail, backward, kept, by_position, stages, frozenset(stored))
+        return cls(solution, trail, backward, kept, by_position, levels, stages, frozenset(stored))

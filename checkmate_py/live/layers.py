@@ -11,22 +11,24 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _torch
 from ..ir.blocks import Kind
 from ..layers.calls import LayerCall
 from ..layers.programs import aside
 from ..tracing.cleanup import Cleanup, with_cleanup
-from . import blocks, scripts
-from .blocks import BlockCall
+from . import blocks, rounding, scripts
 from .collapse import Surveyed
+from .keys import is_ordinary
+from .layer_blocks import LayerBlock
 from .passage import Stretch
 from .profiles import Profile
 from .tape import Tape
 
 _CONTAINERS = nn.ModuleList, nn.Sequential, nn.ModuleDict
 _HIDDEN_NS = 300_000  # behind kernels of this length, the host has time for the tape's finer plan
+_ON_A_CPU = 30  # nothing hides the tape there, so they must be this many times longer
 
 _is_layer: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
@@ -36,7 +38,7 @@ def call_module(tape: Tape, call: Any, module: nn.Module, args: Any, kwargs: Any
         return call(module, *args, **kwargs)
     if (is_layer := _is_layer.get(module)) is None:
         is_layer = _is_layer[module] = scripts.is_worth_a_graph(module) and not _has_stack(module)
-    if not is_layer or not tape.profiles.for_graphs:
+    if not is_layer:
         return call(module, *args, **kwargs)
     forward = partial(_forward, tape, module, None)
     return scripts.call_with(forward, call, module, args, kwargs)
@@ -45,7 +47,7 @@ def call_module(tape: Tape, call: Any, module: nn.Module, args: Any, kwargs: Any
 def call_checkpointed(tape: Tape, function: Any, args: tuple[Any, ...]) -> Any:
     """A checkpoint of one module's call and nothing else can be that module's graph."""
     as_written = partial(blocks.call, tape, Kind.CHECKPOINT, function, args)
-    kwargs: dict[str, Any] = {}
+    plainly, kwargs = partial(function, *args), dict[str, Any]()
     if type(function) is partial and not function.args:
         function, kwargs = function.func, function.keywords
     if type(function) is MethodType and function.__func__ is nn.Module.__call__:
@@ -54,23 +56,28 @@ def call_checkpointed(tape: Tape, function: Any, args: tuple[Any, ...]) -> Any:
         function = None
 
     def counted() -> Any:
-        if tape.survey is not None:
-            tape.survey.checkpoints += 1
+        if (survey := tape.survey) is not None:
+            if survey.has_a_graph and not tape.spares_the_host():  # the tape does as well by itself
+                return plainly()
+            survey.checkpoints += 1
         return as_written()
 
     is_layer = isinstance(function, nn.Module) and scripts.is_worth_a_graph(function)
-    is_layer = is_layer and tape.profiles.for_graphs
-    if not is_layer or tape.survey or _torch.has_hooks(function) or not tape.spares_the_host():
+    if not is_layer or tape.survey or _torch.has_hooks(function) or not tape.takes_layers():
         return counted()
     return _forward(tape, function, counted, args, kwargs)
 
 
 def _has_stack(module: nn.Module) -> bool:
-    """Whether it holds layers that are alike, each of which had better be a block."""
+    """Whether it holds layers that are alike, each of which had better be a block. Of those with
+    a single matrix, such as a convolution with its norm, it takes four."""
     for container in nn.Module.modules(module):
         if isinstance(container, _CONTAINERS):
-            kinds = Counter(map(type, filter(scripts.is_worth_a_graph, container.children())))
-            if max(kinds.values(), default=0) > 1:
+            kinds = Counter[type]()
+            for each in filter(scripts.is_worth_a_graph, container.children()):
+                matrices = sum(weight.dim() > 1 for weight in nn.Module.parameters(each))
+                kinds[type(each)] += 1 if matrices == 1 else 2
+            if max(kinds.values(), default=0) > 3:
                 return True
     return False
 
@@ -88,9 +95,23 @@ def _forward(
 
 def _as_block(tape: Tape, call: LayerCall, forward: Callable[[], Any], cleanup: Cleanup) -> Any:
     layer, step = call.bound, tape.contents.step
-    block = BlockCall(tape, Kind.LAYER, layer.run, tuple(call.inputs), layer)
+    if _may_be_refilled(tape, call.inputs):
+        return forward()
+    if inexact := rounding.inexact_form(tape, call):
+        priced = rounding.profile_of(tape, inexact.bound)
+        if tape.enforcer.may_take(priced.demand.total_bytes):
+            (block := LayerBlock(tape, inexact)).entrust(cleanup)
+            return inexact.result(block.run_off_tape(priced))
+    if not tape.profiles.for_speed:
+        return forward()
+    if layer.guarded.program.casts and not tape.spares_the_host():
+        cause = "on a CPU only the tape can count the weights that autocast keeps"
+        step.no_graph.setdefault(type(layer.module).__name__, cause)
+        return forward()
+    block = LayerBlock(tape, call)
     if (profile := block.profile()) and layer.sized.eager_bytes <= profile.eager_bytes:
-        if not (profile.takes_graphs and block.may_leave_the_tape(profile)):
+        is_known = profile.is_steady and not step.has_met_a_change
+        if not (is_known and tape.enforcer.may_take(profile.demand.total_bytes)):
             return forward()
         block.entrust(cleanup)
         return call.result(block.run_off_tape(profile))
@@ -101,6 +122,13 @@ def _as_block(tape: Tape, call: LayerCall, forward: Callable[[], Any], cleanup: 
         profile.eager_bytes = max(profile.eager_bytes, layer.sized.eager_bytes)
         block.remember(profile)
     return result
+
+
+def _may_be_refilled(tape: Tape, inputs: list[Tensor]) -> bool:
+    """Whether NumPy or another process may write one of these, which only the tape allows for."""
+    with _torch.modes_off(), _torch.function_modes_off():
+        cells = map(tape.contents.cell_of, filter(is_ordinary, inputs))
+        return any(each.is_foreign or (each.is_exposed and each.value.number < 0) for each in cells)
 
 
 def _profile_of(tape: Tape, surveyed: Surveyed, module: nn.Module) -> Profile | None:
@@ -118,7 +146,8 @@ def _profile_of(tape: Tape, surveyed: Surveyed, module: nn.Module) -> Profile | 
         return None
     with _torch.modes_off(), _torch.function_modes_off():
         profile = surveyed.profile()
-    if not profile.bundle_bytes or profile.demand.estimate_ns > _HIDDEN_NS * len(survey.demands):
+    most_ns = _HIDDEN_NS if tape.ledger.on_card else _HIDDEN_NS * _ON_A_CPU
+    if not profile.bundle_bytes or profile.demand.estimate_ns > most_ns * len(survey.demands):
         return None
     step.stretches.append(stretch := Stretch(tape))
     stretch.nodes, stretch.profile = surveyed.nodes, profile

@@ -46,7 +46,7 @@ def _call_module(call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> 
         tape.survey.before_module(module)
     outer = tape.scopes.enter(module)
     try:
-        if tape.survey is None and tape.spares_the_host() and _tape_for_blocks():
+        if tape.survey is None and tape.takes_layers() and _tape_for_blocks():
             tape.profiles.has_met_fsdp |= _torch.has_fsdp_hooks(module)
             return layers.call_module(tape, call, module, args, kwargs)
         return call(module, *args, **kwargs)

@@ -1,5 +1,6 @@
 """What each block took when it last ran on the tape, which says whether it may run off it."""
 
+import math
 import operator
 import weakref
 from collections.abc import Hashable
@@ -10,6 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from .. import _torch
 from ..layers.graphs import LayerGraphs
+from ..planning.plans import Planner
 from .demands import Demand
 from .enforcer import Enforcer
 from .settings import ModuleSettings
@@ -38,6 +40,7 @@ class Profile:
         saves: How many tensors autograd saves in it, by how many of its layers run as graphs.
         takes_graphs: Those graphs have not been seen to hold more than its own code did.
         eager_bytes: For a layer, that of its graph's `Sized`.
+        backward: The kernels of its backward, if it has been priced and not measured on the tape.
         needed_bytes: What the whole step needs in order to hold it as a whole.
         fits: Whether the budget has room for that.
     """
@@ -61,6 +64,7 @@ class Profile:
     saves: dict[int, int] = field(default_factory=dict)
     takes_graphs: bool = True
     eager_bytes: int = 0
+    backward: list[Demand] | None = None
     needed_bytes: int = 0
     fits: bool = True
 
@@ -94,6 +98,7 @@ class Profiles:
     Attributes:
         for_speed: Whether a call that the tape could serve may be a block, to spare the host.
         for_memory: Whether one that it cannot rerun may be.
+        tiles_from_bytes: A step has not fitted without tiles, so layers of this size get them.
         enforcers: Those of the limit's tapes.
         for_graphs: Whether a layer may run as a graph.
         has_met_fsdp: Some module has had FSDP's hooks, so any weight may be only lent.
@@ -101,16 +106,22 @@ class Profiles:
         roomy: For each large call of compiled code, lengths at which it has room as a whole.
     """
 
-    def __init__(self, for_speed: bool, for_memory: bool) -> None:
-        self.for_speed, self.for_memory = for_speed, for_memory
+    def __init__(self, planner: Planner, has_blocks: bool) -> None:
+        self.planner, self.for_memory = planner, has_blocks
+        self.for_speed = has_blocks and not planner.request.budget.is_min
+        self.tiles_from_bytes = math.inf
         self.for_graphs, self._was_under_autocast = True, cast(bool | None, None)
-        self.graphs, self.has_met_fsdp = LayerGraphs(self._may_take), False
+        self.graphs, self.has_met_fsdp = LayerGraphs(self.may_take), False
         self.enforcers: weakref.WeakSet[Enforcer] = weakref.WeakSet()
         self.brief: weakref.WeakSet[type] = weakref.WeakSet()
         self._known: dict[Hashable, dict[Lengths, Profile]] = {}
         self.roomy: dict[Hashable, list[tuple[int, ...]]] = {}
 
-    def _may_take(self, nbytes: int) -> bool:
+    @property
+    def prefers_inexact(self) -> bool:
+        return self.planner.request.fuse or self.planner.request.exact is False
+
+    def may_take(self, nbytes: int) -> bool:
         with _torch.modes_off(), _torch.function_modes_off():
             for each in self.enforcers:
                 each.ledger.read_allocator()

@@ -45,6 +45,10 @@ class Reads:
         """Whether one has been overwritten in a way that autograd would not notice."""
         return any(each.copy is None for each in self._edited())
 
+    def is_edited_unseen(self) -> bool:
+        """Whether one has changed at all in such a way."""
+        return self.is_stepped or any(self._edited())
+
     def is_lost(self) -> bool:
         with _torch.function_modes_off():
             has_moved = _torch.versions(self._tensors) != self._versions

@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..layers.calls import BoundLayer
 from ..regions.edits import RerunError
 from ..tracing.bundles import bundled
 from ..tracing.cleanup import Cleanup, with_cleanup
 from ..tracing.tensors import with_history
 from .conditions import Conditions
-from .dice import Dice
 from .ending import Epilogue
 from .keys import Geometry, is_ordinary
 from .reads import Reads, edited_error
@@ -97,7 +95,7 @@ class Recipe:
         tape: Tape,
         function: Callable[..., Any],
         args: list[Any],
-        conditions: Conditions | Dice,
+        conditions: Conditions,
         reads: Reads,
         script: Script | None,
         was_watched: bool,
@@ -110,15 +108,6 @@ class Recipe:
         self.bundle: Callable[[], Value | None] = lambda: None
         self.results: dict[int, weakref.ref[Value]] = {}
         self.epilogue: Epilogue | None = None
-
-    @property
-    def layer(self) -> BoundLayer | None:
-        """The graph, if the block is nothing else."""
-        owner = getattr(self._function, "__self__", None)
-        return owner if type(owner) is BoundLayer else None
-
-    def arguments(self, operands: Sequence[Any]) -> list[Any]:
-        return [operands[each.place] if type(each) is Operand else each for each in self._args]
 
     def __call__(self, *operands: Tensor) -> dict[int, Tensor]:
         """By number, the bundle and then the result's tensors. It leaves out those if none is
@@ -155,8 +144,6 @@ class Recipe:
         """Call `save` with each tensor that autograd saves. Only a whole run has a result."""
         if self.reads.is_lost():
             raise edited_error()
-        if isinstance(self._conditions, Dice):
-            return with_cleanup(partial(self._repeat, self._conditions, operands, save, is_whole))
         forms, count, last_save, savers = self.forms, 0, 0, [save]
 
         def pack(tensor: Tensor) -> None:
@@ -182,19 +169,7 @@ class Recipe:
                     raise RerunError(f"a checkpointed function ended in another way{_ADVICE}")
         return result
 
-    def _repeat(
-        self, dice: Dice, operands: Any, save: Any, is_whole: bool, cleanup: Cleanup
-    ) -> Sequence[Tensor]:
-        assert self.layer is not None
-        self.reads.restore(cleanup)
-        run = partial(self.layer.repeat, self.arguments(operands), is_whole or dice.are_thrown)
-        saved, outputs = dice.repeat(run)
-        for each in saved:
-            save(each)
-        return outputs
-
     def _run(self, operands: Any, pack: Any, watch: Watch | None, cleanup: Cleanup) -> Any:
-        assert isinstance(self._conditions, Conditions)
         cleanup.enter(_torch.autograd_on())
         cleanup.enter(_torch.function_modes_on())
         with _torch.modes_off(), _torch.function_modes_off():

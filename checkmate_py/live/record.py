@@ -18,6 +18,7 @@ from .. import _torch
 from ..costs import measure
 from ..ir import Buffer, Call, Layout, Output, Ref, View, Write, hold, map_leaves
 from ..ir.sizes import layout_of
+from ..layers.programs import Sized
 from ..offload.setting import Offload
 from ..planning.prepared import Prepared
 from .demands import Demand
@@ -25,6 +26,7 @@ from .keys import plain
 from .ledger import Block, Ledger
 from .recorded import RecordedStep, RecordedTable
 from .scopes import ModulePosition
+from .thinning import in_tiers
 from .values import Value
 
 _PLAIN = (int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -57,12 +59,15 @@ class Record:
     Attributes:
         buffers: Those of the tape's values, by number.
         positions: Where each of those was made.
+        tiers: Once it is finished, the buffers that have been split off each layer's bundle.
     """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, ledger.freed = ledger, []
         self.buffers: dict[int, Buffer] = {}
         self.positions: dict[Buffer, ModulePosition] = {}
+        self.tiers: dict[Buffer, list[Buffer]] = {}
+        self._tiered: dict[Buffer, Sized] = {}
         self._calls: list[Call] = []
         self._demands: list[Demand | None] = []
         self._sizes: dict[Buffer, int] = {}
@@ -163,6 +168,9 @@ class Record:
         del self._open[bundle]
         if not may_chain:
             self._leaves.update(results)
+
+    def has_tiers(self, bundle: Value, sized: Sized) -> None:
+        self._tiered[self.buffers[bundle.number]] = sized
 
     def place(self) -> int:
         self.settle()
@@ -333,20 +341,22 @@ class Record:
         stages = self._stages
         fixed = self._leaves.union(self._outputs)
         self._split_blocks(fixed)
+        dying = self._split_tiers()
         forward = [
             replace(call, rerunnable=False) if not fixed.isdisjoint(call.made) else call
             for call in self._calls
         ]
         freed = {each for stage in stages for each in stage.freed}
-        backward, dying = [], {}
+        backward = []
         for stage in stages:
             passing = set(stage.made).intersection(stage.freed)
             gone = [each for each in stage.freed if each not in passing]
             outputs = tuple(Output(each) for each in stage.made if each not in passing)
-            refs = tuple(map(Ref, dict.fromkeys(stage.reads + gone)))
+            tiers = [tier for each in stage.reads for tier in self.tiers.get(each, ())]
+            refs = tuple(map(Ref, dict.fromkeys(stage.reads + tiers + gone)))
             call = Call(_named(stage.name), refs, {}, outputs, (), stage.scope, rerunnable=False)
             backward.append(call)
-            dying[call] = [*gone, *self._bundles.intersection(stage.reads)]
+            dying[call] = [*gone, *self._bundles.intersection(stage.reads), *dict.fromkeys(tiers)]
         lasting = {each for stage in stages for each in stage.made}.union(self._tangents) - freed
         lasting.update(buffer for _, buffer in self._loose.values())
         lasting |= _leaves_behind([self.buffers.get(each.number) for each in unread], forward)
@@ -391,11 +401,27 @@ class Record:
                 self._add(call, demand)
                 continue
             bundle, *results = call.outputs
-            workspace_bytes = demand.total_bytes - self._sizes[bundle.buffer]
-            self._add(
-                replace(call, outputs=(bundle,)), replace(demand, workspace_bytes=workspace_bytes)
-            )
+            own_bytes = self._sizes[bundle.buffer]
+            own = Demand.of_all([*demand.parts], demand.device, own_bytes, demand.total_bytes)
+            self._add(replace(call, outputs=(bundle,)), own)
             self._add(replace(call, op=unseen, outputs=(*results,), rerunnable=False))
+
+    def _split_tiers(self) -> dict[Call, list[Buffer]]:
+        """Gives what the last call of each such layer frees."""
+        rows, self._calls, self._demands = zip(self._calls, self._demands, strict=True), [], []
+        dying = {}
+        for call, demand in rows:
+            bundle = call.made[0] if call.made and call.rerunnable else None
+            if demand is None or bundle is None or bundle not in self._tiered:
+                self._add(call, demand)
+                continue
+            result_bytes = sum(map(self._sizes.__getitem__, call.made[1:]))
+            split = in_tiers(call, demand, self._tiered[bundle], result_bytes)
+            for each in split.calls:
+                self._add(*each)
+            self._sizes |= split.sizes
+            self.tiers[bundle], dying[self._calls[-1]] = split.tiers, split.passing
+        return dying
 
 
 def _leaves_behind(buffers: list[Buffer | None], forward: list[Call]) -> set[Buffer]:

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from .. import _torch
 from ..ir import Call
-from ..ir.blocks import BlockOp, Kind
+from ..ir.blocks import BlockOp, Graph, Kind
 from ..ir.descriptions import Description
 from ..tracing.bundles import bundled
 from ..tracing.tensors import witness_of
 from ..tracing.writes import Original
 from . import saving
+from .block_frame import BlockFrame
 from .conditions import Conditions
-from .dice import Dice
 from .ending import Epilogue
 from .frame import Frame
 from .keys import geometry_of, is_ordinary
@@ -39,6 +39,7 @@ class FirstRun:
         made: By their places in the result, the tensors whose storages it made.
         read, witnesses, earlier: As in `Reads`.
         was_watched: It was under the tape's dispatch mode.
+        graph, spared_bytes: As in `BlockOp`.
     """
 
     kind: Kind
@@ -47,7 +48,7 @@ class FirstRun:
     args_for_reruns: tuple[Any, ...]
     signature: Signature
     position: Hashable
-    conditions: Conditions | Dice
+    conditions: Conditions | None
     script: Script | None = None
     saved: list[Kept | None] | None = None
     bundle_bytes: int = 0
@@ -57,33 +58,51 @@ class FirstRun:
     earlier: dict[int, Original] = field(default_factory=dict)
     was_watched: bool = False
     may_rerun: bool = True
-    has_graphs: bool = False
+    graph: Graph | None = None
+    spared_bytes: int = 0
 
 
 def stand(tape: Tape, run: FirstRun, frame: Frame, profile: Profile) -> None:
+    """For a block that runs its own Python."""
+    run.may_rerun &= run.kind is not Kind.FUNCTION
+    operands = operands_of(tape, run) if run.may_rerun else {}
+    tensors, saved = list(operands.values()), run.saved
+    if saved and tensors:
+        places = {_torch.storage_id(each): place for place, each in enumerate(tensors)}
+        saved = [each and _in_operand(each, places) for each in saved]
+    if run.may_rerun:
+        frame.recipe = recipe = _recipe(tape, run, operands, profile)
+        recipe.forms, recipe.whole_bytes = frame.forms, profile.demand.total_bytes
+    run.saved, whole = None, bundled(saved or [], max(run.bundle_bytes, 1))
+    put_on_tape(tape, run, frame, profile, tensors, whole)
+    if run.may_rerun:
+        recipe.bundle = weakref.ref(frame.value)
+        if profile.may_chain and frame.tickets:
+            numbers = range(frame.last_save, frame.nodes.stop)
+            recipe.epilogue = Epilogue(run.made, numbers, frame.before)
+    if saved is None:
+        frame.value.leave()
+
+
+def put_on_tape(
+    tape: Tape,
+    run: FirstRun,
+    frame: BlockFrame,
+    profile: Profile,
+    tensors: list[Tensor],
+    whole: Tensor,
+) -> None:
+    """`tensors` are its operands, and `whole` is its bundle."""
     contents, step, record = tape.contents, tape.contents.step, tape.contents.step.record
-    may_rerun = run.may_rerun and run.kind is not Kind.FUNCTION
-    operands = _operands(tape, run) if may_rerun else {}
-    tensors = list(operands.values())
     values = [contents.cell_of(each).value for each in tensors]
     origins = (each.number - step.base for each in values)
-    step.note((run.position, run.signature.lengths, run.has_graphs, run.bundle_bytes, *origins))
-    op = BlockOp(run.signature.name, run.kind, run.has_graphs)
+    step.note((run.position, run.signature.lengths, run.graph, run.bundle_bytes, *origins))
+    op = BlockOp(run.signature.name, run.kind, run.graph, run.spared_bytes)
     call = Call(op, record.refs(tensors, {})[0] if record else (), scope=tape.scopes.name)
-    if run.saved and tensors:
-        places = {_torch.storage_id(each): place for place, each in enumerate(tensors)}
-        run.saved = [each and _in_operand(each, places) for each in run.saved]
-    new = _new_values(tape, run)
+    new = _new_values(tape, run, whole)
     bundle = new[0][1]
     frame.before = [each.grad_fn for each in run.signature.tensors if each.grad_fn is not None]
-    if may_rerun:
-        frame.recipe = recipe = _recipe(tape, run, operands, profile)
-        recipe.forms, recipe.bundle = frame.forms, weakref.ref(bundle)
-        recipe.whole_bytes = profile.demand.total_bytes
-        if profile.may_chain and recipe.layer is None and frame.tickets:
-            recipe.epilogue = Epilogue(
-                run.made, range(frame.last_save, frame.nodes.stop), frame.before
-            )
+    if (recipe := frame.recipe) is not None:
         operation = _operation(tape, Traits(op, recipe, Description()), tensors, values)
         operation.demand, operation.only_in_turn = profile.demand, not profile.may_chain
         for origin, value, _ in new if profile.may_chain else new[:1]:
@@ -98,12 +117,9 @@ def stand(tape: Tape, run: FirstRun, frame: Frame, profile: Profile) -> None:
         for each in filter(is_ordinary, run.read):  # off the tape, nothing has told it of these
             if contents.cell_of(each).value.number < 0:
                 record.refs([each], {})
-        record.block(call, may_rerun, profile.demand, run.position, new, profile.may_chain)
+        record.block(call, run.may_rerun, profile.demand, run.position, new, profile.may_chain)
     frame.operands = [saving.claim_as_it_is(tape, each) for each in tensors]
     frame.bundle, frame.profile = saving.claim_bundle(tape, bundle), profile
-    if run.saved is None:
-        bundle.leave()
-    run.saved = None
     tape.frames.add(frame)
 
 
@@ -117,10 +133,9 @@ def _in_operand(saved: Kept, places: dict[int, int]) -> Kept:
     return Kept(geometry_of(tensor, place), witness, saved.version, False)
 
 
-def _new_values(tape: Tape, run: FirstRun) -> list[tuple[Any, Value, Tensor | None]]:
+def _new_values(tape: Tape, run: FirstRun, whole: Tensor) -> list[tuple[Any, Value, Tensor | None]]:
     """The bundle, and then the results. Each comes with its place in what a rerun returns."""
     contents, ledger = tape.contents, tape.ledger
-    whole = bundled(run.saved or [], max(run.bundle_bytes, 1))
     storage = whole.untyped_storage()
     bundle = contents.new_value(ledger.enter(storage), storage.nbytes(), (run.position, 0))
     bundle.is_bundle, bundle.storage = True, storage
@@ -134,7 +149,7 @@ def _new_values(tape: Tape, run: FirstRun) -> list[tuple[Any, Value, Tensor | No
     return new
 
 
-def _operands(tape: Tape, run: FirstRun) -> dict[int, Tensor]:
+def operands_of(tape: Tape, run: FirstRun) -> dict[int, Tensor]:
     """By id, the arguments that the step has made, and that nothing else of the call holds."""
     found = {}
     for each in run.args:
@@ -146,15 +161,19 @@ def _operands(tape: Tape, run: FirstRun) -> dict[int, Tensor]:
     return found
 
 
-def _recipe(tape: Tape, run: FirstRun, operands: dict[int, Tensor], profile: Profile) -> Recipe:
+def arguments_of(run: FirstRun, operands: dict[int, Tensor]) -> list[Any]:
     places = {key: place for place, key in enumerate(operands)}
-    args = [
+    return [
         Operand(places[id(each)], each.requires_grad) if id(each) in places else each
         for each in run.args_for_reruns
     ]
-    if isinstance(run.conditions, Conditions):
-        run.conditions.settle(profile.uses_fsdp)
-    reads = Reads([each for each in run.read if id(each) not in places], run.witnesses, run.earlier)
+
+
+def _recipe(tape: Tape, run: FirstRun, operands: dict[int, Tensor], profile: Profile) -> Recipe:
+    assert run.conditions is not None
+    run.conditions.settle(profile.uses_fsdp)
+    read, args = [e for e in run.read if id(e) not in operands], arguments_of(run, operands)
+    reads = Reads(read, run.witnesses, run.earlier)
     return Recipe(tape, run.function, args, run.conditions, reads, run.script, run.was_watched)
 
 

@@ -12,6 +12,7 @@ from .offloading import PlannedStores
 from .profiles import Profile
 from .record import Record
 from .scopes import ModulePosition
+from .thinning import Thinning
 from .values import Value
 
 
@@ -36,6 +37,7 @@ class LiveStep:
         no_graph: Why each kind of layer could not be a graph.
         uncompiled: The key and the lengths of each large call that it has run uncompiled.
         kept_graph_bytes: The most that one of its compiled graphs took that cannot be rerun.
+        layer_bytes: The most that eager would hold for one of its layers that has a graph.
         kept_bytes: What its blocks hold that cannot be rerun.
         forward_end: The number of the first value that was made after its turn.
     """
@@ -51,6 +53,7 @@ class LiveStep:
         self._set_match(next(iter(guides), None))
         advice = next((each for each in guides if each.solution.saves_memory), None)
         self._keeps_by_position = {} if advice is None else advice.keeps_by_position
+        self._levels_by_position = {} if advice is None else advice.levels_by_position
         self._stages, self._node_number = 0, -1
         self.visits: Counter[Hashable] = Counter()
         self.profiles: list[Profile] = []
@@ -59,7 +62,7 @@ class LiveStep:
         self.on_tape: dict[str, str] = {}
         self.no_graph: dict[str, str] = {}
         self.uncompiled: list[tuple[Hashable, tuple[int, ...]]] = []
-        self.kept_graph_bytes = 0
+        self.kept_graph_bytes = self.layer_bytes = 0
         self.kept_bytes, self.has_left_the_tape, self.forward_end = 0, False, 0
 
     def place(self) -> tuple[int, int, Guide | None]:
@@ -94,6 +97,16 @@ class LiveStep:
         elif (keeps := self._keeps_by_position.get(position)) is not None:
             value.is_kept, value.is_spare = keeps, not keeps
         self.values.append(weakref.ref(value))
+
+    def thin(self, bundle: Value, thinning: Thinning, position: ModulePosition) -> None:
+        """A layer has saved this bundle."""
+        bundle.thinning, match = thinning, self.match
+        levels = match.levels_by_position if match and self.follows else self._levels_by_position
+        thinning.planned = levels.get(position, 0)
+        if self.record is not None:
+            self.record.has_tiers(bundle, thinning.sized)
+        if (self.follows or self.drops_spare) and bundle.storage is not None:
+            thinning.thin(bundle.storage, thinning.planned)
 
     def holds(self, value: Value) -> bool:
         """Whether to hold a value that autograd has saved."""

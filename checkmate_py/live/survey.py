@@ -32,6 +32,7 @@ class Survey:
         is_steady: No size in it has depended on a tensor's values.
         checkpoints: How many of the user's it has called.
         reads_statistics: It runs a norm in eval mode.
+        has_a_graph: The call is one of a layer that has been captured.
     """
 
     def __init__(self, first: int, conditions: Conditions, uses_fsdp: bool) -> None:
@@ -41,7 +42,7 @@ class Survey:
         self.ending = Ending()
         self.demands: list[Demand] = []
         self.is_steady, self.uses_fsdp, self.reads_statistics = True, uses_fsdp, False
-        self.checkpoints = 0
+        self.checkpoints, self.has_a_graph = 0, False
         self._statistics: set[int] = set()
         self._trained: dict[int, int] = {}
         self._positions = streams.positions()

@@ -96,9 +96,15 @@ class Tape:
         self._setting_key = hash(repr(store.settings(on_gpu=True)))
 
     def spares_the_host(self) -> bool:
-        """Whether calls should leave the tape. A CPU is its own host, and only a GPU's allocator
-        can say what code that nobody watches has left behind."""
+        """Whether the user's Python should leave the tape. Only a GPU's allocator can say what code
+        that nobody watches has left behind."""
         return self.profiles.for_speed and self.ledger.on_card and not self.is_on_side_stream()
+
+    def takes_layers(self) -> bool:
+        """Whether a layer may run as a graph, of which we know all that it leaves behind."""
+        profiles = self.profiles
+        is_wanted = profiles.for_speed or profiles.prefers_inexact
+        return is_wanted and profiles.for_graphs and not self.is_on_side_stream()
 
     def current_setting_key(self) -> int:
         now = switches.read(), torch.get_default_dtype()

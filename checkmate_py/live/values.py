@@ -22,6 +22,7 @@ from ..offload.copies import bytes_of
 from ..tracing.writes import Original
 from .demands import Demand
 from .ledger import Block
+from .thinning import Thinning
 from .traits import Traits
 
 
@@ -43,6 +44,7 @@ class Value:
         witness: An empty tensor that shares its version counter, which should stay at `version`.
         is_armed: Its storage is marked copy-on-write, and will lose the mark to a raw pointer.
         is_bundle: It stands for all that a block has saved.
+        thinning: For a layer's bundle, how a part of it can be dropped.
         backup: For a leaf that is armed, the other side of that copy.
         original: Tells of writes through `.data` or NumPy, once those have become possible.
     """
@@ -50,7 +52,7 @@ class Value:
     __slots__ = (
         "__weakref__", "backup", "block", "fixed", "is_armed", "is_bundle", "is_kept", "is_spare",
         "locks", "number", "original", "producer", "readers", "saves", "size", "storage",
-        "version", "witness",
+        "thinning", "version", "witness",
     )  # fmt: skip
 
     def __init__(self, number: int, block: Block | None, size: int) -> None:
@@ -62,6 +64,7 @@ class Value:
         self.witness: Tensor | None = None
         self.backup: Tensor | None = None
         self.original: Original | None = None
+        self.thinning: Thinning | None = None
         self.saves = self.fixed = self.locks = self.version = 0
         self.is_kept = self.is_spare = self.is_armed = self.is_bundle = False
 

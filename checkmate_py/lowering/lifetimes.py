@@ -3,7 +3,7 @@
 A layer's step has a gradient for each use of a source, and those are handed over in their order.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -63,19 +63,50 @@ class Lifetimes:
             return call.overwrites
         return [each for each in call.overwrites if self.may_overwrite(each, place)]
 
-    def counts(self, columns: dict[Dim, int]) -> np.ndarray:
-        """How many buffers of each size are held during each call, if no gradient waits."""
-        ends = dict(self.last)
+    def spans(self) -> dict[Buffer, range]:
+        """The calls during which each counted buffer is held, if no gradient waits."""
+        ends, found = dict(self.last), {}
         for place, call in enumerate(self.step.calls):
             ends.update(dict.fromkeys(self.overwritten(call, place), place - 1))
-        changes = np.zeros((len(self.step.calls) + 1, len(columns)), np.int64)
         for buffer in self.counted():
             start, end = self.first[buffer], ends[buffer]
             if buffer in self.casts:
                 start, end = start if self._is_eager else 0, max(end, self.turn)
-            changes[start, columns[buffer.nbytes]] += 1
-            changes[end + 1, columns[buffer.nbytes]] -= 1
+            found[buffer] = range(start, end + 1)
+        return found
+
+    def counts(self, columns: dict[Dim, int]) -> np.ndarray:
+        """How many buffers of each size are held during each call."""
+        changes = np.zeros((len(self.step.calls) + 1, len(columns)), np.int64)
+        for buffer, span in self.spans().items():
+            changes[span.start, columns[buffer.nbytes]] += 1
+            changes[span.stop, columns[buffer.nbytes]] -= 1
         return changes.cumsum(axis=0)[:-1]
+
+    def memory(self, spans: Mapping[Buffer, range], nbytes: Callable[[Buffer], int]) -> list[int]:
+        """What is held during each call, if buffers last so."""
+        changes = [0] * (len(self.step.calls) + 1)
+        for buffer, span in spans.items():
+            changes[span.start] += nbytes(buffer)
+            changes[span.stop] -= nbytes(buffer)
+        return list(accumulate(changes[:-1]))
+
+    def least_bytes(self, nodes: Iterable[range], sizes: Sizes) -> int:
+        """What autograd holds in its fullest node, however much is dropped and made again. A node
+        has all that it saved, and its incoming gradients, until its last call ends."""
+        calls, gradients = self.step.calls, {ref.buffer for ref in self.step.gradients.values()}
+        spans = self.spans()
+        own = {b: span for b, span in spans.items() if span.start > self.turn}
+        own |= {b: range(own[b].start, own[b].start + 1) for b in gradients & own.keys()}
+        held, least = self.memory(own, lambda buffer: sizes(buffer.nbytes)), 0
+        for node in nodes:
+            places = range(self.turn + 1 + node.start, self.turn + 1 + node.stop)
+            read = {ref.buffer for place in places for ref in calls[place].refs} & spans.keys()
+            older = [b for b in read if self.turn != self.first[b] < places.start]
+            for place in places:
+                extra = sum(sizes(b.nbytes) for b in older if place not in own.get(b, ()))
+                least = max(least, held[place] + extra)
+        return least
 
     def counted(self) -> list[Buffer]:
         """A budget counts the accelerator's memory, if there is one."""

@@ -14,8 +14,11 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..ir import Buffer, Call, Ref, kernels, operators, switches
+from ..ir import Buffer, Call, Ref, draws, kernels, operators, switches
+from ..ir.groups import Group
+from ..ir.loops import Loop
 from ..passes.casts import changes_only_dtype
+from . import loops
 from .codegen import BINDINGS
 from .lifetimes import Lifetimes
 
@@ -29,9 +32,16 @@ class Code(NamedTuple):
     dimensions: tuple[Any, ...]
 
 
+def steers(call: Call) -> bool:
+    """Whether a rerun draws from a copy of the generator. On a GPU that would cost the host more
+    than rewinding it once for a whole layer."""
+    return call.device.type == "cpu" and operators.generator_of(call) is not None
+
+
 def forward_of(lifetimes: Lifetimes) -> Code:
-    """`run(dimensions, sources, casts)` yields the saved tensors as soon as it has all of them,
-    and then the outputs."""
+    """`run(dimensions, sources, casts, drawn)` yields the saved tensors as soon as it has all of
+    them, and then the outputs. A random call that `steers` notes its state in the dict `drawn`,
+    or draws the same again if it finds one there."""
     step, writer, turn = lifetimes.step, _Writer(lifetimes), lifetimes.turn
     writer.unpack(step.sources, "sources")
     writer.unpack(lifetimes.casts, "casts")
@@ -42,26 +52,33 @@ def forward_of(lifetimes: Lifetimes) -> Code:
         ends.update(dict.fromkeys(set(call.made) - ends.keys(), place))
         ends.update((ref.buffer, max(ends.get(ref.buffer, 0), place)) for ref in call.refs)
     for place in range(-1, turn):
-        if place >= 0 and not any(each in lifetimes.casts for each in step.calls[place].made):
+        if place >= 0 and not _is_given(step.calls[place], lifetimes):
             writer.call(place)
         if place == saving:
             writer.free(b for b, end in ends.items() if end == place and b not in lifetimes.saved)
             writer.lines.append(f"yield {writer.text([Ref(each) for each in lifetimes.saved])}")
         writer.free(buffer for buffer, end in ends.items() if end == place)
     writer.lines.append(f"yield {writer.text(list(step.outputs))}")
-    return writer.code("sources, casts")
+    return writer.code("sources, casts, drawn")
 
 
-def backward_of(lifetimes: Lifetimes, saved: Sequence[Buffer]) -> Code:
+def _is_given(call: Call, lifetimes: Lifetimes) -> bool:
+    return bool(call.made) and all(each in lifetimes.casts for each in call.made)
+
+
+def backward_of(lifetimes: Lifetimes, saved: Sequence[Buffer], conforms: bool = False) -> Code:
     """`run(dimensions, sources, saved, tangents, leaves, handed)` empties `saved` and `tangents`.
     It yields once for each use, having appended its gradient to `handed`. Of the `sources` it reads
-    only the weights, and `leaves` says which of them autograd gives a `.grad`."""
+    only the weights, and `leaves` says which of them autograd gives a `.grad`. If it `conforms`,
+    the tangents may come with any strides."""
     step, writer, turn = lifetimes.step, _Writer(lifetimes), lifetimes.turn
     writer.unpack(step.sources, "sources")
     writer.unpack(saved, "saved")
     writer.unpack(step.tangents.values(), "tangents")
     writer.lines.append("saved.clear(); tangents.clear()")
     writer.check(saved)  # a hook may give them back with other strides
+    if conforms:
+        writer.check(step.tangents.values())
     writer.free(each for each in saved if each not in lifetimes.saved)
     dying: dict[int, list[Buffer]] = {}
     for buffer, place in lifetimes.last.items():
@@ -106,6 +123,12 @@ def laid_out(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
     return copy
 
 
+def _state(drawn: dict[Buffer, draws.Draw], key: Buffer, generator: torch.Generator) -> draws.Draw:
+    if key not in drawn:
+        drawn[key] = draws.Draw(generator)
+    return drawn[key]
+
+
 class _Writer:
     """Gathers the lines of one function. No text of the user's goes into them."""
 
@@ -115,10 +138,12 @@ class _Writer:
         self._names: dict[Buffer, str] = {}
         self._dimensions: dict[Any, str] = {}
         self._count = 0
-        step = lifetimes.step
+        step, self._inputs = lifetimes.step, lifetimes.step.inputs
         refs = [*(ref for call in step.calls for ref in call.refs), *step.gradients.values()]
         self._viewed = {ref.buffer for ref in refs if ref.layout != ref.buffer.layout}
         for call in reversed(step.calls):
+            if isinstance(call.op, Loop | Group):  # their code goes by strides
+                self._viewed.update(ref.buffer for ref in call.refs)
             self._viewed.update(old for old, new in call.writes if new in self._viewed)
 
     def _name(self, buffer: Buffer) -> str:
@@ -130,7 +155,8 @@ class _Writer:
         self.lines.append(f"[{', '.join(map(self._name, buffers))}] = {argument}")
 
     def free(self, buffers: Iterable[Buffer]) -> None:
-        if names := [self._names.pop(each) for each in buffers if each in self._names]:
+        own = (each for each in buffers if each.source is None or each.source < self._inputs)
+        if names := [self._names.pop(each) for each in own if each in self._names]:
             self.lines.append(f"del {', '.join(names)}")
 
     def check(self, buffers: Iterable[Buffer]) -> None:
@@ -153,8 +179,16 @@ class _Writer:
         self._scope[f"c{id(value)}"] = value
         return f"c{id(value)}"
 
+    def _first_version(self, buffer: Buffer) -> Buffer:
+        """A source is edited where it is."""
+        return buffer if buffer.source is None else self._lifetimes.step.sources[buffer.source]
+
     def _tensor(self, ref: Ref) -> str:
-        text, layout, whole = self._names[ref.buffer], ref.layout, ref.buffer.layout
+        text, layout, whole = (
+            self._names[self._first_version(ref.buffer)],
+            ref.layout,
+            ref.buffer.layout,
+        )
         is_absolute = any(view.op is _torch.aten.as_strided.default for view in ref.views)
         if layout.dtype != whole.dtype or ref.is_lazy or is_absolute:
             for view in reversed(ref.views):
@@ -182,14 +216,21 @@ class _Writer:
         op, args, kwargs = _form(call, is_in_place=bool(taken))
         names = dict(self._names)
         for old, new in call.writes:
+            if old.source is not None:
+                continue
             copy = self._names[old]
             if old not in taken:
                 copy = self._invoke(kernels.restride, [copy, self.text(old.layout.stride)], {})
             self.lines.append(f"{self._name(new)} = {copy}")
             self._names[old] = self._names[new]
+        texts = list(map(self.text, args))
+        if place < self._lifetimes.turn and steers(call):
+            generator = operators.generator_of(call)
+            state = f"{self.text(_state)}(drawn, {self.text(call.made[0])}, {self.text(generator)})"
+            op, texts = draws.drawing(op), [state, *texts]
         if call.switches is not None:
             op = switches.bound(op, call.switches)
-        result = self._invoke(op, list(map(self.text, args)), kwargs)
+        result = self._invoke(op, texts, kwargs)
         self._names.update(names)
         if [path for _, path in call.outputs] == [()]:
             self.lines.append(f"{self._name(call.outputs[0].buffer)} = {result}")
@@ -217,4 +258,4 @@ def _form(call: Call, is_in_place: bool) -> tuple[Any, tuple[Any, ...], dict[str
         return op, call.args[::-1] if position else call.args, kwargs
     if changes_only_dtype(call) and call.made[0].layout.dtype in _CASTS:
         return _CASTS[call.made[0].layout.dtype], call.args, {}
-    return operators.executable(call.op), call.args, call.kwargs
+    return loops.executable(call.op), call.args, call.kwargs

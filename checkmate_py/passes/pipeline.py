@@ -53,6 +53,7 @@ PASSES = (*SHRINKING, *SETTLING)
 OF_A_LAYER: tuple[Pass, ...] = (
     free_sizes.drop_whole_slices,
     casts.drop_repeated_casts,
+    shrink.drop_running_statistics,
     shrink.drop_clones,
     shrink.clamp_backward_reads_result,
     shrink.unpool_without_input,

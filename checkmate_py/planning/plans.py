@@ -32,8 +32,9 @@ def plan(prepared: Prepared, sizes: Sizes, request: Request) -> Solution | Miss:
         return found.advising(REWINDING_ADVICE) if could_rewind else found
     if found.prepared.step.rewinds:
         found = found.noting(_REWINDS)
-    if job.fuses and found.prepared.fusion is None:
+    if request.fuse and not found.prepared.is_fused:
         why = "the given plan is not fused" if request.given else "no quicker fused step was found"
+        why = why if job.fuses else "it runs live, and none of its layers has a graph that fits"
         message = f"checkmate_py runs this step unfused, since {why}."
         found = found.noting(Notice(SpeedWarning, "unfused", message))
     return found

@@ -1,9 +1,11 @@
 """A captured step, rewritten and ready to be priced, scheduled and lowered at any size."""
 
 import hashlib
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import Literal
 
 from ..costs import allocator, measure, threads
@@ -11,7 +13,7 @@ from ..costs.kernel import Weights
 from ..costs.link import Link
 from ..costs.table import Costs, Prices, Table
 from ..ir import Step, operators, written_sources
-from ..ir.blocks import has_blocks
+from ..ir.blocks import BlockOp
 from ..ir.sizes import Sizes
 from ..lowering import loops
 from ..lowering.codegen import Executable, compile_executable
@@ -21,7 +23,7 @@ from ..offload.setting import Offload
 from ..passes import pipeline
 from ..passes.tiles import Tiling
 from ..solvers import Schedule, simulate
-from ..solvers.bounds import least_peak
+from ..solvers.bounds import last_reads, least_peak
 from ..stored.planfile import LIVE, LIVE_WITH_BLOCKS
 from .pace import Pace
 
@@ -77,7 +79,7 @@ class Prepared:
         """An `abstract` module has no real tensors, so that no kernel can be measured."""
         eager = pipeline.run(captured, pipeline.AS_EAGER)
         volatile = captured.volatile
-        superseded = tuple(sorted(volatile & _read_sources(eager))) if volatile else ()
+        superseded = tuple(sorted(volatile & read_sources(eager))) if volatile else ()
         is_copied = captured.differentiable > 1 or _are_small(captured, superseded)
         replayed = superseded if is_copied else ()
         reserve = [eager.sources[source].layout for source in replayed]
@@ -136,7 +138,16 @@ class Prepared:
 
     @property
     def is_exact(self) -> bool:
-        return self.tiling is None and self.fusion is None
+        is_whole = self.tiling is None and self.fusion is None
+        return is_whole and not any(each.is_tiled or each.is_fused for each in self.blocks)
+
+    @property
+    def is_fused(self) -> bool:
+        return self.fusion is not None or any(each.is_fused for each in self.blocks)
+
+    @cached_property
+    def blocks(self) -> list[BlockOp]:
+        return [call.op for call in self.step.forward if isinstance(call.op, BlockOp)]
 
     @property
     def can_be_timed(self) -> bool:
@@ -189,7 +200,15 @@ class Prepared:
     def baseline_memory(self, sizes: Sizes) -> tuple[int, ...]:
         """What eager holds during each of its operators."""
         problem = self.eager_table.problem(self.eager_table.price(sizes, "estimate"))
-        return simulate(problem, problem.plain_schedule).memory
+        memory = simulate(problem, problem.plain_schedule).memory
+        if not any(each.spared_bytes for each in self.blocks):
+            return memory
+        changes, last = [0] * (len(memory) + 2), last_reads(problem)
+        for place, call in enumerate(self.step.forward):
+            if isinstance(call.op, BlockOp):
+                changes[place] += call.op.spared_bytes
+                changes[last[self.table.index[call.made[0]]] + 1] -= call.op.spared_bytes
+        return tuple(map(operator.add, memory, accumulate(changes)))
 
     @cached_property
     def structure(self) -> str:
@@ -208,11 +227,11 @@ class Prepared:
         rows = [(each.shape, each.dtype, each.device.type) for each in layouts]
         digest = hashlib.sha256(repr((self.structure, rows)).encode()).hexdigest()
         if self.mode == "live":
-            return (LIVE_WITH_BLOCKS if has_blocks(self.step) else LIVE) + digest
+            return (LIVE_WITH_BLOCKS if self.blocks else LIVE) + digest
         return digest
 
 
-def _read_sources(step: Step) -> set[int | None]:
+def read_sources(step: Step) -> set[int | None]:
     """The sources whose contents serve for more than their own update, unlike a counter's."""
     statistics = written_sources(call for call in step.forward if operators.statistics_of(call))
     read = {ref.buffer.source for call in step.backward for ref in call.refs} - statistics

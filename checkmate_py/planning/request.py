@@ -66,6 +66,8 @@ class Request:
             raise InputError(f"exact must be True, False or None, not {self.exact!r:.100}")
         if not isinstance(self.fuse, bool):
             raise InputError(f"fuse must be True or False, not {self.fuse!r}")
+        if self.exact and self.fuse:
+            raise InputError("a fused step differs from eager's by rounding: leave exact=True out")
         if self.offload is not None and self.solver not in OFFLOADING_SOLVERS:
             choices = ", ".join(OFFLOADING_SOLVERS)
             raise InputError(f"solver={self.solver!r} cannot offload: choose one of {choices}")

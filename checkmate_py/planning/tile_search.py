@@ -135,6 +135,28 @@ class TileSearch:
                 break
         return found
 
+    def without_reruns(self, budget: int) -> Iterator[Prepared]:
+        """For a step that keeps all that it makes whole: the first form that leaves half of
+        `budget`, if there is one, and then the lowest, with finer tiles. No kernel is run."""
+
+        def form(level: _Level, share: float) -> tuple[int, Prepared]:
+            calls = tiles.loops_of(level.step)
+            made = self._form(level, tuple(self._length(call, share * budget) for call in calls))
+            problem = made.shapes.unmeasured(self._sizes)
+            return simulate(problem, problem.plain_schedule).peak, made
+
+        lowest: tuple[int, _Level] | None = None
+        is_found = False
+        for level in self._levels(budget):
+            peak, made = form(level, _FIRST)
+            if lowest is None or peak < (1 - _WORTH_A_LEVEL) * lowest[0]:
+                lowest = peak, level
+            if 2 * peak <= budget and not is_found:
+                is_found = True
+                yield made
+        if lowest is not None:
+            yield form(lowest[1], _FINE)[1]
+
     def _floor(self, level: _Level) -> int:
         finest = tuple(map(self._shortest, tiles.loops_of(level.step)))
         return self._form(level, finest).floor_bytes(self._sizes)

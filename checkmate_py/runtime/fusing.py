@@ -15,11 +15,9 @@ from ..planning.request import Request
 
 def with_fusion(request: Request, module: nn.Module) -> Request:
     """Fails at once where it cannot be done, before anything is captured."""
-    if request.exact:
-        raise InputError("a fused step differs from eager's by rounding: leave exact=True out")
     devices = {each.device for each in chain(module.parameters(), module.buffers())}
     for device in devices or [torch.get_default_device()]:
-        if device.type != "meta" and request.mode != "live":
+        if device.type != "meta":
             toolchain.require(device)
     return replace(request, fuse=True)
 

@@ -38,7 +38,7 @@ class Plan:
 
     def __init__(self, solution: Solution, reason: str | None = None) -> None:
         self.solution, self.mode, self._reason = solution, solution.prepared.mode, reason
-        self.exact, self.fused = solution.prepared.is_exact, solution.prepared.fusion is not None
+        self.exact, self.fused = solution.prepared.is_exact, solution.prepared.is_fused
         self.peak_bytes, self.budget_bytes = solution.peak_bytes, solution.budget_bytes
         self.host_peak_bytes = solution.result.host_peak
         self.overhead, self.gap = solution.overhead, solution.result.gap

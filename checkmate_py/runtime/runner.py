@@ -15,7 +15,7 @@ from .. import _torch
 from ..budget import format_bytes
 from ..capture.trial import try_step
 from ..costs import threads
-from ..errors import BudgetError, BudgetWarning, SpeedWarning
+from ..errors import BudgetError, BudgetWarning
 from ..guards.overlap import check_copied_inputs
 from ..live.limit import Limit
 from ..notices import Notice
@@ -73,8 +73,6 @@ class Runner:
     def plan(self) -> Plan | None:
         if (reason := self.router.reason or self._last_reason) is None:
             return self.graph_plan
-        if self.planner.request.fuse:
-            reason += "; live mode does not fuse"
         return self._shown.plan(self.limit.adviser.solution, reason)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], graphs: Graphs) -> Any:
@@ -103,7 +101,6 @@ class Runner:
                 self.graph_plan = plan
                 cards.reserve_host(plan.solution)
             elif way is Way.LIVE and self.router.state is State.LIVE:
-                self.warn_if_unfused()
                 if are_made_up:
                     for each in flatten((args, kwargs))[0]:
                         each.detach().zero_()
@@ -116,20 +113,12 @@ class Runner:
 
     def run_live(self, reason: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._last_reason = reason
-        self.warn_if_unfused()
         self.live_forwards += 1
         try:
             with accounted(), self._naming(reason):
                 return call_inside(self.limit.applied(), forward, *args, **kwargs)
         finally:
             self.live_forwards -= 1
-
-    def warn_if_unfused(self) -> None:
-        if (reason := self.router.reason) and self.planner.request.fuse:
-            message = (
-                f"checkmate_py: this step runs live, because {reason}, and live mode does not fuse."
-            )
-            self.planner.warner.warn(Notice(SpeedWarning, "unfused", message))
 
     def _forward(self, graphs: Graphs, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A wrapper's result is its own: the forward inside it has already left outputs out."""

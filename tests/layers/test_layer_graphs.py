@@ -307,10 +307,19 @@ def test_modules_are_held_weakly():
     trained(run, layers)
 
 
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return x * self.calls.add_(1).clone()
+
+
 @pytest.mark.parametrize(
     ("layer", "words"),
     [
-        (nn.BatchNorm1d(32), "edits an input or a buffer"),
+        (Counting(), "a buffer that it reads"),
         (Function(lambda x: x * 2 if x.sum() > 0 else x), "test_layer_graphs.py, line"),
         (Function(lambda x: x.t()), "a view of an input"),
         (Function(lambda x: (y := x.sin(), y.cos())), "computed from another"),

@@ -4,8 +4,9 @@ import pytest
 
 from checkmate_py.layers.calls import BoundLayer
 from checkmate_py.live import blocks, layers, scripts
+from checkmate_py.live.layer_frame import LayerRecipe
 from checkmate_py.live.ledger import Ledger
-from checkmate_py.live.recipe import Recipe
+from checkmate_py.live.recipe import Kept, Recipe
 from checkmate_py.live.tape import Tape
 
 
@@ -23,6 +24,9 @@ def counts(monkeypatch):
 
     count(blocks.BlockCall, "run_off_tape", "off the tape")
     count(Recipe, "run", "reruns")
+    count(LayerRecipe, "__call__", "reruns")
+    for label in "refills", "reruns", "graphs":
+        count(BoundLayer, "refill", label)
     count(BoundLayer, "run", "graphs")
     count(BoundLayer, "repeat", "graphs")
     return seen
@@ -30,13 +34,16 @@ def counts(monkeypatch):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch, counts):
-    """Blocks leave the tape. No allocator says what they hold, so their bundles are counted."""
-    size = Ledger.size
+    """Checkpoints leave the tape. No allocator says what they hold, so bundles are counted."""
+    enter = Ledger.enter
+
+    def counting(ledger, storage, counts=True):
+        block = enter(ledger, storage, counts)
+        if any(isinstance(each, Kept) for each in vars(storage).get("contents", ())):
+            ledger.recount(block, storage.nbytes())
+        return block
+
     monkeypatch.setattr(Tape, "spares_the_host", lambda tape: tape.profiles.for_speed)
     monkeypatch.setattr(layers, "_HIDDEN_NS", 10**12)
-    monkeypatch.setattr(
-        Ledger,
-        "size",
-        lambda self, n, device: n if device.type == "meta" else size(self, n, device),
-    )
+    monkeypatch.setattr(Ledger, "enter", counting)
     return counts

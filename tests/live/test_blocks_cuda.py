@@ -188,10 +188,10 @@ def test_another_threads_draw_never_gives_a_graph_other_masks(disturbed, monkeyp
     net, limit, run = Stack(width=256).cuda(), within(int(2.5 * by_hand())), BoundLayer.run
     peaks(net, limit, lengths=[4096] * 2)
 
-    def run_and_draw(layer, *inputs):
+    def run_and_draw(layer, *inputs, keeper):
         if layer.module is net.layers[disturbed]:
             torch.rand(8, device="cuda")
-        return run(layer, *inputs)
+        return run(layer, *inputs, keeper=keeper)
 
     monkeypatch.setattr(BoundLayer, "run", run_and_draw)
     if disturbed:  # earlier layers have shown how far it draws, so this one is kept

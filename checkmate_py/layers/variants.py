@@ -1,0 +1,95 @@
+"""Choose, for one call of a layer, a program with tiles or fused groups that fits."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..errors import UnsupportedError
+from ..planning.fused import fused
+from ..planning.prepared import Prepared
+from ..planning.request import Request
+from ..planning.solution import Miss, or_miss
+from ..planning.tile_search import TileSearch
+from .calls import BoundLayer, GuardedProgram, LayerCall
+from .inexact import InexactProgram, Need, as_a_whole
+from .programs import ExactProgram, MayTake, Sized
+
+_MOST_TILINGS = 4  # for one program
+
+_log = logging.getLogger("checkmate_py")
+
+
+class Variants:
+    """The inexact programs that have been made from one exact one. Each serves all its sizes."""
+
+    def __init__(self) -> None:
+        self._whole: Prepared | None = None
+        self._made: list[InexactProgram] = []
+        self._searched: set[tuple[object, ...]] = set()
+
+    def find(
+        self, call: LayerCall, request: Request, tiles: bool, room_bytes: float, may_take: MayTake
+    ) -> LayerCall | None:
+        """`call` with a program that is fused if the request says so, that has `tiles` or has none,
+        and that holds no more than `room_bytes`. Any kernel that it runs, it first makes room for.
+        """
+        layer = call.bound
+
+        def may_measure(nbytes: int) -> bool:
+            """On made-up weights, since FSDP lends the real ones only for a while."""
+            return may_take(nbytes + max((each.nbytes for each in layer.weights), default=0))
+
+        for program in self._programs(layer, request, tiles, room_bytes, may_measure):
+            sized = program.at(layer.sized.geometry)
+            assert isinstance(sized, Sized)
+            need = program.known_need(sized)
+            if need is None or need.whole_bytes > room_bytes:
+                need = _measured(program, sized, room_bytes, may_measure)
+            if need is not None and need.whole_bytes <= room_bytes:
+                guarded = GuardedProgram(program, layer.guarded.guard, {})
+                spared_bytes = layer.sized.hidden_bytes - sized.hidden_bytes
+                bound = replace(layer, guarded=guarded, sized=sized, spared_bytes=spared_bytes)
+                return call._replace(bound=bound)
+        return None
+
+    def _programs(
+        self, layer: BoundLayer, request: Request, tiles: bool, room_bytes: float, may_take: MayTake
+    ) -> Iterator[InexactProgram]:
+        exact, sized, kind = layer.guarded.program, layer.sized, (tiles, request.fuse)
+        assert isinstance(exact, ExactProgram)
+        known = [each for each in self._made if each.graph == kind]
+        yield from known
+        key = (kind, sized.geometry, room_bytes) if tiles else (kind,)
+        if key in self._searched or len(known) >= _MOST_TILINGS:
+            return
+        if not (tiles or may_take(min(sized.eager_bytes, 2 * exact.least_bytes(sized)))):
+            return
+        self._searched.add(key)
+        whole = self._whole = self._whole or Prepared.of(as_a_whole(exact.first), False, {})
+        search = TileSearch(whole, sized.sizes, replace(request, costs="estimate"))
+        for form in search.without_reruns(int(room_bytes)) if tiles else [whole]:
+            if request.fuse:
+                if tiles and not may_take(form.floor_bytes(sized.sizes)):
+                    continue
+                form = fused(form, sized.sizes, request.costs)
+            self._made.append(InexactProgram(exact, form, sized.sizes))
+            yield self._made[-1]
+
+
+def _measured(
+    program: InexactProgram, sized: Sized, room_bytes: float, may_take: MayTake
+) -> Need | None:
+    """No kernel takes more alone than the whole call does."""
+    if program.is_measured(sized):
+        return program.known_need(sized)
+    least_bytes = program.least_need(sized).whole_bytes
+    if least_bytes > room_bytes or not may_take(least_bytes):
+        return None
+    try:
+        found = or_miss(program.need, sized)
+    except UnsupportedError as error:
+        found = Miss(str(error))
+    if isinstance(found, Miss):
+        _log.info("a layer cannot have tiles or groups: %s", found.reason)
+        return None
+    return found

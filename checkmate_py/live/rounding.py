@@ -1,0 +1,104 @@
+"""Decide whether a layer runs with tiles or fused groups, and say what it then takes."""
+
+import math
+import weakref
+from functools import partial
+
+from .. import _torch
+from ..layers.calls import BoundLayer, LayerCall
+from ..layers.inexact import InexactProgram
+from ..layers.programs import ExactProgram, aside
+from ..layers.variants import Variants
+from ..tracing.cleanup import Cleanup, with_cleanup
+from . import scripts
+from .demands import Demand
+from .profiles import Profile
+from .settings import ModuleSettings
+from .tape import Tape
+from .thinning import as_demands
+from .watching import off_tape
+
+_variants = weakref.WeakKeyDictionary[ExactProgram, Variants]()
+
+
+def inexact_form(tape: Tape, call: LayerCall) -> LayerCall | None:
+    """None if the layer is to give eager's bits."""
+    request, room_bytes = tape.profiles.planner.request, tape.enforcer.room_bytes()
+    exact, sized = call.bound.guarded.program, call.bound.sized
+    assert isinstance(exact, ExactProgram)
+    tape.contents.step.layer_bytes = max(tape.contents.step.layer_bytes, sized.eager_bytes)
+    if request.budget.is_min and request.exact is False:
+        room_bytes = exact.least_bytes(sized)
+
+    def find(tiles: bool, cleanup: Cleanup) -> LayerCall | None:
+        off_tape(cleanup, _unchanged, _unchanged)  # measuring runs backwards of its own
+        variants = _variants.setdefault(exact, Variants())
+        options = request, tiles, room_bytes, tape.profiles.may_take
+        with _torch.function_modes_off(), tape.enforcer.warner.in_charge():
+            return scripts.ungoverned(aside, variants.find, call, *options)
+
+    found = with_cleanup(partial(find, False)) if request.fuse else None
+    if found is None and _wants_tiles(tape, call, room_bytes):
+        found = with_cleanup(partial(find, True))
+    return found
+
+
+def _unchanged(tensor: object) -> object:
+    return tensor
+
+
+def _wants_tiles(tape: Tape, call: LayerCall, room_bytes: float) -> bool:
+    """By default only where the tape is sure not to fit, or has been seen not to."""
+    request, exact, sized = (
+        tape.profiles.planner.request,
+        call.bound.guarded.program,
+        call.bound.sized,
+    )
+    if request.exact or room_bytes == math.inf:
+        return False
+    if sized.eager_bytes >= tape.profiles.tiles_from_bytes:
+        return True
+    if sized.eager_bytes <= room_bytes:
+        return False
+    assert isinstance(exact, ExactProgram)
+    least_bytes = exact.least_bytes(sized)
+    if (
+        request.budget.auto
+    ):  # to be wrong would end the job, so its inputs and their gradients count
+        least_bytes += 2 * sum(each.nbytes for each in call.inputs)
+    return tape.profiles.prefers_inexact or least_bytes > room_bytes
+
+
+def profile_of(tape: Tape, layer: BoundLayer) -> Profile:
+    """The profile of an inexact program, from its kernels."""
+    program, sized = layer.guarded.program, layer.sized
+    assert isinstance(program, InexactProgram)
+    need, uses_fsdp = program.known_need(sized), tape.profiles.has_met_fsdp
+    assert need is not None
+    key = program.serial, uses_fsdp
+    if (profile := tape.profiles.at(key, need)) is not None:
+        return profile
+    works, like = sized.works, Demand.of_all([], program.device, 0, 0)
+    parts = as_demands(
+        [*works.first, *(w for each in works.tiers for w in each), *works.last], like
+    )
+    parts[0].workspace_bytes = need.workspace_bytes
+    profile = Profile(
+        ModuleSettings(()),
+        [],
+        [],
+        [],
+        need.hidden_bytes,
+        0,
+        0,
+        Demand.of_all(parts, program.device, need.output_bytes, need.forward_bytes),
+        uses_fsdp,
+        reads_statistics=program.reads_statistics,
+        may_chain=not uses_fsdp,
+        is_steady=True,
+        is_opaque=True,
+        after_bytes=need.after_bytes,
+        backward=as_demands(program.backward_works(sized), like),
+    )
+    tape.profiles.add(key, need, profile)
+    return profile
