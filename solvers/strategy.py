@@ -7,6 +7,7 @@ from .. import notices
 from ..errors import SolverWarning
 from .bounds import least_peak
 from .chen import solve_chen
+from .eviction import evicting
 from .milp.cbc import CBC
 from .milp.cpsat import CPSAT
 from .milp.integer import EXACT_OPERATORS, lower_peak, solve_integer
@@ -108,6 +109,8 @@ def _search(search: Search, backend: Backend | None, hint: Found | None, lowest:
         if hint is not None and not search.fits and not lowest:
             annealer.polish(hint)
         annealer.descend()
+        if not (search.fits or lowest):
+            _start_by_eviction(search, annealer)
     if backend is None:
         if lowest:
             search.settle_for_best_peak()
@@ -118,6 +121,13 @@ def _search(search: Search, backend: Backend | None, hint: Found | None, lowest:
     except SolverError as error:
         _warn(error, _ANNEALING, ", LP rounding and Chen's methods")
         _fall_back(search, annealer, lowest)
+
+
+def _start_by_eviction(search: Search, annealer: "Annealer") -> None:
+    if search.budget >= least_peak(search.problem):
+        schedule = evicting(search.problem, search.budget, lambda: search.seconds_left > 0)
+        if schedule is not None:
+            annealer.polish(search.offer(schedule, "anneal"))
 
 
 def _prove(search: Search, backend: Backend, annealer: "Annealer", lowest: bool) -> None:

@@ -117,16 +117,16 @@ def a_forward_is_left_behind(monkeypatch):
         copy.deepcopy(planned)  # here
 
 
-def live_mode_cannot_fuse(monkeypatch):
-    planned = solve(mlp(1), "1GiB", mode="live", fuse=True)  # here
+def no_layer_to_fuse(monkeypatch):
+    planned = solve(nn.Linear(32, 32), "1GiB", mode="live", fuse=True)
     for _ in range(2):
-        planned(rows())
+        planned(rows()).sum().backward()  # here
 
 
 CASES = [
     (a_damaged_cache, StoredPlanWarning, UserWarning, "replaces a cached plan"),
     (a_changing_number, SpeedWarning, UserWarning, "has planned this module again"),
-    (live_mode_cannot_fuse, SpeedWarning, UserWarning, "live mode does not fuse"),
+    (no_layer_to_fuse, SpeedWarning, UserWarning, "none of its layers has a graph"),
     (a_method_beside_forward, BudgetWarning, UserWarning, "without going through forward"),
     (a_forward_is_left_behind, BehaviorWarning, UserWarning, "is left behind"),
     (over_the_budget, BudgetWarning, UserWarning, "this step has taken"),

@@ -262,24 +262,17 @@ class _Pending:
                 )
 
     def _handing(self, found: list[tuple[int, Any]], handed: list[Any]) -> Iterator[None]:
-        by_source = defaultdict(list)
+        """An inexact program has one use for each source, which takes the sum of all."""
+        by_source, counts = defaultdict(list), Counter(self._program.uses)
         while found:
-            source = found[-1][0]
-            by_source[source].append(found.pop()[1])
-        left = Counter(self._program.uses)
-        for source in self._program.uses:
-            left[source] -= 1
-            waiting = by_source[source]
-            count = 1 if left[source] else len(waiting)  # an inexact program hands over sums
-            taken = (waiting.pop() for _ in range(min(count, len(waiting))))
-            handed.append(reduce(_added, taken, None))
-            yield
-
-
-def _added(total: Tensor | None, term: Tensor | None) -> Tensor | None:
-    if total is None or term is None:
-        return term if total is None else total
-    return total + term
+            source, gradient = found.pop()
+            by_source[source].append(gradient)
+        for source, terms in by_source.items():
+            if len(terms) > counts[source]:
+                terms[:] = [each for each in terms if each is not None]
+                terms[:] = [reduce(torch.add, terms)] if terms else []
+        uses = (by_source[source] for source in self._program.uses)
+        return (handed.append(terms.pop() if terms else None) for terms in uses)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -22,7 +22,6 @@ from .step import LiveStep
 
 _MOST_GUIDES = 16
 _RECENT_STEPS = 64
-_SMALLER_LAYERS = 4  # by this factor than the largest, and no more, get tiles with it
 _PLANS_WITHOUT_WAITING = 3
 
 
@@ -36,6 +35,7 @@ class Adviser:
         guides: The last used comes first.
         solution: The one last made or followed.
         warner: Gives the warnings of the limit's steps.
+        has_only_tried: The last step was a trial, so the next has yet to measure its layers.
     """
 
     def __init__(self, planner: Planner) -> None:
@@ -47,7 +47,7 @@ class Adviser:
         self.solution: Solution | None = None
         self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_STEPS)
         self._plans, self._steps_to_wait, self._is_first = 0, 0, True
-        self._has_left = False
+        self._has_left = self.has_only_tried = False
         self._lock = threading.RLock()
 
     def ceiling(self) -> Ceiling:
@@ -63,13 +63,17 @@ class Adviser:
 
     @contextlib.contextmanager
     def on_trial(self) -> Iterator[None]:
-        """The step inside will be undone. So it raises if it cannot fit, and warns of no excess."""
+        """The step inside will be undone. So it raises if it cannot fit, and warns of no excess.
+        Its own audit would stop the capture of a layer."""
+        takes_graphs, self.profiles.for_graphs = self.profiles.for_graphs, False
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "checkmate_py: this (first )?step has taken")
                 yield
         finally:
             self.wants_record = self._is_first = True
+            self.profiles.for_graphs = takes_graphs
+            self.has_only_tried = self.profiles.for_speed
             self.warner.forget(BudgetWarning)
         if self.guides and (refusal := self.guides[0].refusal):
             raise refusal.error()
@@ -79,7 +83,7 @@ class Adviser:
         usage = enforcer.usage
         with self._lock:
             guide, signature = step.match, (step.signature, step.backward)
-            self._steps_to_wait -= 1
+            self._steps_to_wait, self.has_only_tried = self._steps_to_wait - 1, False
             if guide is None:
                 # Among blocks, dropping the oldest first is about as good as a plan.
                 comes_again = signature in self._recent and not step.has_left_the_tape
@@ -119,13 +123,11 @@ class Adviser:
 
     def _turns_to_tiles(self, step: LiveStep, usage: StepUsage) -> bool:
         """No exact plan has fitted. Give tiles to the larger layers, if they could gain enough."""
-        profiles, over_bytes = self.profiles, usage.peak_bytes - self.ceiling().most_bytes
-        least_bytes = step.layer_bytes // _SMALLER_LAYERS
-        if self.planner.request.exact or step.layer_bytes <= over_bytes:
+        request, over_bytes = self.planner.request, usage.peak_bytes - self.ceiling().most_bytes
+        if request.exact or request.known.needs_tiles or step.layer_bytes <= over_bytes:
             return False
-        is_new = least_bytes < profiles.tiles_from_bytes
-        profiles.tiles_from_bytes = min(profiles.tiles_from_bytes, least_bytes)
-        return is_new
+        self.planner.request = request.with_tiles()
+        return True
 
     def _plan(self, step: LiveStep, usage: StepUsage, offload: Offload | None) -> Guide | None:
         planner, record, sizes = self.planner, step.record, Sizes()
@@ -142,15 +144,16 @@ class Adviser:
         miss = None
         if isinstance(solution := planner.plan(recorded, sizes), Miss):
             miss, lowest = replace(solution, lowest=None), or_raise(planner.lowest(recorded, sizes))
-            solution = replace(
-                lowest, budget_bytes=planner.request.wanted.size or lowest.peak_bytes
-            )
+            least_bytes = min(lowest.peak_bytes, usage.peak_bytes)  # the step has run in that
+            solution = replace(lowest, budget_bytes=planner.request.wanted.size or least_bytes)
         is_over = usage.peak_bytes > solution.budget_bytes
         if was_a_share and is_over:
+            may_tile = not planner.request.exact and step.layer_bytes > solution.budget_bytes
+            outlook = "Later steps try tiles" if may_tile else "No plan meets it"
             message = (
                 f"checkmate_py: this first step has taken {format_bytes(usage.peak_bytes)}, and"
                 f" shows that the budget comes to {format_bytes(solution.budget_bytes)}, so it was"
-                f" over it. {'No plan meets it' if miss else 'Later steps will not be'}."
+                f" over it. {outlook if miss else 'Later steps will not be'}."
             )
             self.warner.warn(Notice(BudgetWarning, "first step", message))
         # A plan reruns only in backward, so a forward that takes gradients may go lower with none.

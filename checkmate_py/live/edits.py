@@ -27,7 +27,7 @@ class EditListener:
 
     def originals(self, tensor: Tensor) -> Iterator[Original]:
         key = _torch.storage_id(tensor)
-        for frame in self._frames_reading({key}):
+        for frame in self._tape.frames_reading({key}):
             yield frame.recipe.reads.original(tensor)
         block = self._tape.ledger.blocks.get(key)
         cell = None if block is None else block.cell
@@ -48,17 +48,11 @@ class EditListener:
                 )
             yield value.original
 
-    def _rerunnable(self) -> list[Any]:
-        return [each for each in self._tape.frames if each.is_block and each.recipe is not None]
-
-    def _frames_reading(self, keys: Set[int]) -> list[Any]:
-        return [e for e in self._rerunnable() if not keys.isdisjoint(e.recipe.reads.storage_ids)]
-
     def before_assignment(self, tensor: Tensor, data: Any) -> None:
         if self._tape.survey is not None:
             self._tape.survey.object_to("it assigns to a tensor's .data")
         if not is_same_place(tensor, data):
-            for frame in self._frames_reading({_torch.storage_id(tensor)}):
+            for frame in self._tape.frames_reading({_torch.storage_id(tensor)}):
                 frame.recipe.reads.before_assignment(tensor)
                 frame.is_sure = False
         block = self._tape.ledger.blocks.get(_torch.storage_id(tensor))
@@ -66,7 +60,7 @@ class EditListener:
             note_new_data(self._tape, tensor, data)
 
     def after_step(self, storage_ids: Set[int]) -> None:
-        for frame in self._frames_reading(storage_ids):
+        for frame in self._tape.frames_reading(storage_ids):
             frame.recipe.reads.is_stepped = True
         for key in storage_ids:
             for value in self._contents.sources_in(key):
@@ -77,7 +71,7 @@ class EditListener:
         operations = (
             operation for value in self._contents.sources() for operation in value.live_readers()
         )
-        return any(each.profile.reads_statistics for each in self._rerunnable()) or any(
+        return any(each.profile.reads_statistics for each in self._tape.rerunnable_frames()) or any(
             operation.traits.known.without_statistics and not operation.args[5]
             for operation in operations
         )
@@ -99,7 +93,9 @@ class EditListener:
         with _torch.modes_off(), _torch.function_modes_off():
             lost = [each for each in self._watched() if not self._settle(each)]
             lost += [each for each in self._contents.sources() if not self._contents.settle(each)]
-            edited = [each for each in self._rerunnable() if each.recipe.reads.is_lost()]
+            edited = [
+                each for each in self._tape.rerunnable_frames() if each.recipe.reads.is_lost()
+            ]
             dropped = [each for each in edited if not each.keep()]
         self._exposed.clear()
         if lost and is_first:

@@ -33,12 +33,17 @@ _ON_A_CPU = 30  # nothing hides the tape there, so they must be this many times 
 _is_layer: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
-def call_module(tape: Tape, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def is_layer(module: nn.Module) -> bool:
+    """Whether it is tried as a graph, unless one that holds it already is one."""
     if type(module).__hash__ is None:
-        return call(module, *args, **kwargs)
-    if (is_layer := _is_layer.get(module)) is None:
-        is_layer = _is_layer[module] = scripts.is_worth_a_graph(module) and not _has_stack(module)
-    if not is_layer:
+        return False
+    if (found := _is_layer.get(module)) is None:
+        found = _is_layer[module] = scripts.is_worth_a_graph(module) and not _has_stack(module)
+    return found
+
+
+def call_module(tape: Tape, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if not is_layer(module):
         return call(module, *args, **kwargs)
     forward = partial(_forward, tape, module, None)
     return scripts.call_with(forward, call, module, args, kwargs)
@@ -62,8 +67,8 @@ def call_checkpointed(tape: Tape, function: Any, args: tuple[Any, ...]) -> Any:
             survey.checkpoints += 1
         return as_written()
 
-    is_layer = isinstance(function, nn.Module) and scripts.is_worth_a_graph(function)
-    if not is_layer or tape.survey or _torch.has_hooks(function) or not tape.takes_layers():
+    is_module = isinstance(function, nn.Module) and scripts.is_worth_a_graph(function)
+    if not is_module or tape.survey or _torch.has_hooks(function) or not tape.takes_layers():
         return counted()
     return _forward(tape, function, counted, args, kwargs)
 

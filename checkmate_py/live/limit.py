@@ -264,7 +264,7 @@ class _Session:
             }
             ledger.write_off({v.block.key for v in contents.values() if v.block is not None})
         record = Record(ledger) if adviser.wants_record and is_open else None
-        contents.begin(LiveStep(contents.count, adviser.guides, record))
+        contents.begin(LiveStep(contents.count, adviser.guides, record, not adviser.has_only_tried))
         contents.step.drops_spare = adviser.planner.request.always_recompute
         tape.forward_token, tape.scopes = Token(), Scopes(self._limit.names)
         self._is_step_open = is_open

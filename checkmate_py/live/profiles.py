@@ -1,6 +1,5 @@
 """What each block took when it last ran on the tape, which says whether it may run off it."""
 
-import math
 import operator
 import weakref
 from collections.abc import Hashable
@@ -98,7 +97,6 @@ class Profiles:
     Attributes:
         for_speed: Whether a call that the tape could serve may be a block, to spare the host.
         for_memory: Whether one that it cannot rerun may be.
-        tiles_from_bytes: A step has not fitted without tiles, so layers of this size get them.
         enforcers: Those of the limit's tapes.
         for_graphs: Whether a layer may run as a graph.
         has_met_fsdp: Some module has had FSDP's hooks, so any weight may be only lent.
@@ -109,7 +107,6 @@ class Profiles:
     def __init__(self, planner: Planner, has_blocks: bool) -> None:
         self.planner, self.for_memory = planner, has_blocks
         self.for_speed = has_blocks and not planner.request.budget.is_min
-        self.tiles_from_bytes = math.inf
         self.for_graphs, self._was_under_autocast = True, cast(bool | None, None)
         self.graphs, self.has_met_fsdp = LayerGraphs(self.may_take), False
         self.enforcers: weakref.WeakSet[Enforcer] = weakref.WeakSet()

@@ -27,6 +27,7 @@ class Reads:
         self.storage_ids = set(map(_torch.storage_id, filter(is_ordinary, tensors)))
         self._originals = earlier
         self._assigned: dict[int, tuple[Tensor, Tensor]] = {}
+        self._copied: set[int] = set()
         self.is_stepped = False
 
     def original(self, tensor: Tensor) -> Original:
@@ -34,6 +35,12 @@ class Reads:
         if key not in self._originals:
             self._originals[key] = Original(bytes_of(tensor.untyped_storage()))
         return self._originals[key]
+
+    def before_edit(self, tensor: Tensor) -> None:
+        """An operator of forward is about to write it. Reruns get a copy, where that is cheap."""
+        (original := self.original(tensor)).share()
+        if original.copy is not None:
+            self._copied.add(_torch.storage_id(tensor))
 
     def before_assignment(self, tensor: Tensor) -> None:
         self._assigned.setdefault(id(tensor), (tensor, tensor.detach()))
@@ -51,7 +58,11 @@ class Reads:
 
     def is_lost(self) -> bool:
         with _torch.function_modes_off():
-            has_moved = _torch.versions(self._tensors) != self._versions
+            has_moved = (versions := _torch.versions(self._tensors)) != self._versions
+            if has_moved and self._copied:
+                rows = zip(self._tensors, versions, self._versions, strict=True)
+                moved = (each for each, now, then in rows if now != then)
+                has_moved = not self._copied.issuperset(map(_torch.storage_id, moved))
         return has_moved or self.is_stepped or self.is_lost_unseen()
 
     def restore(self, cleanup: Cleanup) -> None:

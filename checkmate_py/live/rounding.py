@@ -18,6 +18,8 @@ from .tape import Tape
 from .thinning import as_demands
 from .watching import off_tape
 
+_SMALL_SHARE = 1 / 4  # of the budget; tiles would gain little on a layer that holds no more
+
 _variants = weakref.WeakKeyDictionary[ExactProgram, Variants]()
 
 
@@ -56,8 +58,8 @@ def _wants_tiles(tape: Tape, call: LayerCall, room_bytes: float) -> bool:
     )
     if request.exact or room_bytes == math.inf:
         return False
-    if sized.eager_bytes >= tape.profiles.tiles_from_bytes:
-        return True
+    if request.known.needs_tiles:
+        return sized.eager_bytes > _SMALL_SHARE * room_bytes
     if sized.eager_bytes <= room_bytes:
         return False
     assert isinstance(exact, ExactProgram)

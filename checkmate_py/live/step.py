@@ -42,7 +42,10 @@ class LiveStep:
         forward_end: The number of the first value that was made after its turn.
     """
 
-    def __init__(self, base: int, guides: Sequence[Guide], record: Record | None) -> None:
+    def __init__(
+        self, base: int, guides: Sequence[Guide], record: Record | None, may_follow: bool = True
+    ) -> None:
+        self._may_follow = may_follow
         self.base, self.record, self._guides = base, record, guides
         self.values: list[weakref.ref[Value]] = []
         self.to_store: PlannedStores = {}
@@ -76,7 +79,7 @@ class LiveStep:
         self._set_match(match)
 
     def _set_match(self, guide: Guide | None) -> None:
-        self.match, self.follows = guide, guide is not None and guide.fits
+        self.match, self.follows = guide, guide is not None and guide.fits and self._may_follow
 
     def note(self, event: Hashable) -> None:
         place, match = len(self.trail), self.match

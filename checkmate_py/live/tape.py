@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import torch
@@ -106,6 +106,14 @@ class Tape:
         is_wanted = profiles.for_speed or profiles.prefers_inexact
         return is_wanted and profiles.for_graphs and not self.is_on_side_stream()
 
+    def rerunnable_frames(self) -> list[Any]:
+        return [each for each in self.frames if each.is_block and each.recipe is not None]
+
+    def frames_reading(self, keys: Set[int]) -> list[Any]:
+        """The blocks whose reruns read one of these storages by themselves."""
+        frames = self.rerunnable_frames()
+        return [each for each in frames if not keys.isdisjoint(each.recipe.reads.storage_ids)]
+
     def current_setting_key(self) -> int:
         now = switches.read(), torch.get_default_dtype()
         if now != self.setting[:2]:
@@ -201,6 +209,9 @@ class Tape:
                 work = self._drawing(operation, args, kwargs)
             places = [(c, c.value.block, t.untyped_storage()) for c, t in written.items()]
             for cell, tensor in written.items():
+                if cell.value.number < 0 and not traits.reshapes:
+                    for frame in self.frames_reading({_torch.storage_id(tensor)}):
+                        frame.recipe.reads.before_edit(tensor)
                 contents.vacate(cell.value)
                 if self.watchers and not (traits.is_asynchronous or traits.reshapes):
                     # This forward is inside a backward, whose reruns know it by an older value.

@@ -1,12 +1,16 @@
 """Say whether a live step can fit, going by a capture. Routing asks before it gives up a graph."""
 
+from collections.abc import Container
 from dataclasses import replace
+from itertools import accumulate
 
 from ..budget import format_bytes
 from ..costs.table import Prices, Table
+from ..ir import Call
 from ..ir.sizes import Sizes
 from ..passes import pipeline, rewrite
 from ..solvers import Problem
+from ..solvers.bounds import least_memory
 from .footprint import is_in_reach
 from .plans import plan
 from .prepared import Prepared
@@ -14,12 +18,31 @@ from .request import Request
 from .search import tighter
 from .solution import Miss
 
+_NEARLY = 0.9
+
 
 class _BackwardReruns(Table):
     """A live plan reruns only in backward."""
 
     def problem(self, prices: Prices) -> Problem:
         return replace(super().problem(prices), rerun_start=len(self.step.forward) + 1)
+
+
+def could_get_tiles(graph: Prepared, sizes: Sizes, budget: int, layers: Container[str]) -> bool:
+    """Whether each call that nearly fills the budget is in one of the `layers`, which are named by
+    their scopes."""
+    table = Table(pipeline.run(graph.eager, (rewrite.limit_reruns,)), abstract=True)
+    floors = least_memory(table.unmeasured(sizes))
+    least = min(budget, _NEARLY * max(floors))
+
+    def is_in_a_layer(call: Call) -> bool:
+        return any(map(layers.__contains__, accumulate(["", *call.scope.split(".")], _joined)))
+
+    return all(is_in_a_layer(c) for c, n in zip(table.step.calls, floors, strict=True) if n > least)
+
+
+def _joined(outer: str, name: str) -> str:
+    return f"{outer}.{name}" if outer else name
 
 
 def miss_if_live(graph: Prepared, sizes: Sizes, request: Request, surely: bool) -> Miss | None:

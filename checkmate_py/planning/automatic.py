@@ -20,6 +20,8 @@ from .solution import Miss, Solution, or_miss
 
 _SURELY_FITS = 0.4  # of the budget; a plan with a lower peak is not rehearsed
 _WELL_BELOW = 0.9  # of what was needed in a rehearsal that got through
+# A live step that follows no plan keeps all that fits, and no rehearsal has shown its fragments.
+_LIVE_SHARE = 0.9
 _SEARCHES = 7
 _CLOSE_ENOUGH = 1.06  # a budget that failed, over one that served
 
@@ -32,6 +34,9 @@ def plan(job: Job) -> Solution | Miss:
     is_first = room is not known.room
     budget = room.first_budget if is_first else known.budget_bytes or 0
     is_open = is_first and request.given is None
+    fills_it = prepared.mode == "live" and room.rules is not None
+    if fills_it and is_first:
+        budget = int(_LIVE_SHARE * budget)
 
     def fitted(tiles: bool) -> Solution | Miss:
         def within(limit: int | Literal["min"]) -> Solution | Miss:
@@ -47,7 +52,7 @@ def plan(job: Job) -> Solution | Miss:
                 known = known.after(prepared, found)
             return found
 
-        return _fit_or_lowest(room, budget, within, tries_higher=is_open)
+        return _fit_or_lowest(room, budget, within, tries_higher=is_open and not fills_it)
 
     is_undecided = job.may_tile and request.exact is None and not job.known_tiles(prepared)
     if is_undecided and footprint.is_in_reach(prepared, sizes, room.free.total_bytes):

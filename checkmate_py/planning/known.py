@@ -26,6 +26,7 @@ class Known:
         budget_bytes: What a share has come to, or "auto" in this `room`.
         room: What the device had free before the optimizer's state came to take its part.
         searches: How many times a solver has been called on.
+        needs_tiles: A live step has been found not to fit without them.
     """
 
     schedules: tuple[tuple[str, Result], ...] = ()
@@ -33,6 +34,7 @@ class Known:
     budget_bytes: int | None = None
     room: Room | None = None
     searches: int = 0
+    needs_tiles: bool = False
 
     def after(self, prepared: Prepared, plan: Solution) -> "Known":
         """With the schedule and the tiles of a `plan` for `prepared`."""

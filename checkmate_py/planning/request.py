@@ -108,6 +108,10 @@ class Request:
         size = int(self.budget.resolve(peak_bytes))
         return replace(self, known=replace(self.known, budget_bytes=size))
 
+    def with_tiles(self) -> "Request":
+        """For live steps, of which one has been found not to fit with eager's bits."""
+        return replace(self, known=replace(self.known, needs_tiles=True))
+
     def without_given(self) -> "Request":
         """To go on without the given plan, at the budget that it stood for."""
         assert self.given is not None

@@ -12,11 +12,14 @@ from ..capture.sandbox import capturing
 from ..capture.trace import EffectsError
 from ..errors import UnsupportedError
 from ..guards.guard import Invocation
+from ..live.layers import is_layer
 from ..live.watching import is_live
 from ..planning.adopting import replaced
-from ..planning.as_live import miss_if_live
+from ..planning.as_live import could_get_tiles, miss_if_live
+from ..planning.job import Job
 from ..planning.plans import Planner
 from ..planning.solution import Miss, or_miss
+from ..planning.tile_search import TileSearch
 from ..tracing.refusal import refusal
 from .graphs import Change, Graphs, Match
 from .plan import Plan
@@ -155,6 +158,13 @@ class Router:
         """The capture also says what a share comes to, so that holds in the first live step."""
         (prepared, sizes), planner = graphs.step(graph.slot), self._planner
         miss = or_miss(miss_if_live, prepared, sizes, planner.request, surely)
+        if miss is not None and not (surely or planner.request.exact):
+            layers = {name for name, each in graphs.module.named_modules() if is_layer(each)}
+            budget = Job(prepared, sizes, planner.request).budget
+            if budget != "min" and could_get_tiles(prepared, sizes, budget, layers):
+                floor_bytes = TileSearch(prepared, sizes, planner.request).least_floor(budget)
+                if floor_bytes is not None and floor_bytes <= budget:
+                    miss, planner.request = None, planner.request.with_tiles()
         if miss is None and planner.request.wanted.share is not None:
             planner.request = planner.request.with_baseline(max(prepared.baseline_memory(sizes)))
         return miss
@@ -177,9 +187,9 @@ class Router:
 
 
 def with_cause(miss: Miss, reason: str) -> Miss:
-    """A graph's rewrites and tiles reach lower, so a refusal says what kept the step live."""
+    """A whole graph reaches lower, so a refusal says what kept the step live."""
     return miss.advising(
-        f"The step runs live, with no tiles, because {reason}. If that is the same in every step,"
+        f"The step runs live, because {reason}. If that is the same in every step,"
         ' give mode="graph", which can meet a lower budget.'
     )
 

@@ -204,6 +204,8 @@ class Runner:
         request, adviser = self.planner.request, self.limit.adviser
         if request.budget.auto or request.given or _torch.has_fsdp_hooks(self.module):
             return
+        if request.known.needs_tiles or request.fuse:  # a trial audits code, and so runs no graph
+            return
         with self._naming(reason), adviser.on_trial():
             try_step(self.module, args, kwargs, self.limit.applied, request.outputs)
 

@@ -200,15 +200,15 @@ def test_compile_asks_for_fusion_and_torch_compile_leaves_the_plan_as_it_is():
 
 
 @pytest.mark.parametrize("mode", ["live", "auto"])
-def test_live_mode_says_once_that_it_does_not_fuse(mode):
+def test_live_mode_says_once_that_it_has_no_layer_to_fuse(mode):
     module = Function(lambda a, x: a(x).sin().sum() * (1 if x.sum() > 0 else 2), nn.Linear(32, 32))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         planned = fused(module, "1GiB", mode=mode)
         for _ in range(2):
             train_step(planned, rows())
-    assert ["live mode does not fuse" in str(each.message) for each in caught] == [True]
-    assert planned.plan.exact and not planned.plan.fused and "not fuse" in str(planned.plan)
+    assert ["none of its layers has a graph" in str(each.message) for each in caught] == [True]
+    assert planned.plan.exact and not planned.plan.fused
 
 
 def test_groups_that_fail_run_unfused_with_one_warning(monkeypatch):

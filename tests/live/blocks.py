@@ -107,5 +107,5 @@ def assert_trains_like_eager(
             result = job(own, limit, rows(length), step)
             found |= {(step, name): each for name, each in snapshot(own, result).items()}
         seen.append(found)
-    assert differences(*seen, tolerance) == []
+    assert (wrong := differences(*seen, tolerance)) == [], wrong
     return limit
