@@ -32,6 +32,7 @@ from .recorder import Recorder
 
 _UNOBSERVED = "cannot be followed while profilers or debuggers hold Python's hooks"
 _CALLERS = f"{__package__}.trace", f"{__package__}.trial"
+_ASIDE = "sympy.", "torch.fx.experimental.", "checkmate_py.ir.", "checkmate_py.tracing.refusal"
 _AS_TEXT = {id(kind.__repr__.__code__) for kind in SYMBOLIC}
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _LOOKING_UP = ("os", "collections.abc", "_collections_abc")
@@ -307,10 +308,11 @@ def _is_asked_by_a_library(frame: FrameType) -> bool:
 
 
 def _is_aside(frame: FrameType) -> bool:
-    """Whether this is an import on first use, or the reasoning about symbolic sizes."""
+    """Whether this is an import on first use, the reasoning about symbolic sizes, or a refusal
+    that looks up the user's line."""
     name = str(frame.f_globals.get("__name__"))
     is_import = frame.f_code.co_filename.startswith("<frozen importlib")
-    return is_import or name.startswith(("sympy.", "torch.fx.experimental.", "checkmate_py.ir."))
+    return is_import or name.startswith(_ASIDE)
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import linecache
 import random
 import weakref
 
@@ -340,3 +341,10 @@ def test_a_layer_that_keeps_changing_is_given_up_but_keeps_its_graphs():
     layer = Function(lambda x, scale: x.sin() * scale)
     found = [graphs.find(layer, (x, scale), {}) for scale in (*range(8), 0)]
     assert "captured again" in found[-2] and not isinstance(found[-1], str)
+
+
+def test_a_kernel_that_takes_a_pointer_is_named_with_the_users_line():
+    layer = Function(lambda x: x.sin() if x.data_ptr() else x)
+    linecache.clearcache()  # the refusal has to read this file
+    found = LayerGraphs().find(layer, (rows(6, requires_grad=True),), {})
+    assert "takes a tensor's address" in found and "x.data_ptr()" in found
