@@ -298,10 +298,13 @@ def under_transform() -> bool:
     return core._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+_GLOBAL_HOOKS = operator.attrgetter(*(f"_global{name}" for name in MODULE_HOOKS))
+
+
 @needs(*(f"nn.modules.module._global{name}" for name in MODULE_HOOKS))
 def global_module_hooks() -> list[Any]:
-    module = torch.nn.modules.module
-    return [hook for name in MODULE_HOOKS for hook in getattr(module, f"_global{name}").values()]
+    tables = _GLOBAL_HOOKS(torch.nn.modules.module)
+    return [hook for table in tables for hook in table.values()] if any(tables) else []
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -670,6 +673,16 @@ def is_viewed(storage: torch.UntypedStorage) -> bool:
     return core._storage_Use_Count(storage._cdata) > 1  # type: ignore[attr-defined]
 
 
+def sharing_storage(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """All but those that are alone on a storage of a GPU's. It is quick, for a block's weights."""
+    try:
+        storages = list(map(core.TensorBase.untyped_storage, tensors))
+    except RuntimeError:  # a sparse one has none
+        return tensors
+    counts = map(core._storage_Use_Count, map(storage_id, tensors))
+    return [t for t, count, _ in zip(tensors, counts, storages, strict=True) if count > 2 or t.is_cpu]
+
+
 @needs("UntypedStorage._cdata")
 def key_of(storage: torch.UntypedStorage) -> int:
     """What `storage_id` gives for a tensor on `storage`."""
@@ -726,7 +739,7 @@ def sharing_versions() -> contextlib.AbstractContextManager[Any]:
 def dispatch_modes() -> list[Any]:
     """From the outermost in."""
     count = core._len_torch_dispatch_stack()
-    return list(map(core._get_dispatch_stack_at, range(count)))
+    return list(map(core._get_dispatch_stack_at, range(count))) if count else []
 
 
 def makes_fakes() -> bool:

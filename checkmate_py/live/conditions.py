@@ -2,6 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import chain
+from operator import itemgetter, methodcaller
 from types import CellType
 from typing import Any
 
@@ -9,14 +11,15 @@ import torch
 from torch import nn
 
 from .. import _torch
+from ..guards.probes import versions_of
 from ..ir import streams
 from ..tracing.cleanup import Cleanup
 
 _PARAMETERS, _BUFFERS, _ = _torch.MODULE_REGISTRIES
 _AFTER, _BEFORE = _torch.MODULE_HOOKS[:2]
-_WATCHED = *_torch.MODULE_REGISTRIES, _AFTER, _BEFORE
-_COPIED = *_WATCHED, *_torch.HOOK_OPTIONS
-_DICTS, _NONE = (dict, OrderedDict), OrderedDict[Any, Any]()
+_WATCHED = itemgetter(*_torch.MODULE_REGISTRIES, _AFTER, _BEFORE)
+_COPIED = *_torch.MODULE_REGISTRIES, _AFTER, _BEFORE, *_torch.HOOK_OPTIONS
+_COPY, _NONE = methodcaller("copy"), OrderedDict[Any, Any]()
 _KINDS = "cpu", "cuda"
 _PLAIN, _OTHER = {bool, int, float, str, type(None)}, object()
 
@@ -45,38 +48,40 @@ class Conditions:
         self._attention, self._modes = _torch.attention_switches(), _torch.function_mode_stack()
         self._cells = [(each, each.cell_contents) for each in cells]
         self._named = [(each, _plain(vars(each))) for each in named]
-        self._modules: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
+        self._modules: dict[int, nn.Module] = {}
+        self._states: dict[int, dict[str, Any]] = {}  # by the id of the module
+        self._registries: dict[int, dict[Any, Any]] = {}  # by their ids, those that were not empty
         self._dicts: list[dict[Any, Any]] = []
-        self._versions: list[tuple[int, int]] = []
+        self._versions = [0]
 
     def add(self, modules: Iterable[nn.Module]) -> None:
-        """They are about to be called."""
-        known, dicts = self._modules, []
-        for module in modules:
-            if id(module) not in known:
-                state = (held := vars(module)).copy()
-                dicts.append(held)
-                for name in _COPIED if held[_AFTER] or held[_BEFORE] else _WATCHED:
-                    if isinstance(registry := held[name], dict):  # TorchScript has its own
-                        state[name] = registry.copy() if registry else _NONE
-                        dicts.append(registry)
-                known[id(module)] = module, state
-        self._dicts += dicts
-        self._versions += _versions(dicts)
+        """They are about to be called. A layer has dozens, so the loops are left to C."""
+        new = {id(each): each for each in modules if id(each) not in self._modules}
+        held = list(map(vars, new.values()))
+        found = [*chain.from_iterable(map(_WATCHED, held))]
+        found += (e[name] for e in held if e[_AFTER] or e[_BEFORE] for name in _torch.HOOK_OPTIONS)
+        registries = list(filter(dict.__instancecheck__, found))  # TorchScript has its own
+        filled = list(filter(None, registries))
+        self._modules |= new
+        self._states.update(zip(new, map(dict.copy, held), strict=True))
+        self._registries.update(zip(map(id, filled), map(_COPY, filled), strict=True))
+        self._dicts += (dicts := held + registries)
+        *versions, length = versions_of(dicts)
+        self._versions[-1:] = *versions, self._versions[-1] + length
 
     def __contains__(self, module: nn.Module) -> bool:
         return id(module) in self._modules
 
     @property
     def modules(self) -> list[nn.Module]:
-        return [module for module, _ in self._modules.values()]
+        return list(self._modules.values())
 
     def settle(self, uses_fsdp: bool) -> None:
         """A generator that has not moved is left alone, and FSDP swaps its own weights."""
         self._random = [(each, at) for each, at in self._random if streams.position(each) != at]
         if uses_fsdp:
-            for _, state in self._modules.values():
-                del state[_PARAMETERS]
+            for state in self._states.values():
+                self._registries.pop(id(state.pop(_PARAMETERS)), None)
 
     def impose(self, cleanup: Cleanup) -> None:
         for generator, position in self._random:
@@ -85,22 +90,21 @@ class Conditions:
         for cell, contents in self._cells:
             cleanup.add(_refill, cell, _contents(cell))
             cell.cell_contents = contents
-        is_same = _versions(self._dicts) == self._versions
+        is_same = versions_of(self._dicts) == self._versions
         for module, then in self._named:
             if module not in self and _plain(held := vars(module)) != then:
                 cleanup.add(_put, [(held, held.copy())])
                 others = {name: each for name, each in held.items() if then.get(name) is _OTHER}
                 _put([(held, {n: each for n, each in then.items() if each is not _OTHER} | others)])
-        rows = [e for e in self._modules.values() if not is_same or moves_statistics(e[0])]
-        cleanup.add(_put, [(vars(module), vars(module).copy()) for module, _ in rows])
-        for module, state in rows:
+        modules = self.modules
+        if is_same:
+            modules = [e for e in modules if isinstance(e, _torch.NORM) and moves_statistics(e)]
+        cleanup.add(_put, [(vars(module), vars(module).copy()) for module in modules])
+        for module in modules:
             held = vars(module)
-            copies = {
-                name: state[name].copy() for name in _COPIED if type(state.get(name)) in _DICTS
-            }
-            _put([(held, {_PARAMETERS: held[_PARAMETERS]} | state | copies)])
+            _put([(held, {_PARAMETERS: held[_PARAMETERS]} | self._state_of(module))])
             if moves_statistics(module):
-                held[_BUFFERS] = _copies(state[_BUFFERS])
+                held[_BUFFERS] = _copies(held[_BUFFERS])
         if (now := _torch.attention_switches()) != self._attention:
             cleanup.add(_torch.set_attention_switches, now)
             _torch.set_attention_switches(self._attention)
@@ -110,13 +114,17 @@ class Conditions:
             if is_on or torch.is_autocast_enabled(kind):
                 cleanup.enter(torch.autocast(kind, dtype, is_on, self._is_cached))
 
+    def _state_of(self, module: nn.Module) -> dict[str, Any]:
+        """Its attributes as they were, with new copies of its registries."""
+        state = self._states[id(module)].copy()
+        for name in _COPIED:
+            if isinstance(registry := state.get(name), dict):
+                state[name] = self._registries.get(id(registry), _NONE).copy()
+        return state
+
 
 def _plain(held: dict[str, Any]) -> dict[str, Any]:
     return {name: each if type(each) in _PLAIN else _OTHER for name, each in held.items()}
-
-
-def _versions(dicts: list[dict[Any, Any]]) -> list[tuple[int, int]]:
-    return list(zip(map(_torch.dict_version, dicts), map(len, dicts), strict=True))
 
 
 def _generators() -> Iterable[torch.Generator]:

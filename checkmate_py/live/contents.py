@@ -129,7 +129,8 @@ class Contents:
 
     def originals(self, tensors: list[Tensor]) -> dict[int, Original]:
         """By storage, for those of the weights among them that could already be written unseen."""
-        weights = (each for each in tensors if isinstance(each, Parameter) and is_ordinary(each))
+        shared = _torch.sharing_storage(tensors)
+        weights = (each for each in shared if isinstance(each, Parameter) and is_ordinary(each))
         found = ((each, self._earlier.original(each, True, bytes_of)) for each in weights)
         return {_torch.storage_id(each): original for each, original in found if original}
 

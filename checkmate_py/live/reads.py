@@ -1,6 +1,7 @@
 """The tensors that a block's rerun reads by itself, and what has become of them since forward."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from torch import Tensor
 
@@ -24,11 +25,15 @@ class Reads:
     ) -> None:
         self._tensors = [*tensors, *witnesses]
         self._versions = _torch.versions(self._tensors)
-        self.storage_ids = set(map(_torch.storage_id, filter(is_ordinary, tensors)))
-        self._originals = earlier
+        self._count, self._originals = len(tensors), earlier
         self._assigned: dict[int, tuple[Tensor, Tensor]] = {}
         self._copied: set[int] = set()
         self.is_stepped = False
+
+    @cached_property
+    def storage_ids(self) -> set[int]:
+        """Few steps ask, and only when an edit is announced. That is before the edit is made."""
+        return set(map(_torch.storage_id, filter(is_ordinary, self._tensors[: self._count])))
 
     def original(self, tensor: Tensor) -> Original:
         key = _torch.storage_id(tensor)

@@ -24,7 +24,7 @@ class Roll:
 
     def _add(self, modules: list[nn.Module]) -> list[Tensor]:
         self._conditions.add(modules)
-        holders = (each for each in modules if vars(each)[_BUFFERS] and not moves_statistics(each))
+        holders = [each for each in modules if vars(each)[_BUFFERS] and not moves_statistics(each)]
         buffers = [each for module in holders for each in module.buffers(recurse=False)]
         with _torch.function_modes_off():
             self._versions += _torch.versions(buffers)

@@ -131,6 +131,8 @@ def _govern(cleanup: Cleanup, script: Script | None) -> None:
 
 
 def ungoverned(function: Callable[..., Any], *args: Any) -> Any:
+    if getattr(_THREAD, "script", None) is None:
+        return function(*args)
     return with_cleanup(lambda cleanup: _govern(cleanup, None) or function(*args))  # type: ignore[func-returns-value]
 
 

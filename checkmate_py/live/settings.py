@@ -3,6 +3,7 @@
 import operator
 import weakref
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from .. import _torch
 
 _, _BUFFERS, _CHILDREN = _torch.MODULE_REGISTRIES
+_REGISTRIES = operator.itemgetter(_BUFFERS, _CHILDREN)
+_HOOKS = operator.itemgetter(*_torch.MODULE_HOOKS)
 _PLAIN = bool, int, str, type(None)
 
 
@@ -29,8 +32,8 @@ class ModuleSettings:
 
     def _dict_versions(self) -> list[int]:
         held = list(map(vars, self.living()))
-        registries = (each[name] for each in held for name in (_BUFFERS, _CHILDREN))
-        dicts = *held, *(each for each in registries if type(each) is dict)
+        registries = chain.from_iterable(map(_REGISTRIES, held))
+        dicts = *held, *filter(dict.__instancecheck__, registries)
         return [*_hook_counts(held), *map(_torch.dict_version, dicts)]
 
     def _read(self) -> tuple[list[Any], list[int]]:
@@ -51,7 +54,7 @@ class ModuleSettings:
 
 
 def _hook_counts(held: list[dict[str, Any]]) -> tuple[int, int]:
-    hooks = (each[name] for each in held for name in _torch.MODULE_HOOKS)
+    hooks = chain.from_iterable(map(_HOOKS, held))
     return sum(map(len, hooks)), len(_torch.global_module_hooks())
 
 

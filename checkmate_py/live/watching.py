@@ -56,7 +56,10 @@ class Watch(_torch.TorchDispatchMode):
 
 
 def watch_in_force() -> Watch | None:
-    return next((each for each in _torch.dispatch_modes() if type(each) is Watch), None)
+    for each in _torch.dispatch_modes():
+        if type(each) is Watch:
+            return each
+    return None
 
 
 def is_live() -> bool:

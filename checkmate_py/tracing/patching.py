@@ -54,6 +54,7 @@ class _Place:
         self._holder, self._name, self._own = holder, name, vars(holder).get(name, _ABSENT)
         self.users: dict[Patches, Any] = {}
         self.kind = _kind_of(first)
+        self._chain: list[Callable[..., Any]] = []  # the original, and then all that is round it
         if isinstance(self.kind, type):
             self.patch: Any = first(inspect.getattr_static(holder, name))
         elif isinstance(self._own, (classmethod, types.ClassMethodDescriptorType)):
@@ -68,18 +69,23 @@ class _Place:
             self.patch = torch.compiler.disable(self.patch)
 
     def _around(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        users = self.users
+        chain = self._chain = [original]
 
         @functools.wraps(original)
         def patch(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 return original(*args, **kwargs)
-            call = original
-            for function in tuple(users.values()):
-                call = types.MethodType(function, call)
-            return call(*args, **kwargs)
+            return chain[-1](*args, **kwargs)
 
         return patch
+
+    def link(self) -> None:
+        """Call it when `users` has changed. The last to come is the first to be called."""
+        if chain := self._chain:
+            call = chain[0]
+            for function in tuple(self.users.values()):
+                call = types.MethodType(function, call)
+            chain[1:] = [call]
 
     def _now(self) -> Any:
         return vars(self._holder).get(self._name, _ABSENT)
@@ -127,6 +133,7 @@ class Patches:
                 if place.kind is not _kind_of(new):
                     raise TypeError(f"{name} already has another kind of replacement")
                 place.users[self] = new
+                place.link()
                 place.install()
 
     def release(self, owner: object) -> None:
@@ -143,6 +150,7 @@ class Patches:
             for holder, name, _ in self._replacements:
                 if (place := _places.get((id(holder), name))) is not None:
                     place.users.pop(self, None)
+                    place.link()
                     if not place.users and not place.is_covered():
                         place.remove()
                         if not place.is_lasting:
