@@ -731,9 +731,10 @@ def is_composite(op: Any) -> bool:
     return op.has_kernel_for_dispatch_key(core.DispatchKey.CompositeImplicitAutograd)
 
 
-def sharing_versions() -> contextlib.AbstractContextManager[Any]:
-    """Inside a dispatch mode, let `detach` share its tensor's version counter, as outside one."""
-    return core._SetExcludeDispatchKeyGuard(core.DispatchKey.ADInplaceOrView, False)
+sharing_versions = partial(
+    core._SetExcludeDispatchKeyGuard, core.DispatchKey.ADInplaceOrView, False
+)
+"""Inside a dispatch mode, let `detach` share its tensor's version counter, as outside one."""
 
 
 def dispatch_modes() -> list[Any]:

@@ -45,6 +45,8 @@ class Dice:
 
     def repeat(self, run: Callable[[], T]) -> T:
         """`run` is the whole graph, and is called again if it was disturbed."""
+        if not self._states:
+            return run()
         for _ in range(_ATTEMPTS):
             result, advance = with_cleanup(partial(self._rewound, run))
             if advance == self._advance:

@@ -66,6 +66,13 @@ class Ledger:
             self._unseen_bytes = max(self._allocated_bytes() - self._base_bytes - seen, 0)
             self.held_bytes = seen + self._unseen_bytes
 
+    def assume(self, nbytes: int) -> None:
+        """Unwatched code is known to have left at most this. That holds until the allocators are
+        next read, which costs the host as much as several launches."""
+        if self._cards:
+            self._unseen_bytes += nbytes
+            self.held_bytes += nbytes
+
     def resume(self) -> None:
         """What the GPUs have gained since they were last read was taken outside the limit."""
         last_bytes = self._last_bytes
