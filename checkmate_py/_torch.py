@@ -478,12 +478,14 @@ def run_cpu_kernel(op: Any, *args: Any) -> Any:
 @contextlib.contextmanager
 def autograd_on() -> Iterator[None]:
     """Undo whatever has switched autograd off for this thread, `below_autograd` included."""
-    keys = core.DispatchKey
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        for key in keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView:
-            stack.enter_context(core._SetExcludeDispatchKeyGuard(key, False))
-        stack.enter_context(torch.enable_grad())
+    keys, excluded = core.DispatchKey, core._SetExcludeDispatchKeyGuard
+    with (
+        torch.inference_mode(False),
+        excluded(keys.AutogradFunctionality, False),
+        excluded(keys.AutogradOther, False),
+        sharing_versions(),
+        torch.enable_grad(),
+    ):
         yield
 
 
@@ -680,7 +682,9 @@ def sharing_storage(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     except RuntimeError:  # a sparse one has none
         return tensors
     counts = map(core._storage_Use_Count, map(storage_id, tensors))
-    return [t for t, count, _ in zip(tensors, counts, storages, strict=True) if count > 2 or t.is_cpu]
+    return [
+        t for t, count, _ in zip(tensors, counts, storages, strict=True) if count > 2 or t.is_cpu
+    ]
 
 
 @needs("UntypedStorage._cdata")

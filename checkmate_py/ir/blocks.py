@@ -1,5 +1,6 @@
 """Blocks: calls that stand in a live step as one operator, though they run many."""
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ class BlockOp:
 
     def __init__(self, name: str, kind: Kind, graphs: Graph | None, spared_bytes: int = 0) -> None:
         self.spared_bytes = spared_bytes
-        self.__name__ = self.__qualname__ = "".join(c if c.isalnum() else "_" for c in name)
+        self.__name__ = self.__qualname__ = re.sub(r"\W", "_", name)
         self.is_tiled, self.is_fused = graphs or Graph()
         if kind is Kind.LAYER:
             self.way = "a fused graph" if self.is_fused else "a graph"

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import itemgetter, methodcaller
 from types import CellType
 from typing import Any
@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from .. import _torch
-from ..guards.probes import versions_of
 from ..ir import streams
 from ..tracing.cleanup import Cleanup
 
@@ -51,8 +50,9 @@ class Conditions:
         self._modules: dict[int, nn.Module] = {}
         self._states: dict[int, dict[str, Any]] = {}  # by the id of the module
         self._registries: dict[int, dict[Any, Any]] = {}  # by their ids, those that were not empty
-        self._dicts: list[dict[Any, Any]] = []
-        self._versions = [0]
+        self._filled: list[dict[Any, Any]] = []  # the attributes, and the registries with entries
+        self._empty: list[Any] = []
+        self._versions: list[int] = []
 
     def add(self, modules: Iterable[nn.Module]) -> None:
         """They are about to be called. A layer has dozens, so the loops are left to C."""
@@ -60,14 +60,13 @@ class Conditions:
         held = list(map(vars, new.values()))
         found = [*chain.from_iterable(map(_WATCHED, held))]
         found += (e[name] for e in held if e[_AFTER] or e[_BEFORE] for name in _torch.HOOK_OPTIONS)
-        registries = list(filter(dict.__instancecheck__, found))  # TorchScript has its own
-        filled = list(filter(None, registries))
+        filled = [e for e in filter(None, found) if isinstance(e, dict)]  # TorchScript has its own
         self._modules |= new
         self._states.update(zip(new, map(dict.copy, held), strict=True))
         self._registries.update(zip(map(id, filled), map(_COPY, filled), strict=True))
-        self._dicts += (dicts := held + registries)
-        *versions, length = versions_of(dicts)
-        self._versions[-1:] = *versions, self._versions[-1] + length
+        self._empty += filterfalse(None, found)
+        self._filled += held + filled
+        self._versions += map(_torch.dict_version, held + filled)
 
     def __contains__(self, module: nn.Module) -> bool:
         return id(module) in self._modules
@@ -90,7 +89,8 @@ class Conditions:
         for cell, contents in self._cells:
             cleanup.add(_refill, cell, _contents(cell))
             cell.cell_contents = contents
-        is_same = versions_of(self._dicts) == self._versions
+        versions = list(map(_torch.dict_version, self._filled))
+        is_same = versions == self._versions and not any(self._empty)
         for module, then in self._named:
             if module not in self and _plain(held := vars(module)) != then:
                 cleanup.add(_put, [(held, held.copy())])

@@ -33,6 +33,14 @@ def is_ordinary(tensor: Tensor) -> bool:
     return answer
 
 
+def storage_ids(tensors: list[Tensor]) -> set[int]:
+    """Those of the ordinary ones, and perhaps of others."""
+    try:
+        return set(map(_torch.storage_id, tensors))
+    except RuntimeError:  # a sparse one has none
+        return set(map(_torch.storage_id, filter(is_ordinary, tensors)))
+
+
 def plain(tensor: Tensor) -> Tensor | None:
     """The ordinary tensor that this is, or of which it is a conjugate or negative view."""
     if is_ordinary(tensor):

@@ -9,8 +9,7 @@ import torch
 from torch import UntypedStorage
 
 from .. import _torch
-from ..costs.allocator import LARGEST_SMALL
-from ..costs.memory import block_bytes
+from ..costs import allocator
 
 _CPU = torch.device("cpu")
 
@@ -97,7 +96,7 @@ class Ledger:
 
     def size(self, nbytes: int, device: torch.device) -> int:
         if self.on_card:
-            return block_bytes(nbytes, device) if device.type == "cuda" else 0
+            return allocator.current().most(nbytes) if device.type == "cuda" else 0
         return nbytes if device == _CPU else 0
 
     def recount(self, block: Block, nbytes: int) -> None:
@@ -137,5 +136,5 @@ class Ledger:
         block.cell = None
         if self.blocks.get(block.key) is block:
             del self.blocks[block.key]
-            self.doubt_bytes += min(block.nbytes, LARGEST_SMALL)
+            self.doubt_bytes += min(block.nbytes, allocator.LARGEST_SMALL)
             self.recount(block, 0)

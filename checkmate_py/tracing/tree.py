@@ -26,6 +26,8 @@ _BY_VALUE = (
     types.BuiltinFunctionType, torch.dtype, torch.device, torch.layout, torch.memory_format,
 )  # fmt: skip
 _BY_IDENTITY = (torch.nn.Module, torch.Generator, types.ModuleType)
+_LEAVES = (torch.Tensor, *SYMBOLIC)
+_COMMONEST = (torch.Tensor, tuple, dict)  # every guard takes these apart, so they skip the tests
 _MAX_DEPTH = 64
 
 
@@ -92,11 +94,12 @@ def _describe(value: Any, walk: _Walk, depth: int) -> Spec:
     kind = type(value)
     if kind is float:
         return ("float", value.hex())  # tells 0.0 from -0.0, and makes nan equal itself
-    if isinstance(value, _BY_VALUE):
-        return ("value", kind, value)
-    if isinstance(value, _BY_IDENTITY):
-        return ("object", _Same(value))
-    if isinstance(value, (torch.Tensor, *SYMBOLIC)) or (walk.is_whole and walk.is_whole(value)):
+    if kind not in _COMMONEST:
+        if isinstance(value, _BY_VALUE):
+            return ("value", kind, value)
+        if isinstance(value, _BY_IDENTITY):
+            return ("object", _Same(value))
+    if isinstance(value, _LEAVES) or (walk.is_whole and walk.is_whole(value)):
         walk.found.append(value)
         return ("leaf", len(walk.found) - 1)
     if id(value) in walk.places:
