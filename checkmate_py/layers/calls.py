@@ -23,6 +23,7 @@ from ..guards.guard import Guard, Invocation
 from ..guards.twins import Original
 from ..ir import Buffer
 from ..ir.draws import Draw
+from ..regions.edits import RerunError
 from ..tracing import writes
 from ..tracing.bundles import bundled, unbundled
 from ..tracing.refusal import refusal
@@ -33,6 +34,8 @@ from .replay import CallForm, LayerReplay
 from .tiers import Refill
 
 _IS_LEAF = attrgetter("is_leaf")
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
 _PASS = "_checkmate_pass"  # an attribute of a token's gradient
 
 
@@ -115,7 +118,6 @@ class BoundLayer:
     form: CallForm
     weights: list[Tensor]
     drawn: dict[Buffer, Draw] = field(default_factory=dict)
-    has_run: bool = False
     spared_bytes: int = 0  # what it saves less than its exact program would
 
     @property
@@ -128,7 +130,7 @@ class BoundLayer:
         return [each for at, each in enumerate(self.weights, program.inputs) if at not in moved]
 
     def run(self, *inputs: Tensor, keeper: Keeper | None = None) -> tuple[Tensor, ...]:
-        """The graph's outputs, under autograd. Only its first run moves statistics."""
+        """The graph's outputs, under autograd. Call it once, since it moves statistics."""
         program, sized, sources = self.guarded.program, self.sized, [*inputs, *self.weights]
         expected = program.backward(sized, self.guarded.arrival) or sized.backwards[None]
         assert expected is not None
@@ -144,14 +146,24 @@ class BoundLayer:
         casts = [targets[source] for source in program.casts]
         keeper = keeper or _WithAutograd()
         pending = _Pending(self, list(map(_IS_LEAF, targets)), keeper)
-        code, self.has_run = program.again if self.has_run else program.forward, True
-        if code is not program.again:
+        if program.moved:
             writes.before_write(map(sources.__getitem__, program.moved))
-        running = code.run(sized.dimensions(code), sources, casts, self.drawn)
+        running = program.forward.run(sized.dimensions(program.forward), sources, casts, self.drawn)
         pending.inputs = _apply_saving(token, list(inputs))
         assert token is not None
         keeper.store(token, *self._divided(_advance(running)))
-        return _apply_outputs(token, pending, running)
+        return _apply_outputs(token, pending, program.outcome.differentiable, running)
+
+    def run_for_hooks(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """For a checkpoint's rerun: it saves what `run` did, but has no backward of its own."""
+        program, sources = self.guarded.program, [*inputs, *self.weights]
+        casts = [cached_cast(sources[source]) for source in program.casts]
+        dimensions = self.sized.dimensions(program.again)
+        running = program.again.run(dimensions, sources, casts, self.drawn)
+        visible, hidden = self._divided(_advance(running))
+        token = _apply_saving(_ANCHOR, [*inputs, *visible, hidden])
+        del visible, hidden
+        return _apply_outputs(token, None, program.outcome.differentiable, running)
 
     def _divided(self, saved: list[Tensor]) -> tuple[list[Tensor], Tensor]:
         visible = self.guarded.program.visible
@@ -322,21 +334,28 @@ class _Outputs(torch.autograd.Function):
     """The node from which a layer's outputs come."""
 
     @staticmethod
-    def forward(ctx: Any, token: Tensor, pending: _Pending, running: Iterator[Any]) -> Any:
+    def forward(
+        ctx: Any, token: Tensor, pending: _Pending | None, count: int, running: Iterator[Any]
+    ) -> Any:
         # Autograd forbids editing a view that a Function returns.
         outputs = tuple(map(Tensor.detach, _advance(running)))
-        ctx.pending, ctx.count = pending, pending.guarded.program.outcome.differentiable
+        ctx.pending, ctx.count = pending, count
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*outputs[ctx.count :])
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor, None, None, None]:
         pending, handed = ctx.pending, list[Tensor | None]()
+        if pending is None:
+            raise RerunError(
+                "a gradient is wanted of a tensor that a checkpoint made when backward ran it"
+                " again: take it of the first run's"
+            )
         token = torch.empty(0, dtype=torch.float32, device=pending.guarded.program.device)
         keeper = pending.keeper
         setattr(token, _PASS, (pending.backward(gradients[: ctx.count], handed), handed, keeper))
-        return token, None, None
+        return token, None, None, None
 
 
 _apply_piece, _apply_saving, _apply_outputs = map(_torch.bare_apply, (_Piece, _Saving, _Outputs))

@@ -122,7 +122,7 @@ class Script:
                 " another call when backward ran it again: it must take the same path both times,"
                 " so move what changes out of it"
             )
-        return found()
+        return found.result(layer.run_for_hooks(*found.inputs))
 
 
 def _govern(cleanup: Cleanup, script: Script | None) -> None:

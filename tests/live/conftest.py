@@ -27,8 +27,8 @@ def counts(monkeypatch):
     count(LayerRecipe, "__call__", "reruns")
     for label in "refills", "reruns", "graphs":
         count(BoundLayer, "refill", label)
-    count(BoundLayer, "run", "graphs")
-    count(BoundLayer, "repeat", "graphs")
+    for name in "run", "run_for_hooks", "repeat":
+        count(BoundLayer, name, "graphs")
     return seen
 
 
