@@ -568,6 +568,7 @@ lazy_clone = private._lazy_clone
 bare_einsum = core._VariableFunctions.einsum  # type: ignore[attr-defined]
 to_numpy = core.TensorBase.numpy  # with no word to those who listen for writes
 running_node = core._current_autograd_node
+owns_storage = core._has_storage
 dispatch_keys = core._dispatch_keys
 NO_TORCH_FUNCTION: Any = core._disabled_torch_function_impl
 ENGINE_CALL = "_engine_run_backward"

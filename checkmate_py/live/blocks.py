@@ -17,7 +17,7 @@ from ..tracing.cleanup import Cleanup, with_cleanup
 from .collapse import Surveyed
 from .conditions import Conditions
 from .frame import Frame, unpack
-from .keys import is_ordinary
+from .keys import is_ordinary, storage_ids
 from .profiles import Profile
 from .recipe import Kept, as_it_is_now, tensors_of
 from .roll import Roll
@@ -150,9 +150,7 @@ class BlockCall:
                 if not profile.uses_fsdp:
                     run.read += [weight for each in layers for weight in each.constants]
             run.graph = Graph() if layers else None
-            older = profile.outside_ids().union(
-                map(_torch.storage_id, filter(is_ordinary, run.read))
-            )
+            older = profile.outside_ids().union(storage_ids(run.read))
             run.bundle_bytes = _bytes_made(tape, frame.saved, older)
             self._judge(profile, frame, len(layers), bool(roll.new_weights))
             run.made = {
@@ -263,12 +261,12 @@ class BlockCall:
 
 def _bytes_made(tape: Tape, saved: list[Kept | None], older: set[int]) -> int:
     """Without the allocator's rounding, which is left to the profile's spare bytes."""
-    blocks, sizes = tape.ledger.blocks, {}
-    for each in filter(None, saved):
-        tensor: Any = each.tensor
-        is_counted = each.is_ordinary and tensor.is_cuda == tape.ledger.on_card
-        if is_counted or is_bundle(tensor):
-            key = _torch.storage_id(tensor)
-            if key not in older and key not in blocks:
-                sizes[key] = tensor.untyped_storage().nbytes()
+    ledger, sizes = tape.ledger, {}
+    tensors: list[Any] = [each.tensor for each in saved if each]
+    for key, tensor in zip(storage_ids(tensors), tensors, strict=True):
+        is_new = key and not (key in older or key in sizes or key in ledger.blocks)
+        if is_new and (
+            tensor.is_cuda == ledger.on_card if is_ordinary(tensor) else is_bundle(tensor)
+        ):
+            sizes[key] = tensor.untyped_storage().nbytes()
     return sum(sizes.values())

@@ -147,9 +147,7 @@ def _kept(saved: Saved) -> Kept:
         return Kept(saved.tensor, saved.tensor, saved.version)
     storage = saved.cell.value.find()
     assert storage is not None
-    return Kept(
-        tensor := saved.geometry.on(storage), saved.tensor, saved.version, is_ordinary(tensor)
-    )
+    return Kept(saved.geometry.on(storage), saved.tensor, saved.version)
 
 
 def _has_hidden_history(tensor: Tensor) -> bool:

@@ -79,7 +79,7 @@ class Frame(BlockFrame):
         if self.has_overflowed:
             self.saved.clear()
         else:
-            self.saved.append(kept(tensor, may_be_looked_at=True))
+            self.saved.append(kept(tensor))
         return self._ticket(tensor, None)
 
     def dissolve(self) -> None:

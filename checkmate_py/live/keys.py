@@ -33,12 +33,12 @@ def is_ordinary(tensor: Tensor) -> bool:
     return answer
 
 
-def storage_ids(tensors: list[Tensor]) -> set[int]:
-    """Those of the ordinary ones, and perhaps of others."""
+def storage_ids(tensors: list[Tensor]) -> list[int]:
+    """Far quicker than asking which are ordinary. It has 0 for one that has no storage."""
     try:
-        return set(map(_torch.storage_id, tensors))
-    except RuntimeError:  # a sparse one has none
-        return set(map(_torch.storage_id, filter(is_ordinary, tensors)))
+        return list(map(_torch.storage_id, tensors))
+    except RuntimeError:
+        return [_torch.storage_id(each) if _torch.owns_storage(each) else 0 for each in tensors]
 
 
 def plain(tensor: Tensor) -> Tensor | None:

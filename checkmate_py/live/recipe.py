@@ -16,7 +16,7 @@ from ..tracing.cleanup import Cleanup, with_cleanup
 from ..tracing.tensors import with_history
 from .conditions import Conditions
 from .ending import Epilogue
-from .keys import Geometry, is_ordinary
+from .keys import Geometry
 from .reads import Reads, edited_error
 from .scripts import Script
 from .tape import Tape
@@ -34,13 +34,11 @@ class Kept(NamedTuple):
     """A saved tensor. The version counter of `witness` should stay at `version`.
 
     One that lies in a block's operand is only its geometry there, so that the tape can drop that.
-    `is_ordinary` is known only in a first run.
     """
 
     tensor: Tensor | Geometry
     witness: Tensor
     version: int
-    is_ordinary: bool = False
 
 
 class Operand(NamedTuple):
@@ -61,13 +59,11 @@ def form_of(tensor: Tensor) -> Form:
 _make_kept = partial(tuple.__new__, Kept)
 
 
-def kept(tensor: Tensor, may_be_looked_at: bool = False) -> Kept:
+def kept(tensor: Tensor) -> Kept:
     """Without its history, since that leads to the node that saved it."""
     if type(tensor) is not torch.nn.Parameter:
         tensor = tensor.detach()
-    return _make_kept(
-        (tensor, tensor, _torch.version(tensor), may_be_looked_at and is_ordinary(tensor))
-    )
+    return _make_kept((tensor, tensor, _torch.version(tensor)))
 
 
 def as_it_is_now(argument: Any) -> Any:

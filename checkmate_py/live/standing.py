@@ -19,7 +19,7 @@ from .block_frame import BlockFrame
 from .conditions import Conditions
 from .ending import Epilogue
 from .frame import Frame
-from .keys import geometry_of, is_ordinary
+from .keys import geometry_of, is_ordinary, storage_ids
 from .profiles import Profile
 from .reads import Reads
 from .recipe import Kept, Operand, Recipe
@@ -28,6 +28,8 @@ from .signatures import Signature
 from .tape import Tape
 from .traits import Traits
 from .values import Cell, Operation, Value
+
+_UNDESCRIBED = Description()
 
 
 @dataclass(eq=False)
@@ -68,8 +70,7 @@ def stand(tape: Tape, run: FirstRun, frame: Frame, profile: Profile) -> None:
     operands = operands_of(tape, run) if run.may_rerun else {}
     tensors, saved = list(operands.values()), run.saved
     if saved and tensors:
-        places = {_torch.storage_id(each): place for place, each in enumerate(tensors)}
-        saved = [each and _in_operand(each, places) for each in saved]
+        _refer_to_operands(saved, tensors)
     if run.may_rerun:
         frame.recipe = recipe = _recipe(tape, run, operands, profile)
         recipe.forms, recipe.whole_bytes = frame.forms, profile.demand.total_bytes
@@ -98,12 +99,13 @@ def put_on_tape(
     origins = (each.number - step.base for each in values)
     step.note((run.position, run.signature.lengths, run.graph, run.bundle_bytes, *origins))
     op = BlockOp(run.signature.name, run.kind, run.graph, run.spared_bytes)
-    call = Call(op, record.refs(tensors, {})[0] if record else (), scope=tape.scopes.name)
+    if record is not None:
+        call = Call(op, record.refs(tensors, {})[0], scope=tape.scopes.name)
     new = _new_values(tape, run, whole)
     bundle = new[0][1]
     frame.before = [each.grad_fn for each in run.signature.tensors if each.grad_fn is not None]
     if (recipe := frame.recipe) is not None:
-        operation = _operation(tape, Traits(op, recipe, Description()), tensors, values)
+        operation = _operation(tape, Traits(op, recipe, _UNDESCRIBED), tensors, values)
         operation.demand, operation.only_in_turn = profile.demand, not profile.may_chain
         for origin, value, _ in new if profile.may_chain else new[:1]:
             value.producer = operation
@@ -123,14 +125,15 @@ def put_on_tape(
     tape.frames.add(frame)
 
 
-def _in_operand(saved: Kept, places: dict[int, int]) -> Kept:
-    tensor = saved.tensor
-    assert isinstance(tensor, Tensor)
-    place = places.get(_torch.storage_id(tensor)) if saved.is_ordinary else None
-    if place is None:
-        return saved
-    witness = witness_of(tensor) if saved.witness is tensor else saved.witness
-    return Kept(geometry_of(tensor, place), witness, saved.version, False)
+def _refer_to_operands(saved: list[Kept | None], operands: list[Tensor]) -> None:
+    """What lies in an operand is only its geometry there from now on."""
+    places = {key: place for place, key in enumerate(storage_ids(operands))}
+    present: dict[int, Any] = {index: each for index, each in enumerate(saved) if each}
+    keys = storage_ids([each.tensor for each in present.values()])
+    for (index, (tensor, witness, version)), key in zip(present.items(), keys, strict=True):
+        if key in places and is_ordinary(tensor):
+            witness = witness_of(tensor) if witness is tensor else witness
+            saved[index] = Kept(geometry_of(tensor, places[key]), witness, version)
 
 
 def _new_values(tape: Tape, run: FirstRun, whole: Tensor) -> list[tuple[Any, Value, Tensor | None]]:
