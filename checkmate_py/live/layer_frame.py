@@ -70,14 +70,20 @@ class LayerRecipe:
         tape.ledger.read_allocator()
         return dict(enumerate([bundle, *results]))
 
-    def refill(self, part: Refill, inputs: list[Any], given: list[Tensor]) -> list[Tensor]:
+    def refill(
+        self, part: Refill, inputs: list[Any], given: list[Tensor], is_read_soon: bool = False
+    ) -> list[Tensor]:
+        """If the allocator `is_read_soon`, the room that was made is counted until then."""
         tape, layer = self._tape(), self._layer
         assert tape is not None
         needed_bytes = layer.sized.peak_bytes(part) + kernel_workspace(self._like)
         tape.enforcer.make_room(needed_bytes)
         made: list[Tensor] = self._as_then(partial(layer.refill, part, inputs, given))
         count(tape, made)
-        tape.ledger.read_allocator()
+        if is_read_soon:
+            tape.ledger.assume(needed_bytes)
+        else:
+            tape.ledger.read_allocator()
         return made
 
     def _as_then(self, work: Callable[[], Any]) -> Any:
@@ -187,7 +193,7 @@ class LayerFrame(BlockFrame):
             part, places = program.tiers.refills[level - 1], range(len(self.args))
             inputs = [self.argument(at) if at in part.sources else None for at in places]
             with tape.enforcer.unmeasured():
-                saved += self.recipe.refill(part, inputs, saved)
+                saved += self.recipe.refill(part, inputs, saved, self.was_skipped)
         if not _torch.keeps_graph():  # its backward frees each at its last use, as eager's does
             self.operands = []
         return saved
