@@ -41,8 +41,9 @@ def _divert(uses: dict[int, int], take: Take, gradients: Any, _: Any) -> tuple[A
     return tuple(None if place in uses else each for place, each in enumerate(gradients))
 
 
-class _Found(Exception):
-    """Carries the first tensor that an operator saves, and keeps its kernel from running."""
+class _Found(BaseException):
+    """Carries the first tensor that an operator saves, and keeps its kernel from running. Capture
+    would take an `Exception` for a failure, and try the operator on real tensors."""
 
 
 def _stop(tensor: Tensor) -> NoReturn:

@@ -78,6 +78,9 @@ class Keeper(Protocol):
     def take(self) -> list[Tensor] | None:
         """All of them, in a list of the caller's own. None if eager's autograd had better serve."""
 
+    def assigned(self) -> dict[int, tuple[Tensor, Tensor]]:
+        """By its place, each input that has been given new data, with what forward read of it."""
+
     def give_up(self) -> None:
         """Eager's autograd is going to serve."""
 
@@ -98,6 +101,9 @@ class _WithAutograd:
             hidden.clear()
             del self._saved
         return kept
+
+    def assigned(self) -> dict[int, tuple[Tensor, Tensor]]:
+        return {}
 
     def give_up(self) -> None:
         if not _torch.keeps_graph():
@@ -238,7 +244,8 @@ class _Pending:
         tangents = [each for each in gradients if each is not None]
         if not tangents:
             return self._handing([], handed)
-        backward, assigned = None, self._assigned()
+        backward, new_inputs = None, keeper.assigned()
+        assigned = [*self._assigned(), *new_inputs.values()]
         needs_eager = torch.is_grad_enabled() or torch.is_autocast_enabled(program.device.type)
         if not (needs_eager or assigned) and all(map(_is_plain, tangents)):
             self.guarded.arrival = program.arrival(sized, gradients)
@@ -248,6 +255,8 @@ class _Pending:
             self._check_unedited({*range(len(self._leaves))}.difference(program.moved))
             keeper.give_up()
             sources = [*inputs.grad_fn.saved_tensors, *self._weights]
+            for place, (tensor, _) in new_inputs.items():
+                sources[place] = tensor
             found = self._replay.run(sources, gradients, self.guarded.sources, assigned)
             return self._handing(found, handed)
         self._check_unedited(program.reread)
@@ -283,8 +292,13 @@ class _Pending:
             if len(terms) > counts[source]:
                 terms[:] = [each for each in terms if each is not None]
                 terms[:] = [reduce(torch.add, terms)] if terms else []
-        uses = (by_source[source] for source in self._program.uses)
-        return (handed.append(terms.pop() if terms else None) for terms in uses)
+        return _one_by_one([by_source[source] for source in self._program.uses], handed)
+
+
+def _one_by_one(uses: list[list[Tensor | None]], handed: list[Any]) -> Iterator[None]:
+    for terms in uses:
+        handed.append(terms.pop() if terms else None)
+        yield
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -95,12 +95,12 @@ class InexactProgram(LayerProgram):
         again = replace(step, forward=each_call(form.step, _as_repeated).forward)
         super().__init__(exact.capture, LayerStep(step, uses, {}), ours, sizes, again)
         self._backward, self._needs = (
-            plain.backward_of(ours, self._saved, True),
+            plain.backward_of(ours, self.saved, True),
             dict[tuple[int, ...], Need](),
         )
 
     def _size(self, geometry: Geometry, sizes: Sizes) -> Sized:
-        sized, code = self._sized_forward(geometry, sizes, 0), self._backward
+        sized, code = self.sized_forward(geometry, sizes, 0), self._backward
         sized.backwards[None] = SizedBackward(code, sized.dimensions(code), (), [self.uses])
         return sized
 

@@ -153,7 +153,7 @@ class LayerProgram(ABC):
         drawn_from: The generators that forward draws from.
         generators: Those of them that a rerun must rewind. It draws from copies of the CPU's.
         length: How many operators its forward has.
-        visible: How many of the `saved_count` tensors other code may hold too. They come first.
+        visible: How many of the `saved` tensors other code may hold too. They come first.
     """
 
     graph = Graph()
@@ -175,14 +175,13 @@ class LayerProgram(ABC):
         seen = {ref.buffer for ref in step.outputs}.union(step.sources)
         visible = [each for each in ours.saved if each in seen]
         self.tiers = Tiers(later, visible, [each for each in ours.saved if each not in seen], sizes)
-        self._saved = ours.saved = [*visible, *self.tiers.order]
+        self.saved = ours.saved = [*visible, *self.tiers.order]
         self.forward = self.again = plain.forward_of(ours)
         if self.moved:
             again = Lifetimes(for_a_rerun(later), ours.uses, ours.casts)
-            again.saved = self._saved
+            again.saved = self.saved
             self.again = plain.forward_of(again)
-        self.length, self.saved_count = len(first.step.forward), len(ours.saved)
-        self.visible = len(visible)
+        self.length, self.visible = len(first.step.forward), len(visible)
         counted = set(ours.counted()).intersection(self.tiers.order)
         self._hidden_sizes = Counter(each.nbytes for each in counted)
         self._sized: dict[Geometry, Sized | str | None] = {}
@@ -205,7 +204,7 @@ class LayerProgram(ABC):
             self._sized[geometry] = found = None if sizes is None else self._size(geometry, sizes)
             return found
 
-    def _sized_forward(self, geometry: Geometry, sizes: Sizes, eager_bytes: int) -> Sized:
+    def sized_forward(self, geometry: Geometry, sizes: Sizes, eager_bytes: int) -> Sized:
         hidden_bytes = sum(sizes(size) * count for size, count in self._hidden_sizes.items())
         return Sized(geometry, sizes, eager_bytes, hidden_bytes, self.tiers)
 
@@ -230,7 +229,7 @@ class ExactProgram(LayerProgram):
         self.uses, self._cast_buffers = first.uses, [*first.casts.values()]
         ours, self._eager = self._lifetimes(first)
         super().__init__(made, first, ours, sizes, ours.step)
-        code = plain.backward_of(ours, self._saved)
+        code = plain.backward_of(ours, self.saved)
         self._usual = _Backward(self.shapes, ours, Comparison(ours, self._eager), code)
         self._backwards: dict[Arrival | None, _Backward | None] = {None: self._usual}
 
@@ -255,7 +254,7 @@ class ExactProgram(LayerProgram):
     def _size(self, geometry: Geometry, sizes: Sizes) -> Sized | str:
         if (eager_bytes := self._usual.memory.eagers_peak_if_within(sizes)) is None:
             return "its graph would hold more memory than eager does"
-        sized = self._sized_forward(geometry, sizes, eager_bytes)
+        sized = self.sized_forward(geometry, sizes, eager_bytes)
         sized.backwards[None] = first = self._size_backward(self._usual, sizes)
         sized.arrivals[first.strides] = None
         return sized
@@ -299,7 +298,7 @@ class ExactProgram(LayerProgram):
             ours, eager = self._lifetimes(self.capture.layer_step(arrival))
         except CheckmateError:
             return None
-        if not set(ours.saved) <= set(self._saved):
+        if not set(ours.saved) <= set(self.saved):
             return None
-        code = plain.backward_of(ours, self._saved)
+        code = plain.backward_of(ours, self.saved)
         return _Backward(self.capture.shapes.snapshot(), ours, Comparison(ours, eager), code)

@@ -22,6 +22,7 @@ from .step import LiveStep
 
 _MOST_GUIDES = 16
 _RECENT_STEPS = 64
+_OFTEN = 4  # a step with blocks is planned if it was twice among so many
 _PLANS_WITHOUT_WAITING = 3
 
 
@@ -85,8 +86,9 @@ class Adviser:
             guide, signature = step.match, (step.signature, step.backward)
             self._steps_to_wait, self.has_only_tried = self._steps_to_wait - 1, False
             if guide is None:
-                # Among blocks, dropping the oldest first is about as good as a plan.
-                comes_again = signature in self._recent and not step.has_left_the_tape
+                comes_again = signature in self._recent
+                if step.has_left_the_tape:  # another step's plan serves it about as well
+                    comes_again = [*self._recent][-_OFTEN:].count(signature) > 1
                 is_wanted = self._is_first or comes_again or usage.is_strained
                 self._recent.append(signature)
                 self.wants_record = is_wanted and self._steps_to_wait <= 0

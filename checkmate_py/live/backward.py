@@ -60,6 +60,8 @@ def run_backward(
             _watch(cleanup, each.tape)
         if args[2] or is_inner:  # it is a part of forward, since more will be made from it
             host = running or involved[0]
+            if passage.passes_through(nodes):  # graphs could not give such a step eager's bits
+                host.tape.profiles.for_speed = False
             cleanup.enter(host.resumed())
             cleanup.enter(eager_backward(nodes))
             host.tape.contents.step.has_inner_backward = True

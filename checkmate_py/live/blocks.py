@@ -48,16 +48,16 @@ class BlockCall:
         function: Callable[..., Any],
         args: tuple[Any, ...],
     ) -> None:
-        self._tape, self._kind = tape, kind
+        self.tape, self._kind = tape, kind
         with _torch.function_modes_off():
-            self._signature = signature = Signature(function, args)
+            self.signature = signature = Signature(function, args)
         visits = tape.contents.step.visits
         visits[signature.owner] += 1
         position = signature.owner, visits[signature.owner]
         self._key: Hashable = position, signature.form, tape.current_setting_key()
         conditions = None if kind is Kind.LAYER else Conditions(signature.cells, signature.modules)
         for_reruns = tuple(map(as_it_is_now, args))
-        self._run = FirstRun(kind, function, args, for_reruns, signature, position, conditions)
+        self.first = FirstRun(kind, function, args, for_reruns, signature, position, conditions)
 
     def run(self, cleanup: Cleanup) -> Any:
         self.entrust(cleanup)
@@ -67,32 +67,32 @@ class BlockCall:
 
     def entrust(self, cleanup: Cleanup) -> None:
         with _torch.modes_off(), _torch.function_modes_off():
-            self._tape.contents.check_those_let_go()
-            for each in filter(is_ordinary, self._signature.tensors):
-                self._tape.contents.entrust(each, cleanup)
+            self.tape.contents.check_those_let_go()
+            for each in filter(is_ordinary, self.signature.tensors):
+                self.tape.contents.entrust(each, cleanup)
 
     def profile(self) -> Profile | None:
-        profiles = self._tape.profiles
-        profile = profiles.nearest(self._key, self._signature.lengths)
+        profiles = self.tape.profiles
+        profile = profiles.nearest(self._key, self.signature.lengths)
         # What has changed one call's work may have changed that of the next, at every length.
         runs_python = self._kind is not Kind.LAYER
-        is_in_doubt = runs_python and self._tape.contents.step.has_met_a_change
+        is_in_doubt = runs_python and self.tape.contents.step.has_met_a_change
         if is_in_doubt or (profile and profile.has_changed(minds_modules=runs_python)):
             profiles.forget(self._key)
             return None
         return profile
 
     def remember(self, profile: Profile) -> None:
-        tape, step = self._tape, self._tape.contents.step
-        tape.profiles.add(self._key, self._signature.lengths, profile)
+        tape, step = self.tape, self.tape.contents.step
+        tape.profiles.add(self._key, self.signature.lengths, profile)
         step.profiles.append(profile)
         step.spares_the_host |= self._kind is Kind.LAYER or tape.spares_the_host()
 
     def is_too_large(self) -> bool:
-        return self._tape.profiles.is_too_large(self._key, self._signature.lengths)
+        return self.tape.profiles.is_too_large(self._key, self.signature.lengths)
 
     def may_leave_the_tape(self, profile: Profile) -> bool:
-        tape, enforcer = self._tape, self._tape.enforcer
+        tape, enforcer = self.tape, self.tape.enforcer
         if tape.contents.step.has_met_a_change or not (
             tape.spares_the_host() and profile.is_steady
         ):
@@ -102,19 +102,20 @@ class BlockCall:
         return enforcer.may_take(profile.demand.total_bytes)
 
     def _may_be_kept(self, profile: Profile) -> bool:
-        step, most = self._tape.contents.step, self._tape.enforcer.ceiling.most_bytes
+        step, most = self.tape.contents.step, self.tape.enforcer.ceiling.most_bytes
         return step.kept_bytes + profile.kept_bytes <= _KEPT_SHARE * most < math.inf
 
     def run_off_tape(self, profile: Profile) -> Any:
-        return with_cleanup(partial(self._run_off_tape, profile))
+        return with_cleanup(partial(self.stand_for, profile))
 
     def _new_frame(self, cleanup: Cleanup) -> Frame:
-        frame = Frame(self._tape)
+        frame = Frame(self.tape)
         cleanup.add(frame.dissolve)
         return frame
 
-    def _run_off_tape(self, profile: Profile, cleanup: Cleanup) -> Any:
-        tape, run, frame = self._tape, self._run, self._new_frame(cleanup)
+    def stand_for(self, profile: Profile, cleanup: Cleanup) -> Any:
+        """Run it unwatched, and put it on the tape as one operation."""
+        tape, run, frame = self.tape, self.first, self._new_frame(cleanup)
         ledger, step, first_node = tape.ledger, tape.contents.step, _torch.next_node_number()
         ledger.follow_allocator(tape.enforcer.cards.used)
         assert run.conditions is not None
@@ -168,7 +169,7 @@ class BlockCall:
 
     def _judge(self, profile: Profile, frame: Frame, graphs: int, has_new_weights: bool) -> None:
         """Decide whether the call has been like the profile's, so that its backward will be too."""
-        run, saves = self._run, len(frame.tickets)
+        run, saves = self.first, len(frame.tickets)
         is_alike = profile.saves.setdefault(graphs, saves) == saves
         is_alike &= profile.uses_fsdp or run.bundle_bytes <= profile.bundle_bytes
         if frame.has_overflowed:
@@ -179,19 +180,19 @@ class BlockCall:
             run.bundle_bytes = min(run.bundle_bytes, profile.bundle_bytes)
             frame.spare_bytes = profile.bundle_bytes - run.bundle_bytes
             frame.spare_bytes += max(profile.input_bytes - run.signature.nbytes, 0)
-            frame.is_sure = self._tape.contents.step.record is None
+            frame.is_sure = self.tape.contents.step.record is None
         elif graphs and run.may_rerun:
             profile.takes_graphs = False
         else:
-            self._tape.profiles.forget(self._key)
-            frame.is_unlike = self._tape.contents.step.has_met_a_change = True
+            self.tape.profiles.forget(self._key)
+            frame.is_unlike = self.tape.contents.step.has_met_a_change = True
 
     def survey(self, work: Callable[[], Any]) -> tuple[Any, Surveyed]:
         """Run it on the tape."""
-        tape, conditions = self._tape, self._run.conditions or Conditions()
+        tape, conditions = self.tape, self.first.conditions or Conditions()
         survey = Survey(tape.contents.count, conditions, tape.profiles.has_met_fsdp)
         survey.has_a_graph = self._kind is Kind.LAYER
-        surveyed = Surveyed(tape, survey, self._signature, conditions)
+        surveyed = Surveyed(tape, survey, self.signature, conditions)
 
         def watched(cleanup: Cleanup) -> Any:
             cleanup.add(setattr, tape, "survey", tape.survey)
@@ -203,7 +204,7 @@ class BlockCall:
         return result, surveyed
 
     def _run_surveyed(self, cleanup: Cleanup) -> Any:
-        tape, run, frame = self._tape, self._run, self._new_frame(cleanup)
+        tape, run, frame = self.tape, self.first, self._new_frame(cleanup)
         step = tape.contents.step
 
         def work(cleanup: Cleanup) -> Any:
@@ -235,10 +236,10 @@ class BlockCall:
                 if may_object and self._kind is Kind.CHECKPOINT:
                     survey.object_to("it ends by reading a value from outside its arguments")
             if survey.objection is not None:
-                step.on_tape.setdefault(self._signature.name, survey.objection)
+                step.on_tape.setdefault(self.signature.name, survey.objection)
                 return result
             run.saved, run.made = surveyed.collapse(frame.take_claims()), surveyed.made
-            if known := tape.profiles.at(self._key, self._signature.lengths):
+            if known := tape.profiles.at(self._key, self.signature.lengths):
                 profile.expected_bytes = known.after_bytes
             self.remember(profile)
             frame.nodes, run.bundle_bytes = surveyed.nodes, profile.bundle_bytes
@@ -249,14 +250,14 @@ class BlockCall:
         return result
 
     def _is_worth_it(self, profile: Profile) -> bool:
-        if self._tape.contents.step.follows:  # the plan is one for its operators
+        if self.tape.contents.step.follows:  # the plan is one for its operators
             return False
         if self._kind is Kind.FUNCTION:
             if not (profile.is_steady and self._may_be_kept(profile)):
                 return False
         elif profile.is_opaque:
             return True
-        return self._tape.spares_the_host() and not self.is_too_large()
+        return self.tape.spares_the_host() and not self.is_too_large()
 
 
 def _bytes_made(tape: Tape, saved: list[Kept | None], older: set[int]) -> int:

@@ -27,8 +27,8 @@ class LayerBlock(BlockCall):
         self._layer = call.bound
         super().__init__(tape, Kind.LAYER, call.bound.module, tuple(call.inputs))
 
-    def _run_off_tape(self, profile: Profile, cleanup: Cleanup) -> Any:
-        tape, run, layer = self._tape, self._run, self._layer
+    def stand_for(self, profile: Profile, cleanup: Cleanup) -> Any:
+        tape, run, layer = self.tape, self.first, self._layer
         contents, first_node = tape.contents, _torch.next_node_number()
         tape.ledger.follow_allocator(tape.enforcer.cards.used)
         frame, dice = LayerFrame(tape, layer), Dice(layer)
@@ -62,7 +62,7 @@ class LayerBlock(BlockCall):
 
     def _settle(self, frame: LayerFrame, profile: Profile, result_bytes: int) -> None:
         """`result_bytes` are those of the results that it has saved."""
-        tape, run, layer, step = self._tape, self._run, self._layer, self._tape.contents.step
+        tape, run, layer, step = self.tape, self.first, self._layer, self.tape.contents.step
         frame.spare_bytes = max(profile.bundle_bytes - run.bundle_bytes - result_bytes, 0)
         frame.spare_bytes += max(profile.input_bytes - run.signature.nbytes, 0)
         frame.is_sure = step.record is None and tape.spares_the_host()

@@ -165,6 +165,10 @@ class LayerFrame(BlockFrame):
             self._is_unwatched = enforcer.may_take(needed_bytes)
         return found
 
+    def assigned(self) -> dict[int, tuple[Tensor, Tensor]]:
+        known = {} if self.recipe is None else self.recipe.reads.assigned
+        return {at: known[id(each)] for at, each in enumerate(self.args) if id(each) in known}
+
     def give_up(self) -> None:
         """Its module runs again under eager's autograd, which only a watch can count."""
         tape = self.tape

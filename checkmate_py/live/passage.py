@@ -127,6 +127,10 @@ class Passage:
                     found.append(each)
         return nodes, entries
 
+    def passes_through(self, nodes: Iterable[Any]) -> bool:
+        """Whether one of these belongs to a layer that is being measured."""
+        return any(self._outer.at(_torch.node_number(each)) for each in nodes)
+
     def __call__(self, *_: Any) -> None:
         node = _torch.running_node()
         if node is None or (number := _torch.node_number(node)) == self._number:

@@ -26,7 +26,7 @@ class Reads:
         self._tensors = [*tensors, *witnesses]
         self._versions = _torch.versions(self._tensors)
         self._count, self._originals = len(tensors), earlier
-        self._assigned: dict[int, tuple[Tensor, Tensor]] = {}
+        self.assigned: dict[int, tuple[Tensor, Tensor]] = {}
         self._copied: set[int] = set()
         self.is_stepped = False
 
@@ -48,7 +48,7 @@ class Reads:
             self._copied.add(_torch.storage_id(tensor))
 
     def before_assignment(self, tensor: Tensor) -> None:
-        self._assigned.setdefault(id(tensor), (tensor, tensor.detach()))
+        self.assigned.setdefault(id(tensor), (tensor, tensor.detach()))
 
     def _edited(self) -> Iterator[Original]:
         return (each for each in self._originals.values() if each.is_edited())
@@ -73,8 +73,8 @@ class Reads:
     def restore(self, cleanup: Cleanup) -> None:
         """Until `cleanup` runs they hold what forward read. Afterwards, what the rerun has saved of
         them shows the edits, as what eager saved would."""
-        if self._assigned:
-            cleanup.enter(writes.with_data(list(self._assigned.values())))
+        if self.assigned:
+            cleanup.enter(writes.with_data(list(self.assigned.values())))
         for each in self._edited():
             assert each.copy is not None
             with _torch.modes_off(), _torch.function_modes_off():

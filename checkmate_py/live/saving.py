@@ -87,6 +87,7 @@ def claim_bundle(tape: Tape, bundle: Value) -> Saved:
     step = tape.contents.step
     bundle.storage = bundle.find() if step.holds(bundle) else None
     tape.enforcer.evictor.bundles.add(bundle)
+    tape.saves_only_meta = False
     tape.enforcer.usage.saved_bytes += bundle.size
     saved = claim(tape)
     saved.cell, saved.is_fixed, saved.scope, bundle.saves = Cell(bundle), False, tape.scopes.name, 1

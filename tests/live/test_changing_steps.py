@@ -81,7 +81,7 @@ def gradients_retained_outside(net, x, limit, is_changed):
 
 def hook_on_a_node(net, x, limit, is_changed):
     with limit:
-        y = net(x)
+        y = net(x).neg()  # a layer's graph has other nodes than eager's
         loss = y.sum()
     if is_changed:
         y.grad_fn.register_hook(lambda given, _: (given[0].repeat(4, 1)[:512], *given[1:]))

@@ -219,8 +219,8 @@ def test_a_graphs_plan_for_a_module_that_cannot_be_watched_is_made_again_live():
 @pytest.mark.parametrize("cause", ["ContextVar", "environ"])
 def test_a_budget_that_only_the_graph_meets_is_refused_with_the_cause(cause, has_example):
     read = (lambda: GAIN.get()) if cause == "ContextVar" else (lambda: len(os.environ) * 0 + 1)
-    body = nn.Sequential(nn.Linear(32, 1024), nn.GELU(), nn.Linear(1024, 32))
-    module, x = Function(lambda body, x: (body(x) * read()).sum(), body), rows()
+    module = Function(lambda a, x: (a(x)[:, :, None] * x[:, None] * read()).sin().sum(), mlp(1))
+    x = rows()
     assert step_peak(solve_auto(module, "1MiB", x, mode="graph"), x) <= 2**20
     with pytest.raises(BudgetError, match=f'(?s)runs live.*{cause}.*mode="graph"'):
         train_step(solve_auto(module, "1MiB", *[x] * has_example), x)
