@@ -151,6 +151,8 @@ UnsupportedOperatorException = _find("_subclasses.fake_tensor.UnsupportedOperato
 PythonPrinter = _find("utils._sympy.printers.PythonPrinter")
 enable_python_dispatcher = _find("_dispatch.python.enable_python_dispatcher")
 tree_leaves = _find("utils._pytree.tree_leaves")
+tree_flatten = _find("utils._pytree.tree_flatten")
+tree_unflatten = _find("utils._pytree.tree_unflatten")
 _ConstantSource = _find("_dynamo.source.ConstantSource")
 
 _VERSION = operator.attrgetter("_version")
@@ -527,6 +529,28 @@ def undisturbed() -> Iterator[None]:
 
 
 @needs("autograd._disable_profiler_legacy")
+@needs("Tensor._make_wrapper_subclass")
+def without_storage(
+    kind: type, shape: Any, stride: Any, offset: int, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    options = {"strides": stride, "storage_offset": offset, "dtype": dtype, "device": device}
+    return torch.Tensor._make_wrapper_subclass(kind, shape, **options)  # type: ignore[arg-type]
+
+
+@needs("_C._swap_tensor_impl")
+def swap(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Each object becomes the other tensor, but keeps its attributes. Unlike `swap_tensors`, it
+    allows for weak references, views and autograd's own references."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    core._swap_tensor_impl(first, second)
+
+
+@needs("_C._data_address")
+def address(tensor: torch.Tensor) -> int:
+    """That of its storage, which stays copy-on-write."""
+    return core._data_address(tensor)  # type: ignore[attr-defined]
+
+
 def cpu_allocations(function: Callable[[], Any]) -> tuple[Any, list[int]]:
     """Call `function`; return its result and the CPU allocator's events, frees being negative.
 

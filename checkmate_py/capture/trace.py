@@ -177,6 +177,8 @@ class Capture:
             if self.receivers:
                 self._backward(self.outcome.expected, late, auditor.backward)
                 _check_no_effects(watcher)
+            elif is_layer:
+                self._steps[()] = self._step((), [], {})
         finally:
             recorder.is_careful = False
             clear_tainted_caches(recorder)
@@ -399,16 +401,23 @@ class Capture:
             gradients = interrupts.stoppable(differentiate)
         _check_no_effects(watcher)
         received = zip(self.receivers, gradients, strict=True)
+        refs = {source: recorder.ref(each) for source, each in received if isinstance(each, Tensor)}
+        self._steps[pattern] = self._step(pattern, [buffer for _, buffer in tangents], refs)
+
+    def _step(
+        self, pattern: tuple[int, ...], tangents: list[Buffer], gradients: dict[int, Ref]
+    ) -> Step:
+        recorder, outcome = self._recorder, self.outcome
         kind = Branch if recorder.known.answers else Step
-        self._steps[pattern] = kind(
+        return kind(
             tuple(recorder.sources),
             self.shapes.symbols,
             self._forward_calls,
             outcome.refs,
             outcome.differentiable,
-            {index: buffer for index, (_, buffer) in zip(pattern, tangents, strict=True)},
+            dict(zip(pattern, tangents, strict=True)),
             tuple(recorder.calls[len(self._forward_calls) :]),
-            {source: recorder.ref(each) for source, each in received if isinstance(each, Tensor)},
+            gradients,
             frozenset(self._marked),
             self._inputs,
             names=outcome.names,

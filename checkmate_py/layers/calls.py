@@ -354,7 +354,7 @@ class _Outputs(torch.autograd.Function):
         # Autograd forbids editing a view that a Function returns.
         outputs = tuple(map(Tensor.detach, _advance(running)))
         ctx.pending, ctx.count = pending, count
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(pending is not None and any(pending.guarded.program.graph))
         ctx.mark_non_differentiable(*outputs[ctx.count :])
         return outputs
 

@@ -68,7 +68,7 @@ class LayerGraphs:
             return layer.reason
         try:
             invocation = Invocation.of(args, kwargs)
-            found = _first_to_serve(layer.programs, invocation) or layer.reason
+            found = first_to_serve(layer.programs, invocation) or layer.reason
             if found is None:
                 with self._lock:
                     found = aside(self._add, module, layer, invocation, may_take=self._may_take)
@@ -97,7 +97,7 @@ class LayerGraphs:
                 continue
             if guard := other.original.guard_for(module, other.guard):
                 shared = GuardedProgram(other.program, guard, other.leaves)
-                if found := _first_to_serve([shared], invocation):
+                if found := first_to_serve([shared], invocation):
                     layer.programs.append(shared)
                     return found
         for (kind, reason), count in self._failures.items():
@@ -111,13 +111,13 @@ class LayerGraphs:
             return made
         layer.programs.append(made)
         captured.add(made)
-        return _first_to_serve([made], invocation) or "its state changed while it was captured"
+        return first_to_serve([made], invocation) or "its state changed while it was captured"
 
 
 _Found = tuple[GuardedProgram, Sized, list[Tensor]]
 
 
-def _first_to_serve(programs: list[GuardedProgram], invocation: Invocation) -> _Found | str | None:
+def first_to_serve(programs: list[GuardedProgram], invocation: Invocation) -> _Found | str | None:
     for guarded in programs:
         sized = guarded.program.at(invocation.geometry)
         if sized is not None and not isinstance(sources := guarded.sources(invocation), str):
@@ -125,14 +125,17 @@ def _first_to_serve(programs: list[GuardedProgram], invocation: Invocation) -> _
     return None
 
 
+def shapes_of(programs: list[GuardedProgram], invocation: Invocation) -> Shapes | None:
+    """Those of the last program that would serve the call but for its sizes."""
+    alike = (each for each in reversed(programs) if not isinstance(each.sources(invocation), str))
+    return next((each.program.shapes for each in alike), None)
+
+
 def _captured(
     module: nn.Module, layer: _Layer, invocation: Invocation, may_take: MayTake
 ) -> GuardedProgram | str:
     """A new program, whose sizes are free where they differ from those of an earlier call."""
-    earlier: Shapes | None = None
-    for guarded in layer.programs:
-        if not isinstance(guarded.sources(invocation), str):
-            earlier = guarded.program.shapes
+    earlier = shapes_of(layer.programs, invocation)
     with patched((*_inductor.stance_place(), _refuse_compiled)):
         made = capture(module, invocation, earlier, careful=True, is_layer=True)
     if made.outcome.places and not made.finding:

@@ -28,7 +28,6 @@ from ..planning.prepared import Prepared
 from .programs import ExactProgram, LayerProgram, Sized, SizedBackward
 from .tiers import held_bytes, works_of
 
-_SOME_ARE_MISSING: Arrival = ()
 _NEAR = 1.25  # a call takes the measurements of one that is up to this many times larger
 
 
@@ -90,7 +89,7 @@ class InexactProgram(LayerProgram):
         self.graph, self._form = Graph(form.tiling is not None, form.fusion is not None), form
         step = each_call(form.step, lambda call: [] if call.is_marker else [call.first or call])
         uses, gradients = tuple(step.gradients), dict(enumerate(step.gradients.values()))
-        step = replace(step, gradients=gradients, held=())
+        step = replace(step, gradients=gradients, held=(), inputs=exact.inputs)
         self._ours = ours = Lifetimes(step, uses, ())
         again = replace(step, forward=each_call(form.step, _as_repeated).forward)
         super().__init__(exact.capture, LayerStep(step, uses, {}), ours, sizes, again)
@@ -105,7 +104,8 @@ class InexactProgram(LayerProgram):
         return sized
 
     def arrival(self, sized: Sized, gradients: Sequence[torch.Tensor | None]) -> Arrival | None:
-        return _SOME_ARE_MISSING if any(each is None for each in gradients) else None
+        """It is given zeros for a gradient that is missing, and copies one with other strides."""
+        return None
 
     def backward(self, sized: Sized, arrival: Arrival | None) -> SizedBackward | None:
         return sized.backwards.get(arrival)
@@ -152,7 +152,7 @@ class InexactProgram(LayerProgram):
         memory = ours.memory(spans, nbytes)
         held = [each + workspace for each, workspace in zip(memory, workspaces, strict=True)]
         tangent_bytes = sum(map(nbytes, spans.keys() & ours.step.tangents.values()))
-        inputs = (ours.step.sources[each] for each in self.uses if each < self.inputs)
+        inputs = (ours.step.sources[each] for each in self.uses if each < table.step.inputs)
         sum_bytes = max(map(partial(_extent_bytes, sizes), inputs), default=0)  # autograd's own
         top_bytes = max(*held[turn:], memory[-1] + sum_bytes) + tangent_bytes
         output_bytes = memory[turn] - tangent_bytes

@@ -223,7 +223,9 @@ class LayerProgram(ABC):
 class ExactProgram(LayerProgram):
     """It gives eager's bits, and holds no more than eager does."""
 
-    def __init__(self, made: Capture, may_take: MayTake, sizes: Sizes) -> None:
+    def __init__(self, made: Capture, may_take: MayTake, sizes: Sizes, weights: int = 0) -> None:
+        """The last few of its inputs may be `weights`."""
+        self.weights = weights
         self.capture, self._may_take, self._lock = made, may_take, threading.RLock()
         self.first = first = made.layer_step()
         self.uses, self._cast_buffers = first.uses, [*first.casts.values()]

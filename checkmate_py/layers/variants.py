@@ -33,11 +33,13 @@ class Variants:
         """`call` with a program that is fused if the request says so, that has `tiles` or has none,
         and that holds no more than `room_bytes`. Any kernel that it runs, it first makes room for.
         """
-        layer = call.bound
+        layer, exact = call.bound, call.bound.guarded.program
+        assert isinstance(exact, ExactProgram)
 
         def may_measure(nbytes: int) -> bool:
             """On made-up weights, since FSDP lends the real ones only for a while."""
-            return may_take(nbytes + max((each.nbytes for each in layer.weights), default=0))
+            sources = [*call.inputs, *layer.weights][exact.inputs - exact.weights :]
+            return may_take(nbytes + max((each.nbytes for each in sources), default=0))
 
         for program in self._programs(layer, request, tiles, room_bytes, may_measure):
             sized = program.at(layer.sized.geometry)
@@ -65,7 +67,9 @@ class Variants:
         if not (tiles or may_take(min(sized.eager_bytes, 2 * exact.least_bytes(sized)))):
             return
         self._searched.add(key)
-        whole = self._whole = self._whole or Prepared.of(as_a_whole(exact.first), False, {})
+        if (whole := self._whole) is None:
+            step = replace(as_a_whole(exact.first), inputs=exact.inputs - exact.weights)
+            whole = self._whole = Prepared.of(step, False, {})
         search = TileSearch(whole, sized.sizes, replace(request, costs="estimate"))
         for form in search.without_reruns(int(room_bytes)) if tiles else [whole]:
             if request.fuse:

@@ -256,6 +256,11 @@ class Enforcer:
     def undroppable_bytes(self) -> int:
         return self.ledger.held_bytes - self.evictor.droppable_bytes()
 
+    def fixed_bytes(self) -> int:
+        """What could not be dropped even if the user's Python let go of all that it holds."""
+        self.ledger.read_allocator()
+        return self.ledger.held_bytes - self.evictor.remakable_bytes()
+
     def notice(self, held_bytes: int, cause: str) -> None:
         """Memory has been taken with no room made for it."""
         usage = self.usage

@@ -60,6 +60,10 @@ class Evictor:
     def droppable_bytes(self) -> int:
         return sum(map(_held_bytes, filter(_may_drop, self._values())))
 
+    def remakable_bytes(self) -> int:
+        held = (each for each in self._values() if each.producer and each.find() is not None)
+        return sum(map(_held_bytes, held))
+
     def _next(self, now: int) -> Value | None:
         """Dropping a value makes its neighbours dearer, so each is priced again in its turn."""
         while self._ranked:

@@ -18,7 +18,7 @@ from ..ir.blocks import Kind
 from ..layers.calls import LayerCall
 from ..layers.programs import aside
 from ..tracing.cleanup import Cleanup, with_cleanup
-from . import blocks, rounding, scripts
+from . import blocks, deferring, rounding, scripts
 from .collapse import Surveyed
 from .keys import is_ordinary
 from .layer_blocks import LayerBlock
@@ -43,7 +43,7 @@ def is_layer(module: nn.Module) -> bool:
 
 
 def call_module(tape: Tape, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    if not is_layer(module):
+    if not is_layer(module) or deferring.are_among((args, kwargs)):
         return call(module, *args, **kwargs)
     forward = partial(_forward, tape, module, None)
     return scripts.call_with(forward, call, module, args, kwargs)
@@ -53,6 +53,8 @@ def call_checkpointed(tape: Tape, function: Any, args: tuple[Any, ...]) -> Any:
     """A checkpoint of one module's call and nothing else can be that module's graph."""
     as_written = partial(blocks.call, tape, Kind.CHECKPOINT, function, args)
     plainly, kwargs = partial(function, *args), dict[str, Any]()
+    if deferring.are_among((args, getattr(function, "keywords", None))):
+        return plainly()
     if type(function) is partial and not function.args:
         function, kwargs = function.func, function.keywords
     if type(function) is MethodType and function.__func__ is nn.Module.__call__:
@@ -100,7 +102,8 @@ def _forward(
 
 def _as_block(tape: Tape, call: LayerCall, forward: Callable[[], Any], cleanup: Cleanup) -> Any:
     layer, step = call.bound, tape.contents.step
-    if _may_be_refilled(tape, call.inputs):
+    outputs = [layer.sized.sizes.layout(ref.layout) for ref in layer.guarded.program.outcome.refs]
+    if _may_be_refilled(tape, call.inputs) or deferring.has_wide_output(tape, outputs, call.inputs):
         return forward()
     if inexact := rounding.inexact_form(tape, call):
         priced = rounding.profile_of(tape, inexact.bound)

@@ -16,7 +16,7 @@ from ..planning.plans import Planner
 from ..tracing import marks, writes
 from ..tracing.cleanup import Cleanup, with_cleanup
 from ..tracing.patching import Patches
-from . import backward, compiled, devices, patches, saving
+from . import backward, compiled, deferring, devices, forcing, patches, saving
 from .adviser import Adviser
 from .edits import EditListener
 from .keys import is_ordinary
@@ -125,6 +125,8 @@ class Limit:
                     session.begin_beside(beside_bytes)
                 yield
                 tape = session.tape
+                if tape.deferred:
+                    forcing.settle(tape)
                 if tape.saves and tape.saves_only_meta and not tape.contents.has_read_weights:
                     raise devices.unsupported("meta")  # that is the step, and not work on the side
                 tape.contents.step.check_forward()
@@ -140,7 +142,9 @@ class _Session:
     def __init__(self, limit: Limit) -> None:
         self._limit, self.counts_outside, self._home = limit, limit.counts_outside, _sessions()
         warner, profiles = limit.adviser.warner, limit.adviser.profiles
-        self.tape = Tape(limit.names, limit.cards, warner, profiles, self._close_if_idle)
+        self.tape = Tape(
+            limit.names, limit.cards, warner, profiles, self._close_if_idle, limit.applied
+        )
         self._first_node: int | None = None  # while forward runs
         self._is_step_open = False
         self.tape.enforcer.offload_to(limit.adviser.planner.request.offload)
@@ -233,7 +237,7 @@ class _Session:
         tape.set_modes(tuple(_torch.dispatch_modes()))
         for card in tape.enforcer.cards.enter():
             tape.enforcer.turn_to(card)
-        for each in patches.IN_FORWARD, AS_EAGER, _OF_HOOKS:
+        for each in patches.IN_FORWARD, AS_EAGER, _OF_HOOKS, deferring.OF_PRODUCTS:
             cleanup.add(each.release, cleanup)
             each.hold(cleanup)
         cleanup.add(marks.listener.set, marks.listener.get())

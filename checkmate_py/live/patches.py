@@ -22,7 +22,7 @@ from ..ir.blocks import Kind
 from ..tracing.cleanup import Cleanup
 from ..tracing.patching import Patches, generator_in
 from ..tracing.refusal import refusal
-from . import blocks, frame, layers, saving
+from . import blocks, deferring, frame, layers, saving
 from .tape import Tape
 from .watching import forward_tape, tape_left, watch_in_force
 
@@ -97,6 +97,7 @@ def _is_plain_call() -> bool:
 
 
 def _apply(apply: Any, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    deferring.make_real((args, kwargs), kind.__name__)
     tape = None if kwargs or kind is _REENTRANT else _tape_for_blocks()
     if tape is None or tape.survey or not tape.spares_the_host() or kind in tape.profiles.brief:
         return apply(kind, *args, **kwargs)
@@ -126,6 +127,7 @@ def resize(original: Any, storage: torch.UntypedStorage, nbytes: int, /) -> Any:
         caller = caller.f_back
     is_fsdps = _torch.is_fsdps(caller.f_globals.get("__name__"))
     with tape.lock, _torch.modes_off(), _torch.function_modes_off():
+        tape.copy_for_deferred_calls(_torch.key_of(storage))
         tape.contents.before_resize(storage, nbytes, is_fsdps)
         result = original(storage, nbytes)
         tape.contents.after_resize(storage)

@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from functools import partial
 
 from .. import _torch
 from ..layers.calls import BoundLayer, LayerCall
@@ -25,24 +24,35 @@ _variants = weakref.WeakKeyDictionary[ExactProgram, Variants]()
 
 def inexact_form(tape: Tape, call: LayerCall) -> LayerCall | None:
     """None if the layer is to give eager's bits."""
-    request, room_bytes = tape.profiles.planner.request, tape.enforcer.room_bytes()
-    exact, sized = call.bound.guarded.program, call.bound.sized
-    assert isinstance(exact, ExactProgram)
-    tape.contents.step.layer_bytes = max(tape.contents.step.layer_bytes, sized.eager_bytes)
-    if request.budget.is_min and request.exact is False:
-        room_bytes = exact.least_bytes(sized)
+    step = tape.contents.step
+    step.layer_bytes = max(step.layer_bytes, call.bound.sized.eager_bytes)
+    found = variant(tape, call, tiles=False) if tape.profiles.planner.request.fuse else None
+    if found is None and _wants_tiles(tape, call, _room_bytes(tape, call)):
+        found = variant(tape, call, tiles=True)
+    return found
 
-    def find(tiles: bool, cleanup: Cleanup) -> LayerCall | None:
+
+def variant(tape: Tape, call: LayerCall, tiles: bool) -> LayerCall | None:
+    """With tiles or without, and fused if that was asked for. None if there is none that fits."""
+    exact = call.bound.guarded.program
+    assert isinstance(exact, ExactProgram)
+    options = tape.profiles.planner.request, tiles, _room_bytes(tape, call), tape.profiles.may_take
+
+    def find(cleanup: Cleanup) -> LayerCall | None:
         off_tape(cleanup, _unchanged, _unchanged)  # measuring runs backwards of its own
         variants = _variants.setdefault(exact, Variants())
-        options = request, tiles, room_bytes, tape.profiles.may_take
         with _torch.function_modes_off(), tape.enforcer.warner.in_charge():
             return scripts.ungoverned(aside, variants.find, call, *options)
 
-    found = with_cleanup(partial(find, False)) if request.fuse else None
-    if found is None and _wants_tiles(tape, call, room_bytes):
-        found = with_cleanup(partial(find, True))
-    return found
+    return with_cleanup(find)
+
+
+def _room_bytes(tape: Tape, call: LayerCall) -> float:
+    """For "min", tiles must go lower than the tape could."""
+    request, exact = tape.profiles.planner.request, call.bound.guarded.program
+    if request.budget.is_min and request.exact is False and isinstance(exact, ExactProgram):
+        return exact.least_bytes(call.bound.sized) or call.bound.sized.eager_bytes
+    return tape.enforcer.room_bytes()
 
 
 def _unchanged(tensor: object) -> object:

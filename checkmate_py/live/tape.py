@@ -11,6 +11,8 @@ from torch import Tensor
 
 from .. import _torch
 from ..costs import store
+from ..deferred.calls import DeferredCall
+from ..deferred.operands import Held
 from ..ir import Call, operators, streams, switches, tensors_in
 from ..ir.draws import Draw
 from ..notices import Warner
@@ -46,6 +48,8 @@ class Tape:
     """One thread's steps under one limit, for as long as autograd holds anything of them.
 
     Attributes:
+        enter: Gives a context in which its limit is in force.
+        deferred: The calls that the running forward has put off.
         saves: How many references autograd holds.
         saves_only_meta: Autograd has saved nothing but meta tensors.
         spans: The numbers of the autograd nodes that were made under it.
@@ -66,7 +70,9 @@ class Tape:
         warner: Warner,
         profiles: Profiles,
         on_empty: Callable[["Tape"], None],
+        enter: Callable[[], contextlib.AbstractContextManager[Any]],
     ) -> None:
+        self.enter, self.deferred = enter, weakref.WeakSet[DeferredCall]()
         self.contents = Contents(cards, warner)
         self.enforcer, self.ledger = self.contents.enforcer, self.contents.ledger
         profiles.enforcers.add(self.enforcer)
@@ -105,6 +111,17 @@ class Tape:
         profiles = self.profiles
         is_wanted = profiles.for_speed or profiles.prefers_inexact
         return is_wanted and profiles.for_graphs and not self.is_on_side_stream()
+
+    def copy_for_deferred_calls(self, key: int) -> None:
+        """The storage with this key is about to be written or freed."""
+
+        def copied(tensor: Tensor) -> Tensor:
+            self.enforcer.make_room(self.ledger.size(tensor.nbytes, tensor.device))
+            self.contents.appear(self.ledger.enter((copy := tensor.clone()).untyped_storage()))
+            return copy
+
+        for each in Held.in_storage(key):
+            each.copy(copied)
 
     def rerunnable_frames(self) -> list[Any]:
         return [each for each in self.frames if each.is_block and each.recipe is not None]
@@ -209,6 +226,8 @@ class Tape:
                 work = self._drawing(operation, args, kwargs)
             places = [(c, c.value.block, t.untyped_storage()) for c, t in written.items()]
             for cell, tensor in written.items():
+                if Held.living:
+                    self.copy_for_deferred_calls(_torch.storage_id(tensor))
                 if cell.value.number < 0 and not traits.reshapes:
                     for frame in self.frames_reading({_torch.storage_id(tensor)}):
                         frame.recipe.reads.before_edit(tensor)

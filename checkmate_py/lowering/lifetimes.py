@@ -154,7 +154,7 @@ class Comparison:
         nbytes, ours, eager = self._memory(sizes)
         peak = eager[self._turns[1] :].max()
         room = (np.minimum(eager[self._peers] + peak // _SMALL_SHARE, peak) - ours).tolist()
-        counts, waiting = [1], []
+        counts, waiting = [1] if self._handed else [], []
         for use, (start, end) in enumerate(pairwise(self._handed)):
             if use in self._gradients:
                 waiting.append(self._gradients[use])

@@ -1,12 +1,13 @@
 """Say whether a live step can fit, going by a capture. Routing asks before it gives up a graph."""
 
+import math
 from collections.abc import Container
 from dataclasses import replace
 from itertools import accumulate
 
 from ..budget import format_bytes
 from ..costs.table import Prices, Table
-from ..ir import Call
+from ..ir import Buffer, Call, Ref
 from ..ir.sizes import Sizes
 from ..passes import pipeline, rewrite
 from ..solvers import Problem
@@ -19,6 +20,7 @@ from .search import tighter
 from .solution import Miss
 
 _NEARLY = 0.9
+_PRODUCTS = "mm", "addmm", "bmm"
 
 
 class _BackwardReruns(Table):
@@ -30,7 +32,7 @@ class _BackwardReruns(Table):
 
 def could_get_tiles(graph: Prepared, sizes: Sizes, budget: int, layers: Container[str]) -> bool:
     """Whether each call that nearly fills the budget is in one of the `layers`, which are named by
-    their scopes."""
+    their scopes, or works on a tensor of the size of a product's result that can be deferred."""
     table = Table(pipeline.run(graph.eager, (rewrite.limit_reruns,)), abstract=True)
     floors = least_memory(table.unmeasured(sizes))
     least = min(budget, _NEARLY * max(floors))
@@ -38,7 +40,18 @@ def could_get_tiles(graph: Prepared, sizes: Sizes, budget: int, layers: Containe
     def is_in_a_layer(call: Call) -> bool:
         return any(map(layers.__contains__, accumulate(["", *call.scope.split(".")], _joined)))
 
-    return all(is_in_a_layer(c) for c, n in zip(table.step.calls, floors, strict=True) if n > least)
+    def count(each: Buffer | Ref) -> int:
+        return int(sizes(math.prod(each.layout.shape)))
+
+    products = (call for call in table.step.forward if call.name in _PRODUCTS)
+    widths = [count(c.made[0]) for c in products if count(c.made[0]) > 2 * count(c.refs[-2])]
+
+    def is_wide(call: Call) -> bool:
+        largest = max([*map(count, call.made), *map(count, call.refs)], default=0)
+        return any(each / 2 < largest < 2 * each for each in widths)
+
+    full = (call for call, floor in zip(table.step.calls, floors, strict=True) if floor > least)
+    return all(is_in_a_layer(call) or is_wide(call) for call in full)
 
 
 def _joined(outer: str, name: str) -> str:

@@ -6,7 +6,7 @@ another, which first makes the wide values of its tile again. Each loop is one c
 """
 
 from .finding import tilings
-from .restating import restate
+from .restating import is_restated, restate
 from .tiling import Choice, Tiling, UnsuitedError, apply, loops_of, with_lengths
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "Tiling",
     "UnsuitedError",
     "apply",
+    "is_restated",
     "loops_of",
     "restate",
     "tilings",

@@ -25,6 +25,11 @@ _INDEX_PUTS = (aten.index_put.default, aten.index_put_.default, aten._index_put_
 _MEAN = 1
 
 
+def is_restated(op: Any) -> bool:
+    """Whether some of its calls can run in tiles, though it has no rule of its own."""
+    return op in (*_FACTORIES, *_INDEX_PUTS, aten.index.Tensor)
+
+
 def restate(step: Step) -> Step:
     counting = {c.made[0] for c in step.forward if c.op is aten.arange.default}
     lookups = {c.made[0]: c for c in step.backward if c.op is aten.embedding_dense_backward.default}
