@@ -100,6 +100,8 @@ _OURS: dict[Any, Description] = {
     **dict.fromkeys((announce, boundary, hold, kernels.normalize, kernels.restride), _PURE),
     **dict.fromkeys((kernels.unpool, kernels.widen_mask, slices.add_, *loops.KERNELS), _PURE),
     **dict.fromkeys((norms.batch_statistics, norms.move_statistics_), _PURE),
+    loops.spread: replace(_PURE, is_atomic_on_cuda=True),
+    grouped.from_row: replace(_PURE, flops=grouped.flops),
     kernels.convolution_backward: replace(_PURE, flops=flop_registry[aten.convolution_backward]),
     kernels.draw_mask: replace(
         _PURE, is_random=True, steered=functools.partial(_with_generator, kernels.draw_mask, 3)

@@ -22,6 +22,12 @@ def fake(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: An
     return a.new_empty([*groups, a.shape[-2], b.shape[-1]], dtype=out_dtype)
 
 
+def from_row(a: Tensor, b: Tensor, offs: Tensor, start: int) -> Tensor:
+    """The product for the rows that begin at `start`. They are summed if `b` is a matrix."""
+    ends = (offs - start).clamp_(0, a.shape[0] if b.dim() == 3 else a.shape[1])
+    return _torch.aten._grouped_mm.default(a, b, ends)
+
+
 def fill(given: Arguments) -> None:
     """Empty groups would take no time, so give each expert an equal part of the rows."""
     a, b, ends = given["self"], given["mat2"], given["offs"]

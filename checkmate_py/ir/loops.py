@@ -184,4 +184,13 @@ def add_rows_(table: Tensor, rows: Tensor, indices: Tensor, padding: int) -> Ten
     return table
 
 
+def spread(rows: Tensor, index: Tensor, shape: list[int], dim: int) -> Tensor:
+    """Zeros, with each of `rows` added where `index` says. That is a list of places, which may
+    count from the end, or has one for each element."""
+    total = rows.new_zeros(shape)
+    if index.dim() > 1:
+        return total.scatter_add_(dim, index, rows)
+    return total.index_add_(dim, index.where(index >= 0, index + shape[dim]), rows)
+
+
 KERNELS = add_share_, take_share_, padded, label_weight, weighted_mean, pick, add_picked, add_rows_

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _torch
-from . import kernels, loops, slices
+from . import grouped, kernels, loops, slices
 from .step import Call, Dim, Ref, leaves
 
 Axis = int | None
@@ -26,6 +26,8 @@ class Split(NamedTuple):
         count_at: The place of an argument that counts along the axis, as `groups` does.
         start_at: The place of the arguments that say where the input starts and stops along the
             axis, in an output that is longer.
+        origin_at: The place of an argument that says at which row of the whole the part begins.
+        joins: Its inputs lie one after another along the axis.
         averages: It divides by the length of the axis.
         is_strict: Its kernel cannot take a part with no rows, or may take a tensor to have no gaps
             without looking.
@@ -36,6 +38,8 @@ class Split(NamedTuple):
     shape_at: int | None = None
     count_at: int | None = None
     start_at: int | None = None
+    origin_at: int | None = None
+    joins: bool = False
     averages: bool = False
     is_strict: bool = False
 
@@ -115,6 +119,47 @@ def _across(call: Call, busy: set[int], **more: Any) -> Iterator[Split]:
 
 def _along_dim(call: Call) -> Iterator[Split]:
     return _across(call, {call.argument("dim")})
+
+
+def _cat(call: Call) -> Iterator[Split]:
+    yield from _along_dim(call)
+    rank = len(_result_shape(call))
+    if all(len(shape(ref)) == rank for ref in call.refs):
+        dim = call.argument("dim") % rank
+        yield Split((dim,) * len(call.refs), (dim,), joins=True)
+
+
+def _gather(call: Call) -> Iterator[Split]:
+    """Along its own dimension, each index may name any row."""
+    yield from _along_dim(call)
+    if rank := len(_result_shape(call)):
+        dim = call.argument("dim") % rank
+        yield split(call, {2: dim}, [dim])
+
+
+def _index_select(call: Call) -> Iterator[Split]:
+    if shape(call.args[0]) and len(shape(call.args[2])) == 1:
+        yield split(call, {2: 0}, [call.args[1] % len(shape(call.args[0]))])
+
+
+def _index(call: Call) -> Iterator[Split]:
+    """By one tensor of integers, in the first dimension."""
+    index, *others = call.args[1]
+    if index is not None and not others and index.layout.dtype in (torch.int32, torch.int64):
+        for dim in range(len(shape(index))):
+            yield split(call, {1: dim}, [dim])
+
+
+def _spread(call: Call) -> Iterator[Split]:
+    _, index, _, dim = call.args
+    yield split(call, {0: dim, 1: dim if len(shape(index)) > 1 else 0}, [None])
+
+
+def _grouped(call: Call) -> Iterator[Split]:
+    if len(shape(call.args[1])) == 3:
+        yield split(call, {0: 0}, [0], origin_at=3, is_strict=True)
+    else:
+        yield split(call, {0: 1, 1: 0}, [None], origin_at=3, is_strict=True)
 
 
 def _pad(call: Call) -> Iterator[Split]:
@@ -208,12 +253,16 @@ RULES: dict[str, Rule] = {
     **for_each("var std var_mean std_mean linalg_vector_norm", _reduction),
     **for_each("_softmax _log_softmax _safe_softmax cumsum topk glu glu_backward", _along_dim),
     **for_each("_softmax_backward_data _log_softmax_backward_data", _along_dim),
-    **for_each("cat gather scatter scatter_add", _along_dim),
+    **for_each("scatter scatter_add", _along_dim),
     **for_each("mm bmm addmm baddbmm", _product),
     **for_each("nll_loss_forward nll_loss_backward", _likelihood),
     **for_each("nll_loss2d_forward nll_loss2d_backward", _likelihood),
+    "cat": _cat,
     "constant_pad_nd": _pad,
     "embedding": _embedding,
+    "gather": _gather,
+    "index": _index,
+    "index_select": _index_select,
     "select_backward": _select_backward,
     "slice_backward": _slice_backward,
     "stack": _stack,
@@ -221,6 +270,8 @@ RULES: dict[str, Rule] = {
 OURS: dict[Any, Rule] = {
     kernels.widen_mask: _pointwise,
     slices.add_: _add_into_slice,
+    grouped.from_row: _grouped,
+    loops.spread: _spread,
     loops.pick: _by_rows,
     loops.add_picked: _by_rows,
 }

@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from .programs import ExactProgram, MayTake
 from .replay import CallForm
 
 _MOST_SWEEPS, _MOST_PROGRAMS = 32, 6
+_LEAST_EXTENT = 8  # a smaller number is more likely to name a dimension
 _ARITHMETIC = {
     "add",
     "sub",
@@ -39,10 +41,12 @@ class _Slot(NamedTuple):
     """One of the sweep's inputs or, counting on from those, of the tensors that it has made."""
 
     place: int
+    shape: tuple["_Extent | int", ...] = ()  # of an input, in terms of the tensor that it meets
 
 
 class _Extent(NamedTuple):
-    """The product of some dimensions of a call's first tensor, which changes with the length."""
+    """The product of some dimensions of a call's first deferred tensor. Unlike a number, it follows
+    the length, so that capture knows how the sizes belong together."""
 
     start: int
     stop: int
@@ -62,6 +66,7 @@ class _Line(NamedTuple):
     leaves: tuple[tuple[type, Any], ...]
     autocast: Autocast
     has_grad: bool
+    first: int
 
 
 class DeferredTensors(nn.Module):
@@ -73,15 +78,8 @@ class DeferredTensors(nn.Module):
 
     def forward(self, *inputs: Tensor) -> dict[str, Tensor]:
         slots = list(inputs)
-        for function, spec, leaves, autocast, has_grad in self.lines:
-            first = next(slots[each.place] for kind, each in leaves if kind is _Slot)
-            filled = [
-                slots[each.place] if kind is _Slot
-                else math.prod(first.shape[each.start : each.stop]) if kind is _Extent
-                else slice(*each) if kind is _Slice
-                else each
-                for kind, each in leaves
-            ]  # fmt: skip
+        for function, spec, leaves, autocast, has_grad, first in self.lines:
+            filled = [_filled(each, slots, slots[first].shape) for _, each in leaves]
             args, kwargs = _torch.tree_unflatten(filled, spec)
             with as_then(autocast, has_grad, caches=False):
                 slots += tensors_of(function(*args, **kwargs))
@@ -96,28 +94,33 @@ class Sweeps:
         self._known = OrderedDict[Hashable, tuple[DeferredTensors, list[GuardedProgram]]]()
 
     def find(
-        self, deferred: Sequence[DeferredCall], inputs: "Inputs", wanted: Sequence[Result]
+        self,
+        deferred: Sequence[DeferredCall],
+        inputs: "Inputs",
+        wanted: Sequence[Result],
+        is_fixed: bool,
     ) -> LayerCall | str:
-        """A call that gives the `wanted` results of these calls, or why there is none."""
+        """A call that gives the `wanted` results of these calls, or why there is none. Unless it
+        `is_fixed`, its capture may serve other lengths too."""
         slots: dict[Any, int] = dict(inputs.places)
         lines, count = [], len(inputs.tensors)
         for call in deferred:
-            leaves = (_leaf(call, at, slots) for at in range(len(call.leaves)))
-            described = tuple((type(each), each) for each in leaves)
-            lines.append(_Line(call.function, call.spec, described, call.autocast, call.has_grad))
+            lines.append(_line(call, slots))
             slots.update(
                 zip(call.results, range(count, count := count + len(call.forms)), strict=True)
             )
-        key = (*lines,), tuple(map(slots.__getitem__, wanted))
+        form = (*lines,), tuple(map(slots.__getitem__, wanted))
+        key = form, is_fixed
         module, programs = (
-            self._known.pop(key) if key in self._known else (DeferredTensors(*key), [])
+            self._known.pop(key) if key in self._known else (DeferredTensors(*form), [])
         )
         self._known[key] = module, programs
         if len(self._known) > _MOST_SWEEPS:
             self._known.popitem(last=False)
         invocation = Invocation.of((*inputs.tensors,), {})
         if (found := first_to_serve(programs, invocation)) is None:
-            made = capture(module, invocation, shapes_of(programs, invocation), is_layer=True)
+            earlier = None if is_fixed else shapes_of(programs, invocation)
+            made = capture(module, invocation, earlier, is_layer=True)
             sizes = made.shapes.match(invocation.geometry)
             assert sizes is not None
             program = ExactProgram(made, self._may_take, sizes, inputs.weights)
@@ -163,18 +166,34 @@ def _is_a_factor(call: DeferredCall, at: int) -> bool:
     return bool(is_arithmetic and layout and layout.shape and layout.dtype.is_floating_point)
 
 
-def _leaf(call: DeferredCall, at: int, slots: dict[Any, int]) -> Any:
-    leaf = call.leaves[at]
-    if type(leaf) in (Held, Result) or (call, at) in slots:
-        return _Slot(slots[leaf if type(leaf) in (Held, Result) else (call, at)])
-    if type(leaf) is slice:
-        return _Slice(leaf.start, leaf.stop, leaf.step)
-    if type(leaf) is not int or leaf < _LEAST_EXTENT:
-        return leaf
-    first = next(each for each in call.leaves if type(each) in (Held, Result))
-    shape = first.tensor.shape if type(first) is Held else first.form.layout.shape
-    spans = (_Extent(a, a + n) for n in range(1, len(shape) + 1) for a in range(len(shape) - n + 1))
-    return next((each for each in spans if math.prod(shape[each.start : each.stop]) == leaf), leaf)
+def _line(call: DeferredCall, slots: dict[Any, int]) -> _Line:
+    first = next(iter(call.read), None)
+    shape = () if first is None else first.form.layout.shape
+    spans = [_Extent(a, a + n) for n in range(1, len(shape) + 1) for a in range(len(shape) - n + 1)]
+    extents = {math.prod(shape[each.start : each.stop]): each for each in reversed(spans)}
+
+    def extent(size: int) -> _Extent | None:
+        return extents.get(size) if size >= _LEAST_EXTENT else None
+
+    def described(at: int, leaf: Any) -> Any:
+        if type(leaf) is Held:
+            found = [] if leaf.is_weight else [extent(size) or -1 for size in leaf.tensor.shape]
+            return _Slot(slots[leaf], tuple(found) if set(found) - {-1} else ())
+        if type(leaf) is Result or (call, at) in slots:
+            return _Slot(slots[leaf if type(leaf) is Result else (call, at)])
+        if type(leaf) is slice:
+            return _Slice(leaf.start, leaf.stop, leaf.step)
+        return (extent(leaf) or leaf) if type(leaf) is int else leaf
+
+    leaves = tuple((type(each), each) for each in starmap(described, enumerate(call.leaves)))
+    place = 0 if first is None else slots[first]
+    return _Line(call.function, call.spec, leaves, call.autocast, call.has_grad, place)
 
 
-_LEAST_EXTENT = 8  # a smaller number is more likely to name a dimension
+def _filled(leaf: Any, slots: list[Tensor], shape: Sequence[int]) -> Any:
+    if type(leaf) is _Slot:
+        sizes = [_filled(each, slots, shape) for each in leaf.shape]
+        return slots[leaf.place].expand(sizes) if sizes else slots[leaf.place]
+    if type(leaf) is _Extent:
+        return math.prod(shape[leaf.start : leaf.stop])
+    return slice(*leaf) if type(leaf) is _Slice else leaf

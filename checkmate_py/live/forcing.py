@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from .. import _torch
 from ..budget import format_bytes
 from ..capture.sandbox import capturing
 from ..deferred import calls, tensor
-from ..deferred.calls import DeferredCall, Result
+from ..deferred.calls import Result
 from ..deferred.operands import Held
 from ..errors import BudgetError, CheckmateError
 from ..ir import Call
@@ -145,11 +146,14 @@ def _swept(wanted: list[Result]) -> dict[Result, Tensor] | None:
         tape = forward_tape()
         if tape is None or (any(e.form.requires_grad for e in wanted) and not has_tapes_hooks()):
             return None
-        inputs = Inputs(deferred)
-        call = scripts.ungoverned(aside, _find, tape, deferred, inputs, wanted)
-        if call is None or not (is_outside or _needs_tiles(tape, call, wanted)):
+        find = partial(scripts.ungoverned, aside, _find, tape, deferred, Inputs(deferred), wanted)
+        if (call := find(False)) is None or not (is_outside or _needs_tiles(tape, call, wanted)):
             return None
-        if (tiled := rounding.variant(tape, call, tiles=True)) is None:
+        tiled = rounding.variant(tape, call, tiles=True)
+        # Some tiles can be shown to be right only at one size.
+        if tiled is None and call.bound.sized.sizes.symbols and (call := find(True)):
+            tiled = rounding.variant(tape, call, tiles=True)
+        if tiled is None:
             return None
         outputs = with_cleanup(partial(_run, tape, tiled))
     for each in deferred:
@@ -160,11 +164,9 @@ def _swept(wanted: list[Result]) -> dict[Result, Tensor] | None:
     return dict(zip(wanted, outputs, strict=True))
 
 
-def _find(
-    tape: Tape, deferred: list[DeferredCall], inputs: Inputs, wanted: list[Result]
-) -> LayerCall | None:
+def _find(tape: Tape, *what: Any) -> LayerCall | None:
     try:
-        found = tape.profiles.sweeps.find(deferred, inputs, wanted)
+        found = tape.profiles.sweeps.find(*what)
     except CheckmateError as error:
         found = str(error)
     if isinstance(found, str):

@@ -7,9 +7,10 @@ from itertools import accumulate
 
 from ..budget import format_bytes
 from ..costs.table import Prices, Table
-from ..ir import Buffer, Call, Ref
+from ..ir import Buffer, Call, Ref, Step
 from ..ir.sizes import Sizes
 from ..passes import pipeline, rewrite
+from ..passes.shrink import drop_unused
 from ..solvers import Problem
 from ..solvers.bounds import least_memory
 from .footprint import is_in_reach
@@ -18,8 +19,9 @@ from .prepared import Prepared
 from .request import Request
 from .search import tighter
 from .solution import Miss
+from .tile_search import TileSearch
 
-_NEARLY = 0.9
+_NEARLY, _GOOD_PART = 0.9, 0.25
 _PRODUCTS = "mm", "addmm", "bmm"
 
 
@@ -30,28 +32,59 @@ class _BackwardReruns(Table):
         return replace(super().problem(prices), rerun_start=len(self.step.forward) + 1)
 
 
-def could_get_tiles(graph: Prepared, sizes: Sizes, budget: int, layers: Container[str]) -> bool:
-    """Whether each call that nearly fills the budget is in one of the `layers`, which are named by
-    their scopes, or works on a tensor of the size of a product's result that can be deferred."""
-    table = Table(pipeline.run(graph.eager, (rewrite.limit_reruns,)), abstract=True)
+class _Widths:
+    """Knows the tensors of a step that are about as large as a wide product's result."""
+
+    def __init__(self, step: Step, sizes: Sizes) -> None:
+        self._sizes = sizes
+        products = (call for call in step.forward if call.name in _PRODUCTS)
+        pairs = ((self._count(call.made[0]), self._count(call.refs[-2])) for call in products)
+        self._counts = {made for made, given in pairs if made > 2 * given}
+
+    def _count(self, tensor: Buffer | Ref) -> int:
+        return int(self._sizes(math.prod(tensor.layout.shape)))
+
+    def __contains__(self, tensor: Buffer | Ref) -> bool:
+        return any(each / 2 < self._count(tensor) < 2 * each for each in self._counts)
+
+
+def _wide_results(step: Step, sizes: Sizes) -> set[Buffer]:
+    widths = _Widths(step, sizes)
+    return {ref.buffer for ref in step.outputs if ref.buffer in widths}
+
+
+def has_wide_results(graph: Prepared, sizes: Sizes, peak_bytes: int) -> bool:
+    """Whether results that a live step could put off are a good part of this peak."""
+    return sum(map(sizes.nbytes, _wide_results(graph.eager, sizes))) >= _GOOD_PART * peak_bytes
+
+
+def could_get_tiles(
+    graph: Prepared, sizes: Sizes, request: Request, budget: int, layers: Container[str]
+) -> bool:
+    """Whether tiles could meet the budget, and a live step can have them wherever a call nearly
+    fills it: in the `layers`, which are named by their scopes, and behind a wide product."""
+    step, widths = graph.eager, _Widths(graph.eager, sizes)
+    deferred = _wide_results(step, sizes)
+    if any(step.outputs[each].buffer in deferred for each in step.tangents):
+        return True  # its loss is yet to come
+    outputs = tuple(ref for ref in step.outputs if ref.buffer not in deferred)
+    step = drop_unused(replace(step, outputs=outputs))
+    table = Table(pipeline.run(step, (rewrite.limit_reruns,)), abstract=True)
     floors = least_memory(table.unmeasured(sizes))
     least = min(budget, _NEARLY * max(floors))
 
-    def is_in_a_layer(call: Call) -> bool:
-        return any(map(layers.__contains__, accumulate(["", *call.scope.split(".")], _joined)))
+    def has_tiles(call: Call) -> bool:
+        scopes = accumulate(["", *call.scope.split(".")], _joined)
+        is_wide = any(map(widths.__contains__, [*call.made, *(ref.buffer for ref in call.refs)]))
+        return is_wide or any(map(layers.__contains__, scopes))
 
-    def count(each: Buffer | Ref) -> int:
-        return int(sizes(math.prod(each.layout.shape)))
-
-    products = (call for call in table.step.forward if call.name in _PRODUCTS)
-    widths = [count(c.made[0]) for c in products if count(c.made[0]) > 2 * count(c.refs[-2])]
-
-    def is_wide(call: Call) -> bool:
-        largest = max([*map(count, call.made), *map(count, call.refs)], default=0)
-        return any(each / 2 < largest < 2 * each for each in widths)
-
-    full = (call for call, floor in zip(table.step.calls, floors, strict=True) if floor > least)
-    return all(is_in_a_layer(call) or is_wide(call) for call in full)
+    if not all(
+        has_tiles(c) for c, floor in zip(table.step.calls, floors, strict=True) if floor > least
+    ):
+        return False
+    whole = replace(graph, eager=step, table=graph.table_for(pipeline.run(step, pipeline.PASSES)))
+    floor_bytes = TileSearch(whole, sizes, request).least_floor(budget)
+    return floor_bytes is not None and floor_bytes <= budget
 
 
 def _joined(outer: str, name: str) -> str:

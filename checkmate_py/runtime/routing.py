@@ -15,11 +15,10 @@ from ..guards.guard import Invocation
 from ..live.layers import is_layer
 from ..live.watching import is_live
 from ..planning.adopting import replaced
-from ..planning.as_live import could_get_tiles, miss_if_live
+from ..planning.as_live import could_get_tiles, has_wide_results, miss_if_live
 from ..planning.job import Job
 from ..planning.plans import Planner
 from ..planning.solution import Miss, or_miss
-from ..planning.tile_search import TileSearch
 from ..tracing.refusal import refusal
 from .graphs import Change, Graphs, Match
 from .plan import Plan
@@ -131,6 +130,8 @@ class Router:
             if graph.capture.shapes.symbols and self._planner.request.known.tilings:
                 # Some tiles, as behind `x[:, -100:]`, can be shown to be right only at one size.
                 return self._by_capture(graphs, invocation, Change("an input's shape"))
+            if self._may_go_live(graphs) and self._could_defer_results(graphs, graph, plan):
+                return self.go_live("its results do not fit, and only a live step can put them off")
             raise plan.error()
         if plan is None:
             return Route(Way.PLAIN, "no output needs a gradient")
@@ -154,6 +155,18 @@ class Router:
             return f"it kept being captured again, last since {graph.change.what} changed"
         return None
 
+    def _could_defer_results(self, graphs: Graphs, graph: Match, miss: Miss) -> bool:
+        """Whether a graph has missed the budget for its logits, which a live step need not make."""
+        (prepared, sizes), request = graphs.step(graph.slot), self._planner.request
+        if request.exact or request.given or miss.peak_bytes is None:
+            return False
+        if not has_wide_results(prepared, sizes, miss.peak_bytes):
+            return False
+        if self._miss_if_live(graphs, graph, surely=False):
+            return False
+        self._planner.request = self._planner.request.with_tiles()
+        return True
+
     def _miss_if_live(self, graphs: Graphs, graph: Match, surely: bool) -> Miss | None:
         """The capture also says what a share comes to, so that holds in the first live step."""
         (prepared, sizes), planner = graphs.step(graph.slot), self._planner
@@ -161,10 +174,10 @@ class Router:
         if miss is not None and not (surely or planner.request.exact):
             layers = {name for name, each in graphs.module.named_modules() if is_layer(each)}
             budget = Job(prepared, sizes, planner.request).budget
-            if budget != "min" and could_get_tiles(prepared, sizes, budget, layers):
-                floor_bytes = TileSearch(prepared, sizes, planner.request).least_floor(budget)
-                if floor_bytes is not None and floor_bytes <= budget:
-                    miss, planner.request = None, planner.request.with_tiles()
+            if budget != "min" and could_get_tiles(
+                prepared, sizes, planner.request, budget, layers
+            ):
+                miss, planner.request = None, planner.request.with_tiles()
         if miss is None and planner.request.wanted.share is not None:
             planner.request = planner.request.with_baseline(max(prepared.baseline_memory(sizes)))
         return miss

@@ -66,5 +66,7 @@ def _key(keys: list[Any], wanted: str | int) -> Any:
         return keys[wanted]
     raise InputError(
         f"outputs asks for {wanted!r}, but the result of this call has only"
-        f" {', '.join(map(repr, keys)) or 'nothing'}"
+        f" {', '.join(map(repr, keys)) or 'nothing'}. If that part comes only with some arguments,"
+        " such as labels, pass those. Or leave outputs out: a large result that nobody reads is not"
+        " made where the budget has no room for it"
     )

@@ -3,6 +3,8 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 from ...ir import Buffer, Call, Dim, Layout, Ref, Step, operators
@@ -14,16 +16,19 @@ from .axes import Cut, Place
 
 
 class Part(NamedTuple):
-    """How a call is cut. `window` is that of its inputs, and `written` that of its outputs."""
+    """How a call is cut. `window` is that of its inputs, and `written` that of its outputs. Where
+    it joins its inputs, each has its own among `joined`."""
 
     split: Split
     laps: Dim
     window: Window
     written: Window
+    joined: tuple[Window, ...] = ()
 
     def of_input(self, index: int) -> Place | None:
         dim = self.split.inputs[index]
-        return None if dim is None else Place(dim, self.laps, self.window)
+        window = self.joined[index] if self.joined else self.window
+        return None if dim is None else Place(dim, self.laps, window)
 
     def of_output(self, index: int) -> Place | None:
         dim = self.split.outputs[index]
@@ -137,18 +142,20 @@ class Band:
         self, web: Web, call: Call, place: Place, input_at: int = 0, output_at: int | None = None
     ) -> Part | None:
         fitting = (
-            self.fit(call, split, place, is_output=output_at is not None)
+            self.fit(call, split, place, input_at if output_at is None else None)
             for split in web.splits(call)
             if place.dim
             == (split.inputs[input_at] if output_at is None else split.outputs[output_at])
         )
         return next(filter(None, fitting), None)
 
-    def fit(self, call: Call, split: Split, place: Place, is_output: bool) -> Part | None:
-        """How `split` cuts a call, given where one of its operands has the axis."""
+    def fit(self, call: Call, split: Split, place: Place, input_at: int | None) -> Part | None:
+        """How `split` cuts a call, given where that input, or else an output, has the axis."""
         part: Part | None = Part(split, place.laps, place.window, place.window)
         if split.start_at is not None:
-            part = _padded(call, split, place, is_output)
+            part = _padded(call, split, place, is_output=input_at is None)
+        elif split.joins:
+            part = _joined(call, split, place, input_at)
         return part if part and self._is_sound(call, part) else None
 
     def _is_sound(self, call: Call, part: Part) -> bool:
@@ -204,6 +211,16 @@ def _padded(call: Call, split: Split, place: Place, is_output: bool) -> Part | N
     if is_output:
         return Part(split, 1, axes.moved(place.window, start, inner), place.window)
     return Part(split, 1, place.window, axes.moved(place.window, -start, outer))
+
+
+def _joined(call: Call, split: Split, place: Place, input_at: int | None) -> Part | None:
+    lengths = [ref.layout.shape[place.dim] for ref in call.refs]
+    starts = [0, *accumulate(lengths)]
+    start, length = (0, starts[-1]) if input_at is None else (starts[input_at], lengths[input_at])
+    if axes.extent(place.window) != axes.plain(length):
+        return None
+    whole = axes.moved(place.window, -start, starts[-1])
+    return Part(split, 1, whole, whole, tuple(map(partial(axes.moved, whole), starts, lengths)))
 
 
 def grow(

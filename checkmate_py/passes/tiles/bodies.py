@@ -116,6 +116,8 @@ class Body:
             args[split.shape_at] = list(outputs[0].buffer.layout.shape)
         if split.count_at is not None:
             args[split.count_at] = axes.quotient(args[split.count_at], whole) * rows
+        if split.origin_at is not None:
+            args[split.origin_at] = start - part.window.start
         if split.start_at is not None:
             first = start - self._rows(part.written)[0]
             args[split.start_at : split.start_at + 2] = axes.plain(first), axes.plain(first + rows)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ... import _torch
-from ...ir import Buffer, Call, Output, Ref, Step, Write, loops
+from ...ir import Buffer, Call, Output, Ref, Step, Write, grouped, loops
+from ..linearity import makes_zeros
 from ..shrink import drop_unused, each_call
 
 aten = _torch.aten
@@ -22,19 +23,27 @@ _FACTORIES = {
     aten.new_zeros.default: aten.zeros.default,
 }
 _INDEX_PUTS = (aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
+_INDEX_ADDS = aten.index_add.default, aten.index_add_.default
+_SCATTER_ADDS = aten.scatter_add.default, aten.scatter_add_.default
 _MEAN = 1
 
 
 def is_restated(op: Any) -> bool:
     """Whether some of its calls can run in tiles, though it has no rule of its own."""
-    return op in (*_FACTORIES, *_INDEX_PUTS, aten.index.Tensor)
+    return op in (*_FACTORIES, *_INDEX_PUTS, *_INDEX_ADDS, aten._grouped_mm.default)
 
 
 def restate(step: Step) -> Step:
     counting = {c.made[0] for c in step.forward if c.op is aten.arange.default}
     lookups = {c.made[0]: c for c in step.backward if c.op is aten.embedding_dense_backward.default}
 
+    zeros = {each for call in step.calls if makes_zeros(call) for each in call.made}
+
     def rewrite(call: Call) -> list[Call]:
+        if found := _spread_over_rows(call):
+            return _as_a_sum(call, *found, is_onto_zeros=call.args[0].buffer in zeros)
+        if call.op is aten._grouped_mm.default and _is_grouped_by_rows(call):
+            return [replace(call, op=grouped.from_row, args=(*call.args[:3], 0), kwargs={})]
         if call.op in _FACTORIES:
             layout = call.made[0].layout
             kwargs = {"dtype": layout.dtype, "device": layout.device}
@@ -51,6 +60,54 @@ def restate(step: Step) -> Step:
         return [_added_in_place(call, lookups)]
 
     return drop_unused(each_call(step, rewrite))
+
+
+def _spread_over_rows(call: Call) -> tuple[Ref, Ref, int] | None:
+    """The rows, the index and the dimension of a call that adds whole rows to some of a tensor's,
+    as a graph network adds its edges to its nodes."""
+    if call.op in _INDEX_ADDS and call.argument("alpha") == 1:
+        target, dim, index, rows = call.args[:4]
+        is_of_rows = len(index.layout.shape) == 1
+    elif call.op in _SCATTER_ADDS:
+        target, dim, index, rows = call.args
+        steps = (
+            each
+            for at, each in enumerate(index.layout.stride)
+            if at != dim % len(index.layout.stride)
+        )
+        is_of_rows = set(steps) == {0} and index.layout.shape == rows.layout.shape
+    elif call.op in _INDEX_PUTS and call.argument("accumulate") and len(call.args[1]) == 1:
+        target, (index,), rows, dim = *call.args[:3], 0
+        is_of_rows = (
+            index.layout.dtype is torch.int64 and index.layout.shape == rows.layout.shape[:1]
+        )
+    else:
+        return None
+    shape, whole = rows.layout.shape, target.layout.shape
+    if not (is_of_rows and len(shape) == len(whole) > 1 and call.made[0].source is None):
+        return None
+    dim %= len(shape)
+    is_alike = (*shape[:dim], *shape[dim + 1 :]) == (*whole[:dim], *whole[dim + 1 :])
+    is_plain = target.layout == call.made[0].layout == target.layout.row_major()
+    return (rows, index, dim) if is_alike and is_plain else None
+
+
+def _as_a_sum(call: Call, rows: Ref, index: Ref, dim: int, is_onto_zeros: bool) -> list[Call]:
+    """Tiles can add up what they spread, but would each add the tensor that they spread it over."""
+    total = call.made[0]
+    term = total if is_onto_zeros else replace(total)
+    args, bare = (rows, index, list(total.layout.shape), dim), replace(call, kwargs={}, writes=())
+    spread = replace(bare, op=loops.spread, args=args, outputs=(Output(term),))
+    add = replace(
+        bare, op=aten.add.Tensor, args=(call.args[0], Ref(term)), outputs=(Output(total),)
+    )
+    return [spread] if is_onto_zeros else [spread, add]
+
+
+def _is_grouped_by_rows(call: Call) -> bool:
+    others = call.argument("bias"), call.argument("out_dtype")
+    is_plain = len(call.args) > 2 and call.args[2] is not None and others == (None, None)
+    return is_plain and len(call.args[0].layout.shape) == 2
 
 
 def _may_be_edited(ref: Ref, call: Call) -> bool:
