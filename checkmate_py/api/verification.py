@@ -80,8 +80,10 @@ def verify(planned: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     """
     if (runner := runner_of(planned)) is None:
         raise InputError("verify takes the module that checkmate_py.solve returned")
-    graphs, request, used_by = graphs_for(planned, args, kwargs), runner.planner.request, runner
+    graphs, request, used_by = graphs_for(planned), runner.planner.request, runner
     module, reason = graphs.module, runner.router.reason
+    if graphs is not runner.graphs:  # an assigned forward leaves outputs out by itself
+        request = replace(request, mode="auto", outputs=None)
     with torch.inference_mode(False), torch.enable_grad():
         if reason or not graphs.has_captured(*fresh_call(args, kwargs)):
             planned = wrap(module, replace(request, always_recompute=True))

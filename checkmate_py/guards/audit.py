@@ -33,6 +33,7 @@ Where = Line | str | None
 _DEFINITION = attrgetter("__code__", "__defaults__", "__kwdefaults__")
 _NATIVE = (types.BuiltinFunctionType, types.WrapperDescriptorType, types.MethodDescriptorType)
 _FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType, type(Line.file))
+_ANNOTATIONS = "__annotations__"
 _SETTERS = ("set", "reset")
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, *_torch.OPERATORS)
 
@@ -190,8 +191,9 @@ class Audit:
                 raise Finding(f"reads {_a(kind)} whose contents are not watched", line)
             base: Any = next(base for base in type(each).__mro__ if base in trusted.CONTAINERS)
             self._reach_all(list(base.__iter__(each)), line)
-            if isinstance(each, dict):
-                self._reach_all(list(dict.values(each)), line)
+            if isinstance(each, dict):  # a wrapper has the annotations of what it wraps
+                pairs = list(dict.items(each))
+                self._reach_all((v for k, v in pairs if k is not _ANNOTATIONS), line)
         for owner in (each for each in kind.__mro__ if each not in trusted.BASES):
             for name, slot in vars(owner).items():
                 if type(slot) is types.MemberDescriptorType:

@@ -31,12 +31,17 @@ from .probes import PLAIN
 
 # The code of these may run. It is not audited, but what it names is guarded.
 _LIBRARIES = {
-    "bitsandbytes", "checkmate_py", "diffusers", "peft", "torch", "torchvision", "transformers",
+    "accelerate", "bitsandbytes", "checkmate_py", "diffusers", "peft", "torch", "torchvision",
+    "transformers",
 }  # fmt: skip
 # Of these, only the listed parts may. Others move weights about, or keep state on tensors.
 _IN_PART = {
     library: tuple(f"{library}.{part}" for part in parts.split())
     for library, parts in {
+        "accelerate": "utils.operations.ConvertOutputsToFp32. utils.operations.convert_to_fp32"
+        " utils.operations.convert_outputs_to_fp32 utils.operations.honor_type"
+        " utils.operations.is_namedtuple utils.operations.is_torch_tensor"
+        " utils.operations.recursively_apply",
         "bitsandbytes": "autograd._functions.MatMul4Bit. autograd._functions.matmul_4bit"
         " functional.QuantState.__getattr__"
         " functional.dequantize_4bit functional.dequantize_blockwise nn.modules.Linear4bit.forward"

@@ -23,6 +23,7 @@ from ..planning.plans import Planner
 from ..planning.prepared import Prepared
 from ..planning.solution import Miss, Solution, or_raise
 from ..tracing.refusal import refusal
+from ..tracing.results import Wanted
 from . import cards
 from .chain import Pattern
 from .plan import Plan
@@ -94,7 +95,8 @@ class Match(NamedTuple):
 class Graphs:
     """The captures of one module's forward. Hold `lock` from `find` until the plan is in hand."""
 
-    def __init__(self, module: nn.Module, planner: Planner) -> None:
+    def __init__(self, module: nn.Module, planner: Planner, wanted: Wanted | None) -> None:
+        self._wanted = wanted
         self.module, self._planner, self.lock = module, planner, threading.RLock()
         self._entries: list[_Entry] = []  # the last used comes first
         self._captures: Counter[tuple[bool, ...]] = Counter()  # by their answers about the inputs
@@ -132,12 +134,11 @@ class Graphs:
         cards.check_may_plan()
         if not self._entries:  # the module may have been moved to a GPU since `solve`
             cards.warm_up_for(self.module)
-        request = self._planner.request
         # A cache that native code fills on first use looks like another thread's write.
         for _ in range(2):
             with progress.shown():
                 progress.report(progress.CAPTURING)
-                made = capture(self.module, invocation, change.earlier, audits, request.outputs)
+                made = capture(self.module, invocation, change.earlier, audits, self._wanted)
             if not (made.receivers or self._planner.has_planned):
                 raise NothingToDifferentiateError
             if not isinstance(sources := made.guard.sources(invocation), str):

@@ -1,4 +1,4 @@
-"""Notice when a method or a wrapper of `forward` trains a module's weights outside its plan."""
+"""Notice when a method other than `forward` trains a module's weights outside its plan."""
 
 import contextlib
 import functools
@@ -71,7 +71,7 @@ def _watched(function: Any) -> Any:
             return function(self, *args, **kwargs)
         if is_live() or capturing():
             return function(self, *args, **kwargs)
-        result, is_outside = run_watched(self, lambda: function(self, *args, **kwargs))
+        result, is_outside = _run_watched(self, lambda: function(self, *args, **kwargs))
         if is_outside:
             message = (
                 f"checkmate_py: {function.__qualname__} uses the module's weights without going"
@@ -84,7 +84,7 @@ def _watched(function: Any) -> Any:
     return method
 
 
-def run_watched(module: nn.Module, work: Callable[[], Any]) -> tuple[Any, bool]:
+def _run_watched(module: nn.Module, work: Callable[[], Any]) -> tuple[Any, bool]:
     """What `work` returns, and whether that comes from the module's weights by way of no plan."""
     first, spans = _torch.next_node_number(), list[range]()
     token = _spans.set(spans)

@@ -21,7 +21,7 @@ from ..notices import Notice
 from ..planning.request import Request
 from ..stored import pickles
 from . import fusing
-from .assigned import Assignee, note_call
+from .assigned import Assigned, is_running, note_delegation
 from .graphs import Graphs
 from .methods import watched_methods
 from .routing import Way, why_plain
@@ -29,7 +29,7 @@ from .runner import Runner
 
 M = TypeVar("M", bound=nn.Module)
 
-_RUNNER, _OVERRIDE, _ASSIGNEES = "_checkmate_runner", "_checkmate_forward", "_checkmate_assignees"
+_RUNNER, _OVERRIDE, _GRAPHS = "_checkmate_runner", "_checkmate_forward", "_checkmate_graphs"
 _DESCRIPTIVE = ("__name__", "__qualname__", "__code__", "__annotations__", "__defaults__")
 # Not an attribute of each function, which `functools.wraps` would copy to its wrappers.
 _ASSIGNMENTS: "weakref.WeakKeyDictionary[Any, weakref.ref[Assignment]]" = (
@@ -42,7 +42,7 @@ def wrap(module: M, request: Request) -> M:
     object.__setattr__(planned, "__dict__", vars(module))
     object.__setattr__(planned, _RUNNER, Runner(module, request))
     object.__setattr__(planned, _OVERRIDE, None)
-    object.__setattr__(planned, _ASSIGNEES, weakref.WeakKeyDictionary())
+    object.__setattr__(planned, _GRAPHS, weakref.WeakKeyDictionary())
     return cast(M, planned)
 
 
@@ -56,14 +56,10 @@ def runner_of(module: object) -> Runner | None:
     return getattr(module, _RUNNER) if hasattr(type(module), _RUNNER) else None
 
 
-def graphs_for(planned: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graphs:
-    """Those of the forward that this call would plan: an assigned one, or the module's own."""
+def graphs_for(planned: nn.Module) -> Graphs:
+    """Those of the forward that a call would plan: an assigned one, or the module's own."""
     forward = _assignment(getattr(planned, _OVERRIDE))
-    while forward is not None:
-        if (assignee := forward.assignee(planned)).plans_itself(args, kwargs):
-            return assignee.graphs
-        forward = None if forward.earlier is None else forward.earlier()
-    return getattr(planned, _RUNNER).graphs
+    return getattr(planned, _RUNNER).graphs if forward is None else forward.graphs(planned)
 
 
 def warn_of_dropped_forward(planned: nn.Module) -> None:
@@ -79,42 +75,38 @@ def warn_of_dropped_forward(planned: nn.Module) -> None:
 
 
 class Assignment:
-    """What `planned.forward` gives for an assigned function: that function, behind its `Assignee`.
+    """What `planned.forward` gives for an assigned function: that function, under the plan.
 
     With no `owner` it is a method's function and takes the module first, since Accelerate takes
     methods apart and a copy of the module binds them anew.
     """
 
-    __slots__ = ("__weakref__", "_holder", "earlier", "owner")
+    __slots__ = ("__weakref__", "_holder", "owner")
 
-    def __init__(
-        self, function: Callable[..., Any], owner: nn.Module | None, earlier: Any = None
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], owner: nn.Module | None) -> None:
         # Capture hears each read of a module, so an outer plan comes to watch the function too.
         self._holder, self.owner = nn.Module(), owner
         vars(self._holder)["forward"] = function
-        # A wrapper holds what it wraps, and a forward that was replaced may go with its plans.
-        earlier = _assignment(earlier)
-        self.earlier = None if earlier is None else weakref.ref(earlier)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         return self._holder.forward
 
-    def assignee(self, planned: Any) -> Assignee:
-        known, function = getattr(planned, _ASSIGNEES), self.__wrapped__
+    def graphs(self, planned: Any) -> Graphs:
+        known, function = getattr(planned, _GRAPHS), self.__wrapped__
         if self not in known:
+            runner = getattr(planned, _RUNNER)
             bound = types.MethodType(function, planned) if self.owner is None else function
-            known[self] = Assignee(getattr(planned, _RUNNER), bound)
+            module = Assigned(runner.module, bound, runner.planner.request.outputs)
+            known[self] = Graphs(module, runner.planner, None)
         return known[self]
 
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         planned, rest = (args[0], args[1:]) if self.owner is None else (self.owner, args)
-        if runner := runner_of(planned):
-            note_call(runner)
-            if not why_plain(rest):
-                return self.assignee(planned)(rest, kwargs)
+        if (runner := runner_of(planned)) and not (is_running(planned) or why_plain(rest)):
+            runner.router.audit_from_now_on()
+            return runner(rest, kwargs, self.graphs(planned))
         return self.__wrapped__(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -152,7 +144,9 @@ class _Forward:
         @torch.compiler.disable
         def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             runner = getattr(self, _RUNNER)
-            note_call(runner)
+            if is_running(self):
+                note_delegation(self)
+                return runner.forward(runner.graphs, args, kwargs)
             return runner(args, kwargs, runner.graphs)
 
         self._function = functools.update_wrapper(forward, base.forward, updated=())
@@ -164,16 +158,15 @@ class _Forward:
         return types.MethodType(self._function, planned) if assigned is None else assigned
 
     def __set__(self, planned: nn.Module, value: Any) -> None:
-        earlier = getattr(planned, _OVERRIDE)
         if getattr(value, "__module__", None) == torch.cuda.graphs.__name__:
             pass  # `make_graphed_callables` has recorded the planned step, and this replays it
         elif not isinstance(value, types.MethodType) or value.__self__ is not planned:
             if not (isinstance(value, Assignment) and value.owner is planned):
-                value = Assignment(value, planned, earlier)
+                value = Assignment(value, planned)
         elif value.__func__ is self._function:
             value = None
         elif _assignment(value) is None:
-            function = _as_function(Assignment(value.__func__, None, earlier))
+            function = _as_function(Assignment(value.__func__, None))
             value = types.MethodType(function, planned)
         object.__setattr__(planned, _OVERRIDE, value)
 
@@ -231,7 +224,7 @@ def _subclass(base: type[nn.Module]) -> type:
     members = {
         **watched_methods(base, lambda self: getattr(self, _RUNNER).module),
         _torch.MODULE_CALL: call,
-        "__slots__": (_RUNNER, _OVERRIDE, _ASSIGNEES),
+        "__slots__": (_RUNNER, _OVERRIDE, _GRAPHS),
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,

@@ -35,7 +35,7 @@ class Way(Enum):
 
 
 class State(Enum):
-    """Which ways a module may still take. The only move is from `GRAPH_IF_SURE` to `LIVE`."""
+    """Which ways a module may still take. It moves only down this list."""
 
     GRAPH_ONLY = auto()  # mode="graph": what cannot be captured is refused
     GRAPH_IF_SURE = auto()  # mode="auto"
@@ -52,7 +52,7 @@ class Route(NamedTuple):
 
 
 class Router:
-    """Holds a planned module's state, which only `go_live` moves.
+    """Holds a planned module's state.
 
     Attributes:
         reason: Why every call runs live, once they do.
@@ -107,6 +107,11 @@ class Router:
             graph = graphs.capture(Invocation.of(args, kwargs), Change(), audits=True)
             if (miss := self._miss_if_live(graphs, graph, surely=False)) and miss.is_proved:
                 raise miss.error()
+
+    def audit_from_now_on(self) -> None:
+        """`mode="graph"` speaks for the module's own forward, and not for one that is assigned."""
+        if self.state is State.GRAPH_ONLY:
+            self.state = State.GRAPH_IF_SURE
 
     def go_live(self, reason: str) -> Route:
         """Every call runs live from now on."""

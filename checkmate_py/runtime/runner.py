@@ -56,16 +56,14 @@ class Runner:
         graphs: Those of the module's own forward. A forward that is assigned later has others.
         limit: What its live steps run under.
         graph_plan: The plan of the last call that was a graph.
-        calls: How many calls any forward of the planned module has had, from any thread.
-        live_forwards: How many are under way on the tape.
     """
 
     def __init__(self, module: nn.Module, request: Request) -> None:
         self.module, self.planner = module, Planner(request)
-        self.router, self.graphs = Router(module, self.planner), Graphs(module, self.planner)
+        self.router = Router(module, self.planner)
+        self.graphs = Graphs(module, self.planner, request.outputs)
         self.limit, self._shown = Limit(self.planner, module), Shown()
         self.graph_plan: Plan | None = None
-        self.calls = self.live_forwards = 0
         self._last_reason: str | None = None  # why the last call ran live, if it did
         self._thread = threading.local()  # each has steps of its own
 
@@ -82,12 +80,12 @@ class Runner:
             if way is Way.LIVE:
                 if self.plan is None:  # the module may have been moved to a GPU since `solve`
                     cards.warm_up_for(self.module)
-                return self.run_live(reason, self._forward, (graphs, args, kwargs), {})
+                return self.run_live(reason, self.forward, (graphs, args, kwargs), {})
             if graph is not None and plan is not None:
                 self.graph_plan, self._last_reason = plan, None
                 if way is Way.GRAPH:
                     return self._run_graph(graphs, graph, plan, taken_bytes, (args, kwargs))
-        return self._forward(graphs, args, kwargs)
+        return self.forward(graphs, args, kwargs)
 
     def prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], are_made_up: bool = False
@@ -113,19 +111,13 @@ class Runner:
 
     def run_live(self, reason: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._last_reason = reason
-        self.live_forwards += 1
-        try:
-            with accounted(), self._naming(reason):
-                return call_inside(self.limit.applied(), forward, *args, **kwargs)
-        finally:
-            self.live_forwards -= 1
+        with accounted(), self._naming(reason):
+            return call_inside(self.limit.applied(), forward, *args, **kwargs)
 
-    def _forward(self, graphs: Graphs, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A wrapper's result is its own: the forward inside it has already left outputs out."""
-        calls = self.calls
+    def forward(self, graphs: Graphs, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """With no plan."""
         result = graphs.module.forward(*args, **kwargs)
-        is_wrapper = graphs is not self.graphs and self.calls != calls
-        if is_wrapper or not torch.is_grad_enabled() or is_traced(args):
+        if graphs is not self.graphs or not torch.is_grad_enabled() or is_traced(args):
             return result
         return only(result, self.planner.request.outputs)
 

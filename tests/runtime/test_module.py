@@ -6,14 +6,22 @@ import inspect
 import io
 import pickle
 import types
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 
 from checkmate_py import UnsupportedError, verify
-from tests.support import assert_like_eager, mlp, recomputed, rows, solve, step_peak, train_step
+from tests.support import (
+    Function,
+    assert_like_eager,
+    mlp,
+    recomputed,
+    rows,
+    solve,
+    step_peak,
+    train_step,
+)
 
 pytestmark = pytest.mark.usefixtures("brief_annealing")
 
@@ -151,7 +159,7 @@ def test_an_assigned_forward_is_planned(form):
 
 
 @pytest.mark.parametrize("reads_first", [False, True])
-def test_a_wrapper_runs_outside_the_plan_at_every_call(reads_first):
+def test_a_wrapper_with_effects_runs_at_every_call(reads_first):
     planned, x, log = solve(Scaled(), "80%"), rows(), []
     inner, planned.calls = planned.forward, 0
 
@@ -190,24 +198,21 @@ def test_a_forward_that_wraps_or_replaces_by_a_switch_is_planned_under_a_wrapper
     assert len(losses) == 8 and verify(planned, x, fused=True).gradient_difference == 0
 
 
-def test_a_wrapper_that_stops_delegating_warns_and_is_then_planned():
+def test_a_wrapper_that_stops_delegating_is_planned_all_the_same():
     planned, x = solve(Scaled(), "80%", rows()), rows()
     inner, planned.direct = planned.forward, False
     planned.forward = lambda x: halved(planned, x) if planned.direct else inner(x)
     train_step(planned, x)
     planned.direct = True
-    with pytest.warns(UserWarning, match="may be over the budget"):
-        train_step(planned, x)
     for planned.direct in True, False, True:
         assert step_peak(planned, x) <= planned.plan.budget_bytes
 
 
-def test_an_assigned_forward_that_cannot_be_planned_is_refused():
+def test_an_assigned_forward_that_can_be_no_graph_runs_live():
     planned = solve(Scaled(), "80%")
     planned.forward = lambda x: planned.body(x) * x.max().item()
-    for _ in range(2):
-        with pytest.raises(UnsupportedError, match="reads a tensor's value"):
-            planned(rows())
+    train_step(planned, rows())
+    assert "reads a tensor's value" in str(planned.plan) and planned.plan.mode == "live"
 
 
 @pytest.mark.parametrize("form", ["method", "partial"])
@@ -262,31 +267,29 @@ def test_a_wrapper_runs_once_for_each_call_even_the_first():
 
 
 @pytest.mark.filterwarnings("error:checkmate_py")
-def test_a_wrapper_may_delegate_on_another_thread():
-    planned = solve(Scaled(), "80%")
-    inner = planned.forward
-    with ThreadPoolExecutor(1) as elsewhere:
-        planned.forward = lambda x: elsewhere.submit(inner, x).result()
-        for _ in range(2):
-            train_step(planned, rows())
-    assert recomputed(planned.plan)
-
-
 @pytest.mark.parametrize("first", [True, False])
-def test_a_wrapper_that_also_trains_outside_the_plan_warns(first):
-    planned = solve(Scaled(), "80%")
+def test_what_a_wrapper_trains_itself_is_inside_the_budget(first):
+    planned, x = solve(Scaled(), "80%"), rows()
     passes = [planned.forward, planned.body][:: -1 if first else 1]
     planned.forward = lambda x: sum(each(x) for each in passes)
-    with pytest.warns(UserWarning, match="not planned or counted"):
-        planned(rows())
+    assert step_peak(planned, x) <= planned.plan.budget_bytes and recomputed(planned.plan)
+
+
+def test_outputs_are_those_of_the_forward_that_a_wrapper_calls():
+    module = Function(lambda body, x: {"loss": (y := body(x)).sum(), "all": y}, mlp())
+    planned = solve(module, "80%", outputs=["loss"])
+    inner = planned.forward
+    planned.forward = lambda x: list(inner(x).values())
+    assert planned(rows())[1] is None
+    planned.forward = lambda x: module(x)
+    assert planned(rows())["all"] is None
 
 
 def test_a_replacement_that_first_edits_its_input_edits_it_once():
     planned, x = solve(Scaled(), "80%"), rows()
     planned.forward = lambda x: planned.body(x.mul_(2))
-    with pytest.warns(UserWarning, match="Later steps are planned"):
-        planned(x)
-    planned(x)
+    for _ in range(2):
+        train_step(planned, x)
     assert torch.equal(x, 4 * rows()) and recomputed(planned.plan)
 
 

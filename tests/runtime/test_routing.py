@@ -180,7 +180,7 @@ def test_a_bad_example_is_named_in_live_mode_too():
         planning(mlp(2).requires_grad_(False), mode="live", example_inputs=rows())
 
 
-def test_a_wrapper_that_begins_to_use_weights_later_sends_the_module_live():
+def test_a_wrapper_that_begins_to_use_weights_later_keeps_to_the_budget():
     module, x = Function(lambda body, _, x: body(x).sum(), mlp(8), mlp(8)), rows()
     budget = int(0.8 * step_peak(module, x))
     planned = planning(module, budget)
@@ -189,6 +189,4 @@ def test_a_wrapper_that_begins_to_use_weights_later_sends_the_module_live():
     for step in 0, 1:
         planned(x, step).backward()
     assert planned.plan.mode == "graph"
-    with pytest.warns(checkmate_py.BudgetWarning, match="also uses weights itself"):
-        planned(x, 2).backward()
-    assert step_peak(planned, x, 3) <= budget and planned.plan.mode == "live"
+    assert step_peak(planned, x, 2) <= budget
