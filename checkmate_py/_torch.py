@@ -528,7 +528,6 @@ def undisturbed() -> Iterator[None]:
             hooks._push_saved_tensors_default_hooks(*pair)
 
 
-@needs("autograd._disable_profiler_legacy")
 @needs("Tensor._make_wrapper_subclass")
 def without_storage(
     kind: type, shape: Any, stride: Any, offset: int, dtype: torch.dtype, device: torch.device
@@ -551,6 +550,7 @@ def address(tensor: torch.Tensor) -> int:
     return core._data_address(tensor)  # type: ignore[attr-defined]
 
 
+@needs("autograd._disable_profiler_legacy")
 def cpu_allocations(function: Callable[[], Any]) -> tuple[Any, list[int]]:
     """Call `function`; return its result and the CPU allocator's events, frees being negative.
 

@@ -19,6 +19,6 @@ def prepare(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted | None = None
 ) -> tuple[Prepared, Sizes]:
     """Capture one call as `solve` does, so that `solve` accepts its plans."""
-    graphs = Graphs(module, Planner(Request(Budget(), outputs=wanted)))
+    graphs = Graphs(module, Planner(Request(Budget(), outputs=wanted)), wanted)
     with torch.inference_mode(False):
         return graphs.step(graphs.capture(Invocation.of(args, kwargs), Change()).slot)

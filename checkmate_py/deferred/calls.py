@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import Flag, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -61,6 +62,17 @@ class Form(NamedTuple):
     is_wide: bool
 
 
+class Effect(Flag):
+    """What the operators of a call do to the rows of a tensor, which lie along its last dimension.
+    One that `MAPS` makes each row from that row alone."""
+
+    NONE = 0
+    VIEWS = auto()
+    COPIES = auto()
+    MAPS = auto()
+    OTHER = auto()
+
+
 class OnACopy(NamedTuple):
     """An edit in place, as a function that returns the edited copy."""
 
@@ -92,6 +104,7 @@ class DeferredCall:
     width: int
     enter: Callable[[], contextlib.AbstractContextManager[Any]]
     obstacle: str | None
+    effect: Effect
     autocast: Autocast = field(default_factory=autocast_now)
     has_grad: bool = field(default_factory=torch.is_grad_enabled)
     number: int = field(default_factory=_numbers.__next__)

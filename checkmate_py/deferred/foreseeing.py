@@ -13,22 +13,25 @@ from ..ir.descriptions import describe
 from ..ir.sizes import layout_of
 from ..passes.tiles import is_restated
 from ..tracing.refusal import users_line
-from .calls import Form, Result, tensors_of
+from .calls import Effect, Form, Result, tensors_of
 
 _NARROW = 0.45  # of a product's elements; a gated unit's half is still wide
 _PLAIN = {bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.Size}
 _PLAIN |= {torch.layout, torch.memory_format}
+_ALIASES = _torch.aten.alias.default, _torch.aten.detach.default
+_SOFTMAXES = _torch.aten._softmax.default, _torch.aten._log_softmax.default
 
 
 class Foreseen(NamedTuple):
     """`same` has, for each result that is one of the arguments itself, its place among `leaves`.
-    `multiplies` says that a product is among its operators."""
+    `multiplies` says that a product is among its operators, and `effect` what they do to a row."""
 
     result: Any
     forms: list[Form]
     same: dict[int, int]
     obstacle: str | None
     multiplies: bool
+    effect: Effect
 
 
 class _Notes(_torch.TorchDispatchMode):
@@ -39,6 +42,7 @@ class _Notes(_torch.TorchDispatchMode):
         self._given, self._wide = set(map(_torch.storage_id, given)), wide
         self.has_effects = self.multiplies = False
         self.obstacle: str | None = None
+        self.effect = Effect.NONE
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, known = kwargs or {}, describe(op)
@@ -49,9 +53,21 @@ class _Notes(_torch.TorchDispatchMode):
             self.multiplies |= known.flops is not None
             is_wide = any(e.numel() > self._wide for e in leaves(args) if isinstance(e, Tensor))
             is_free = op.is_view or op is _torch.aten._unsafe_view.default
+            self.effect |= _effect_of(op, args, is_free)
             if is_wide and not (known.splits or is_free or is_restated(op) or self.obstacle):
                 self.obstacle = f"{op}{users_line()}"
         return op(*args, **kwargs)
+
+
+def _effect_of(op: Any, args: Any, is_view: bool) -> Effect:
+    if is_view:
+        return Effect.MAPS if op in _ALIASES else Effect.VIEWS
+    if op is _torch.aten.clone.default:
+        return Effect.COPIES
+    if op in _SOFTMAXES:
+        return Effect.MAPS if args[1] in (-1, args[0].dim() - 1) else Effect.OTHER
+    is_pointwise = torch.Tag.pointwise in op.tags or op is _torch.aten._to_copy.default
+    return Effect.MAPS if is_pointwise else Effect.OTHER
 
 
 @functools.cache
@@ -102,7 +118,7 @@ def foresee(
             return None  # it is a view of a real tensor, or goes to another device
         found.append(own._replace(storage=base.storage, is_wide=base.is_wide))
     same = {at: places[id(each)] for at, each in enumerate(made) if id(each) in places}
-    return Foreseen(result, found, same, notes.obstacle, notes.multiplies)
+    return Foreseen(result, found, same, notes.obstacle, notes.multiplies, notes.effect)
 
 
 def _nothing(_: Any) -> Any:

@@ -1,20 +1,20 @@
 """Put off a product whose result is too large for the budget, and all that then reads it."""
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..deferred import calls, tensor
+from ..deferred import calls, picking, tensor
 from ..deferred.calls import DeferredCall, OnACopy, Result
 from ..deferred.foreseeing import foresee, is_constant
 from ..deferred.operands import Held
 from ..deferred.tensor import Deferred, is_deferred, result_of
 from ..errors import UnsupportedError
-from ..tracing.patching import Patches
+from ..tracing.patching import Patches, unpatched
 from ..tracing.refusal import users_line
 from . import forcing
 from .keys import is_ordinary
@@ -26,6 +26,7 @@ _WIDE, _HEAD = 2.5, 8  # times as many columns as its input has
 _COPIES = 3  # in the backward of any nonlinear reader: its input or result, and two gradients
 _COPIES_IN_A_LOSS = 8  # in float32, as with a teacher's logits; the calls that follow decide
 _MOST_CALLS = 64
+_MATRIX_PRODUCTS = (torch, "matmul"), (torch, "mm"), (Tensor, "matmul"), (Tensor, "__matmul__")
 _TAKE_A_FORM = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
 _WATCH_A_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad}
 _NEVER_PUT_OFF = {
@@ -64,18 +65,15 @@ def is_too_wide(tape: Tape, count: int, itemsize: int, ratio: float) -> bool:
     return _COPIES * count * itemsize > room_bytes
 
 
-def _product(is_linear: bool) -> Callable[..., Any]:
-    def product(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > 1 and (tape := forward_tape()) and tape.survey is None:
-            with _torch.function_modes_off():
-                count = _count_if_wide(tape, args[0], args[1], is_linear)
-            if count and _may_begin(tape):
-                made = _put_off(function, args, kwargs, count, tape.enter)
-                if made is not NotImplemented:
-                    return made
-        return function(*args, **kwargs)
-
-    return product
+def _multiply(is_linear: bool, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) > 1 and (tape := forward_tape()) and tape.survey is None:
+        with _torch.function_modes_off():
+            count = _count_if_wide(tape, args[0], args[1], is_linear)
+        if count and _may_begin(tape):
+            made = _put_off(function, args, kwargs, count, tape.enter)
+            if made is not NotImplemented:
+                return made
+    return function(*args, **kwargs)
 
 
 def _count_if_wide(tape: Tape, left: Any, right: Any, is_linear: bool) -> int:
@@ -117,7 +115,9 @@ def _put_off(function: Any, args: Any, kwargs: Any, width: int, enter: Any) -> A
     if seen.same:
         return given[seen.same[0]] if isinstance(seen.result, Tensor) else NotImplemented
     leaves = [_held(each) if isinstance(each, Tensor) else each for each in read]
-    call = DeferredCall(function, spec, leaves, seen.forms, width, enter, seen.obstacle)
+    call = DeferredCall(
+        function, spec, leaves, seen.forms, width, enter, seen.obstacle, seen.effect
+    )
     made = tensor.tensors_for(call, given)
     if (tape := forward_tape()) is not None:
         tape.deferred.add(call)
@@ -159,7 +159,10 @@ def _handle(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     made = NotImplemented
     if function not in _NEVER_PUT_OFF and _is_torchs(function) and forcing.may_put_off():
         if name not in _EDITS:
-            made = _put_off(function, args, kwargs, call.width, call.enter)
+            if function is Tensor.__getitem__ and is_first:
+                made = _picked(results[0], args[1])
+            if made is NotImplemented:
+                made = _put_off(function, args, kwargs, call.width, call.enter)
         elif is_first and _is_alone(results[0]) and torch.is_grad_enabled() == call.has_grad:
             made = _put_off(OnACopy(function), args, kwargs, call.width, call.enter)
             if made is not NotImplemented:
@@ -169,6 +172,19 @@ def _handle(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return made
     forcing.make_real(results, name)
     return function(*args, **kwargs)
+
+
+def _picked(result: Result, index: Any) -> Any:
+    """`logits[mask]` as the logits of those rows alone, where the whole would not fit."""
+    tape = forward_tape()
+    if tape is None or (found := picking.rows_of(result, index)) is None:
+        return NotImplemented
+    whole_bytes, layout = calls.least_bytes(calls.related([result])), result.form.layout
+    picked_bytes = found.numbers.numel() * layout.shape[-1] * layout.dtype.itemsize
+    if not forcing.is_too_much(tape, max(whole_bytes, 2 * layout.nbytes) + picked_bytes):
+        return NotImplemented
+    is_linear = found.product.function is unpatched(torch.nn.functional.linear)
+    return picking.made_alone(found, partial(_multiply, is_linear))
 
 
 def _is_torchs(function: Any) -> bool:
@@ -210,8 +226,6 @@ def has_wide_output(tape: Tape, layouts: list[Any], inputs: list[Tensor]) -> boo
 Deferred.handle = staticmethod(_handle)
 
 OF_PRODUCTS = Patches(
-    (torch.nn.functional, "linear", _product(is_linear=True)),
-    *((holder, "matmul", _product(is_linear=False)) for holder in (torch, Tensor)),
-    (Tensor, "__matmul__", _product(is_linear=False)),
-    (torch, "mm", _product(is_linear=False)),
+    (torch.nn.functional, "linear", partial(_multiply, True)),
+    *((holder, name, partial(_multiply, False)) for holder, name in _MATRIX_PRODUCTS),
 )

@@ -176,18 +176,26 @@ def _find(tape: Tape, *what: Any) -> LayerCall | None:
 
 
 def _needs_tiles(tape: Tape, call: LayerCall, wanted: list[Result]) -> bool:
-    """Whether the calls are sure not to fit as they were written, in forward or in backward."""
-    request, program, sized = (
-        tape.profiles.planner.request,
-        call.bound.guarded.program,
-        call.bound.sized,
-    )
+    """Whether the calls would not fit as they were written, in forward or in backward. What the
+    user holds now is taken to be held until then."""
+    program, sized = call.bound.guarded.program, call.bound.sized
     assert isinstance(program, ExactProgram)
+    forward_bytes = calls.least_bytes(held := calls.related(wanted))
+    wide = {each.form.storage: each.form.layout.nbytes for each in held if each.form.is_wide}
+    least_bytes = max(forward_bytes, program.least_bytes(sized) + sum(wide.values()))
+    step = tape.contents.step
+    step.layer_bytes = max(step.layer_bytes, forward_bytes + sized.eager_bytes)
+    return is_too_much(tape, least_bytes, forward_bytes + sized.eager_bytes)
+
+
+def is_too_much(tape: Tape, least_bytes: int, likely_bytes: int = 0) -> bool:
+    """By default only what is sure not to fit is. Where tiles are wanted, or a miss would end the
+    job, so is all that would fill half of the room."""
+    request = tape.profiles.planner.request
     room_bytes = tape.enforcer.room_bytes() - tape.enforcer.fixed_bytes()
-    forward_bytes = calls.least_bytes(calls.related(wanted))
     if request.budget.auto or request.known.needs_tiles or request.exact is False:
-        return request.budget.is_min or 2 * (forward_bytes + sized.eager_bytes) > room_bytes
-    return max(forward_bytes, program.least_bytes(sized)) > room_bytes
+        return request.budget.is_min or 2 * max(least_bytes, likely_bytes) > room_bytes
+    return least_bytes > room_bytes
 
 
 def _run(tape: Tape, call: LayerCall, cleanup: Cleanup) -> list[Tensor]:

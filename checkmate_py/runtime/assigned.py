@@ -28,7 +28,7 @@ def note_delegation(module: nn.Module) -> None:
 
 class Assigned(nn.Module):
     """The function, with the weights and the names of the real module. Of its result it keeps what
-    is `wanted`, unless the module's own forward has done so, since a wrapper's result is its own."""
+    is `wanted`, unless the module's own forward has done so: a wrapper's result is its own."""
 
     def __init__(
         self, module: nn.Module, function: Callable[..., Any], wanted: Wanted | None

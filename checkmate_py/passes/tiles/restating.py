@@ -18,6 +18,7 @@ aten = _torch.aten
 _LIKELIHOODS = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 _FACTORIES = {
     aten.new_empty.default: aten.empty.memory_format,
+    aten.new_empty_strided.default: aten.empty.memory_format,
     aten.new_full.default: aten.full.default,
     aten.new_ones.default: aten.ones.default,
     aten.new_zeros.default: aten.zeros.default,
@@ -44,10 +45,10 @@ def restate(step: Step) -> Step:
             return _as_a_sum(call, *found, is_onto_zeros=call.args[0].buffer in zeros)
         if call.op is aten._grouped_mm.default and _is_grouped_by_rows(call):
             return [replace(call, op=grouped.from_row, args=(*call.args[:3], 0), kwargs={})]
-        if call.op in _FACTORIES:
-            layout = call.made[0].layout
+        if call.op in _FACTORIES and (layout := call.made[0].layout) == layout.row_major():
+            args = call.args[1:2] if call.op is aten.new_empty_strided.default else call.args[1:]
             kwargs = {"dtype": layout.dtype, "device": layout.device}
-            return [replace(call, op=_FACTORIES[call.op], args=call.args[1:], kwargs=kwargs)]
+            return [replace(call, op=_FACTORIES[call.op], args=args, kwargs=kwargs)]
         if call.op is aten.scatter_add.default and _may_be_edited(call.args[0], call):
             writes = (Write(call.args[0].buffer, call.made[0]),)
             return [replace(call, op=aten.scatter_add_.default, outputs=(), writes=writes)]
