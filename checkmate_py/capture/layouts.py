@@ -19,7 +19,7 @@ _PRODUCTS = {"addmm", "baddbmm", "bmm", "mm"}
 _SURELY_FITS = 2**28
 # With elementwise operators, these lay their results out by the order of their inputs' strides.
 _BY_ORDER = {"clone", "_to_copy", "_softmax", "_log_softmax", "logsumexp", "sum", "mean", "amax"}
-_BY_ORDER |= {"_softmax_backward_data", "_log_softmax_backward_data"}
+_BY_ORDER |= {"_softmax_backward_data", "_log_softmax_backward_data", "argmax", "argmin"}
 _FEW = 3  # the most elements along an axis of a miniature
 
 _Layouts = dict[tuple[int, ...], Layout]  # by their places in a result
@@ -30,6 +30,11 @@ in_a_step: ContextVar[Callable[[int], bool] | None] = ContextVar("in_a_step", de
 
 class NoRoomError(CheckmateError):
     """A capture inside a step would have to pass that step's budget."""
+
+
+def only_in_tiles(nbytes: int) -> bool:
+    """What is `in_a_step` for a capture that will never run whole, and so needs no trials."""
+    raise BudgetError("it runs only in tiles", nbytes)
 
 
 def as_the_kernel_lays_out(call: Call, result: Any, sizes: Sizes) -> Any:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..capture import layouts
 from ..capture.trace import capture
 from ..deferred.calls import Autocast, DeferredCall, Result, as_then, tensors_of
 from ..deferred.operands import Held
 from ..guards.guard import Invocation
 from .calls import BoundLayer, GuardedProgram, LayerCall
 from .graphs import first_to_serve, shapes_of
-from .programs import ExactProgram, MayTake
+from .programs import ExactProgram
 from .replay import CallForm
 
 _MOST_SWEEPS, _MOST_PROGRAMS = 32, 6
@@ -89,8 +90,7 @@ class DeferredTensors(nn.Module):
 class Sweeps:
     """The sweeps of one limit. Steps share one if they differ only in lengths and in factors."""
 
-    def __init__(self, may_take: MayTake) -> None:
-        self._may_take = may_take
+    def __init__(self) -> None:
         self._known = OrderedDict[Hashable, tuple[DeferredTensors, list[GuardedProgram]]]()
 
     def find(
@@ -123,7 +123,7 @@ class Sweeps:
             made = capture(module, invocation, earlier, is_layer=True)
             sizes = made.shapes.match(invocation.geometry)
             assert sizes is not None
-            program = ExactProgram(made, self._may_take, sizes, inputs.weights)
+            program = ExactProgram(made, layouts.only_in_tiles, sizes, inputs.weights)
             programs[:] = [*programs[1 - _MOST_PROGRAMS :], GuardedProgram(program, made.guard, {})]
             found = first_to_serve(programs[-1:], invocation) or "its capture does not hold"
         if isinstance(found, str):

@@ -209,7 +209,7 @@ class Enforcer:
         """Drop only what blocks have saved. Returns whether that has made this much room."""
         self.ledger.read_allocator()
         self._aim = self._aim_now()
-        return self._free(wanted_bytes, partial(self.evictor.drop_bundle, self.now))
+        return self._free(wanted_bytes, partial(self.evictor.drop_bundle, self.now, True))
 
     def _free(self, wanted_bytes: float, free_some: Callable[[], bool]) -> bool:
         ledger = self.ledger
@@ -221,10 +221,10 @@ class Enforcer:
         return True
 
     def _free_some(self, wanted_bytes: int) -> bool:
-        if self.offloading.finish_store() or self.evictor.drop_bundle(self.now):
+        if self.offloading.finish_store() or self.evictor.drop_bundle(self.now, False):
             return True
         if (dropped := self.evictor.drop_one(self.now)) is not None:
-            self.usage.is_strained |= not dropped.is_spare
+            self.usage.is_strained |= not (dropped.is_spare or dropped.is_bundle)
             return True
         is_needed = self.ledger.held_bytes + wanted_bytes > self.ceiling.most_bytes
         if is_needed and self.offloading.free_some(self._values()):

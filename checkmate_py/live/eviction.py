@@ -30,7 +30,7 @@ class Evictor:
         self._ranked: list[tuple[_Score, int, weakref.ref[Value]]] = []
 
     def drop_one(self, now: int) -> Value | None:
-        """Return the value that was dropped. The step has come to the value numbered `now`."""
+        """Return the value that was dropped or thinned. The step has come to the value `now`."""
         for ranks_again in self._choices_left <= 0, True:
             if ranks_again:
                 held = filter(_may_drop, self._values())
@@ -39,23 +39,22 @@ class Evictor:
                 heapq.heapify(self._ranked)
             if value := self._next(now):
                 self._choices_left -= 1
-                if self.before_drop is not None:
+                if not value.is_bundle and self.before_drop is not None:
                     self.before_drop(value, _cost_ns(value))
-                value.storage = None
+                _drop_some_of(value)
+                if value.storage is not None:
+                    entry = _score(value, now), value.number, weakref.ref(value)
+                    heapq.heappush(self._ranked, entry)
                 return value
         return None
 
-    def drop_bundle(self, now: int) -> bool:
-        """What blocks have saved goes before anything else, as the user's checkpoints would."""
-        bundles = filter(_may_drop, self.bundles)
-        if (value := min(bundles, key=partial(_score, now=now), default=None)) is None:
-            return False
-        thinning, bundle = value.thinning, value.storage
-        if thinning is None or bundle is None or _tier_price(value) is None:
-            value.storage = None
-        else:
-            thinning.thin(bundle, max(thinning.level(bundle) + 1, thinning.planned))
-        return True
+    def drop_bundle(self, now: int, of_any_block: bool) -> bool:
+        """What the user's checkpoints have saved goes before anything else, as it would without
+        us, and so does what a plan drops of a layer's."""
+        bundles = (e for e in self.bundles if _may_drop(e) and (of_any_block or _goes_first(e)))
+        if (value := min(bundles, key=partial(_score, now=now), default=None)) is not None:
+            _drop_some_of(value)
+        return value is not None
 
     def droppable_bytes(self) -> int:
         return sum(map(_held_bytes, filter(_may_drop, self._values())))
@@ -86,6 +85,20 @@ def _may_drop(value: Value) -> bool:
         and (value.block.nbytes > 0 or value.is_bundle)
         and not _torch.is_viewed(value.storage)
     )
+
+
+def _goes_first(bundle: Value) -> bool:
+    if (thinning := bundle.thinning) is None or bundle.is_spare:
+        return True
+    return bundle.storage is not None and thinning.level(bundle.storage) < thinning.planned
+
+
+def _drop_some_of(value: Value) -> None:
+    thinning, bundle = value.thinning, value.storage
+    if thinning is None or bundle is None or _tier_price(value) is None:
+        value.storage = None
+    else:
+        thinning.thin(bundle, max(thinning.level(bundle) + 1, thinning.planned))
 
 
 def _held_bytes(value: Value) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..budget import format_bytes
+from ..capture import layouts
 from ..capture.sandbox import capturing
 from ..deferred import calls, tensor
 from ..deferred.calls import Result
@@ -146,7 +147,7 @@ def _swept(wanted: list[Result]) -> dict[Result, Tensor] | None:
         tape = forward_tape()
         if tape is None or (any(e.form.requires_grad for e in wanted) and not has_tapes_hooks()):
             return None
-        find = partial(scripts.ungoverned, aside, _find, tape, deferred, Inputs(deferred), wanted)
+        find = partial(scripts.ungoverned, _find, tape, deferred, Inputs(deferred), wanted)
         if (call := find(False)) is None or not (is_outside or _needs_tiles(tape, call, wanted)):
             return None
         tiled = rounding.variant(tape, call, tiles=True)
@@ -166,7 +167,7 @@ def _swept(wanted: list[Result]) -> dict[Result, Tensor] | None:
 
 def _find(tape: Tape, *what: Any) -> LayerCall | None:
     try:
-        found = tape.profiles.sweeps.find(*what)
+        found = aside(tape.profiles.sweeps.find, *what, may_take=layouts.only_in_tiles)
     except CheckmateError as error:
         found = str(error)
     if isinstance(found, str):

@@ -110,7 +110,7 @@ class Profiles:
         self.for_speed = has_blocks and not planner.request.budget.is_min
         self.for_graphs, self._was_under_autocast = True, cast(bool | None, None)
         self.graphs, self.has_met_fsdp = LayerGraphs(self.may_take), False
-        self.sweeps = Sweeps(self.may_take)
+        self.sweeps = Sweeps()
         self.enforcers: weakref.WeakSet[Enforcer] = weakref.WeakSet()
         self.brief: weakref.WeakSet[type] = weakref.WeakSet()
         self._known: dict[Hashable, dict[Lengths, Profile]] = {}
