@@ -1,12 +1,17 @@
 """How norms, convolutions, pooling and fused attention can be run in parts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from . import kernels, norms
 from .splitting import Axis, Rule, Split, broadcast, for_each, shape, split
 from .step import Call
+
+CUDA_ATTENTION = (
+    "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention"
+    " _scaled_dot_product_cudnn_attention"
+)
 
 _strict = partial(split, is_strict=True)
 
@@ -100,7 +105,29 @@ def _attention(call: Call) -> Iterator[Split]:
         yield _strict(call, inputs, outputs)
 
 
+def is_plain_cuda_attention(call: Call) -> bool:
+    """It draws nothing, and has no mask, whose rows a copy would not align as the kernel wants."""
+    if call.name.removesuffix("_backward") not in CUDA_ATTENTION.split():
+        return False
+    has_mask = "flash" not in call.name and call.argument("attn_bias") is not None
+    return not (call.argument("dropout_p") or has_mask)
+
+
+def _cuda_attention(call: Call) -> Iterator[Split]:
+    """By batch and by heads. Its small tensors are placeholders for dropout and ragged batches."""
+
+    def cut(shapes: Iterable[tuple[Any, ...]], dim: int) -> tuple[Axis, ...]:
+        return tuple(dim if len(each) > 2 else None for each in shapes)
+
+    if is_plain_cuda_attention(call):
+        given, made = list(map(shape, call.refs)), [each.layout.shape for each, _ in call.outputs]
+        for dim in 0, 1:
+            yield Split(cut(given, dim), cut(made, dim), is_strict=True)
+
+
 RULES: dict[str, Rule] = {
+    **for_each(CUDA_ATTENTION, _cuda_attention),
+    **{f"{name}_backward": _cuda_attention for name in CUDA_ATTENTION.split()},
     **for_each("native_layer_norm native_layer_norm_backward", _norm),
     **for_each("_fused_rms_norm _fused_rms_norm_backward", _norm),
     **for_each("native_group_norm native_group_norm_backward", _group_norm),

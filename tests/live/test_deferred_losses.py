@@ -179,7 +179,9 @@ def test_eagers_bits_are_kept_wherever_they_fit(loss):
     lowest = within("min")
     seen(Net(), loss, lowest, [LENGTH] * 2)
     limit = within(int(1.02 * lowest.plan.budget_bytes))
-    got, want = (seen(Net(), loss, each, [LENGTH] * 2)[1] for each in (limit, contextlib.nullcontext()))
+    got, want = (
+        seen(Net(), loss, each, [LENGTH] * 2)[1] for each in (limit, contextlib.nullcontext())
+    )
     assert differences(want, got) == [] and limit.plan.exact
 
 

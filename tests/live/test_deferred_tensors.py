@@ -107,7 +107,8 @@ def test_it_is_made_whole_where_the_budget_has_room(loss):
 
 
 @pytest.mark.parametrize(
-    ("read", "name"), [(lambda z: z.sort().values, "aten.sort"), (lambda z: Doubled.apply(z), "Doubled")]
+    ("read", "name"),
+    [(lambda z: z.sort().values, "aten.sort"), (lambda z: Doubled.apply(z), "Doubled")],
 )
 def test_an_operator_with_no_rule_is_named_with_its_line(read, name):
     net = Net()

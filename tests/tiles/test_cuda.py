@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn import attention
 
 from tests.cuda_stub import counters
 from tests.support import Function, assert_like_eager, solve, step_peak
@@ -55,3 +56,24 @@ def test_auto_trains_on_logits_that_the_card_cannot_hold():
     planned = solve(language(), "auto", args := tokens(length))
     assert step_peak(planned, args) <= planned.plan.peak_bytes
     assert "Tiles" in str(planned.plan)
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_fused_attention_runs_a_few_heads_at_a_time(backend):
+    def forward(query, key, value, out, x):
+        heads = (each(x).view(1, -1, 32, 64).transpose(1, 2) for each in (query, key, value))
+        with attention.sdpa_kernel(getattr(attention.SDPBackend, backend)):
+            mixed = F.scaled_dot_product_attention(*heads, is_causal=True)
+        return out(mixed.transpose(1, 2).flatten(2)).float().square().mean()
+
+    torch.manual_seed(0)
+    parts = *(nn.Linear(64, 2048, bias=False) for _ in range(3)), nn.Linear(2048, 64, bias=False)
+    module, x = (
+        Function(forward, *parts).cuda().bfloat16(),
+        torch.randn(1, 8192, 64).cuda().bfloat16(),
+    )
+    planned = assert_like_eager(module, (x,), budget="100MiB", tolerance=3e-2)
+    assert any(
+        "attention_backward" in name for e in loops(planned.plan) for name in names_inside(e)
+    )
+    assert step_peak(planned, x) <= planned.plan.peak_bytes

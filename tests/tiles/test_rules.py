@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 
 import pytest
 import torch
@@ -77,6 +78,13 @@ CASES = {
     "top and gates": (lambda x: x.topk(3).values * F.glu(x), (3, 4, 6)),
     "gather": (lambda x, i: x.gather(2, i), (3, 4, 5), lambda: labels(3, 4, 2)),
     "short gather": (lambda x, i: x.gather(1, i), (4, 5, 3), lambda: labels(3, 2, 3)),
+    "rows by place": (lambda x, i: x[i - 2] * x.index_select(0, i), (5, 3), lambda: labels(7)),
+    "a grid of places": (lambda x, i: x[i], (5, 3), lambda: labels(4, 2)),
+    "edges to nodes": (
+        lambda x, e, i: x.index_add(0, i, e) * x.index_put((i - 1,), e, accumulate=True)
+        + torch.zeros_like(x).scatter_add_(0, i[:, None].expand_as(e), e),
+        *((5, 3), (7, 3), lambda: labels(7)),
+    ),
     "scatter": (lambda x, s, i: x.scatter(1, i, s), (4, 5), (4, 1), lambda: labels(4, 1)),
     "one of each row": (lambda x, i: x[torch.arange(7), i - 2], (7, 5), lambda: labels(7)),
     "joins": (lambda x, y: torch.stack([torch.cat([x, y], 1)] * 2, 1), (3, 4, 5), (3, 2, 5)),
@@ -151,14 +159,15 @@ def alone_in_a_loop(step, call, split, length):
     operands += [(b.layout, dim) for (b, _), dim in zip(call.outputs, split.outputs, strict=True)]
     extents = [layout.shape[dim] for layout, dim in operands if dim is not None]
     extents += [call.args[split.count_at]] if split.count_at is not None else []
-    rows = min(extents, default=1) if split.start_at is None else max(extents)
+    is_padded = split.start_at is not None or split.joins
+    rows = max(extents) if is_padded else min(extents, default=1)
     if rows < 2:
         return None
     band = Band(Window(0, rows))
-    is_output = split.start_at is not None or not any(dim is not None for dim in split.inputs)
+    is_output = is_padded or not any(dim is not None for dim in split.inputs)
     dims = split.outputs if is_output else split.inputs
     at = next(at for at, dim in enumerate(dims) if dim is not None)
-    part = band.fit(call, split, Place(dims[at], 1, band.window), is_output)
+    part = band.fit(call, split, Place(dims[at], 1, band.window), None if is_output else at)
     if part is None:
         return None
     band.add(call, part)
@@ -192,14 +201,15 @@ def test_each_split_gives_the_whole_operators_result(name):
     assert count
 
 
-@pytest.mark.parametrize("name", [each for each in CASES if "nll" in each or "each row" in each])
+@pytest.mark.parametrize("name", [each for each in CASES if re.search("nll|each row|edges", each)])
 def test_a_restated_loss_is_torchs(name):
     args, step = captured(name)
     output = CASES[name][0](*args)
     torch.manual_seed(2)
-    (gradient,) = torch.autograd.grad(output, args[0], torch.randn_like(output))
-    torch.testing.assert_close(results(step, args), [output.detach(), gradient])
-    assert not {"index", "index_put"} & {call.name for call in step.calls}
+    leaves = args[: 1 + ("edges" in name)]
+    gradients = torch.autograd.grad(output, leaves, torch.randn_like(output))
+    torch.testing.assert_close(results(step, args), [output.detach(), *gradients])
+    assert not {"index_add", "index_put"} & {call.name for call in step.calls}
 
 
 def test_the_cases_reach_every_rule():
@@ -209,7 +219,6 @@ def test_the_cases_reach_every_rule():
         reached.update(call.name.removesuffix("_") for call in calls)
     ruled = {*splitting.RULES, *splitting_layers.RULES}
     ruled |= {each.__name__.removesuffix("_") for each in (*splitting.OURS, *splitting_layers.OURS)}
-    assert ruled - reached == {
-        "_fused_rms_norm",
-        "_fused_rms_norm_backward",
-    }  # only cards run these
+    only_on_cards = "_fused_rms_norm", *splitting_layers.CUDA_ATTENTION.split()
+    ruled.remove("from_row")  # it has no kernel for float64, so test_reports.py has it
+    assert ruled - reached == {f"{a}{b}" for a in only_on_cards for b in ("", "_backward")}

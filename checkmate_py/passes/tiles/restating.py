@@ -10,6 +10,7 @@ import torch
 
 from ... import _torch
 from ...ir import Buffer, Call, Output, Ref, Step, Write, grouped, loops
+from ...ir.splitting_layers import is_plain_cuda_attention
 from ..linearity import makes_zeros
 from ..shrink import drop_unused, each_call
 
@@ -43,6 +44,8 @@ def restate(step: Step) -> Step:
     def rewrite(call: Call) -> list[Call]:
         if found := _spread_over_rows(call):
             return _as_a_sum(call, *found, is_onto_zeros=call.args[0].buffer in zeros)
+        if is_plain_cuda_attention(call) and not call.name.endswith("_backward"):
+            return _with_placeholders_apart(call)
         if call.op is aten._grouped_mm.default and _is_grouped_by_rows(call):
             return [replace(call, op=grouped.from_row, args=(*call.args[:3], 0), kwargs={})]
         if call.op in _FACTORIES and (layout := call.made[0].layout) == layout.row_major():
@@ -61,6 +64,19 @@ def restate(step: Step) -> Step:
         return [_added_in_place(call, lookups)]
 
     return drop_unused(each_call(step, rewrite))
+
+
+def _with_placeholders_apart(call: Call) -> list[Call]:
+    """Attention without dropout returns seeds that hold nothing, which tiles must not add up."""
+
+    def empty(buffer: Buffer) -> Call:
+        shape, _, _, dtype, device = buffer.layout
+        options = {"dtype": dtype, "device": device}
+        return Call(aten.empty.memory_format, (list(shape),), options, (Output(buffer),))
+
+    unread = tuple(Output(replace(each), path) for each, path in call.outputs[2:])
+    empties = (replace(empty(each), scope=call.scope) for each, _ in call.outputs[2:])
+    return [*empties, replace(call, outputs=(*call.outputs[:2], *unread))]
 
 
 def _spread_over_rows(call: Call) -> tuple[Ref, Ref, int] | None:
