@@ -443,6 +443,11 @@ def allocated_bytes(card: torch.device) -> int:
     return core._cuda_memoryStats(card.index)["allocated_bytes"]["all"]["current"]
 
 
+def stranded_bytes(card: torch.device) -> int:
+    """What is free but shares a segment with a tensor, and so cannot be given back."""
+    return core._cuda_memoryStats(card.index)["inactive_split_bytes"]["all"]["current"]
+
+
 def allocator_segments() -> list[dict[str, Any]]:
     return private.cuda.memory._snapshot()["segments"]
 

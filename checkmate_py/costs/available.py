@@ -37,11 +37,16 @@ def on(device: torch.device) -> Available:
     return Available(min(psutil.virtual_memory().available, *left_in_cgroups(), 2**62))
 
 
+def most_reserved_bytes(card: torch.device) -> int:
+    """All that torch's allocator could hold there."""
+    free, total = torch.cuda.mem_get_info(card)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(card))
+    return min(free + torch.cuda.memory_reserved(card), allowed)
+
+
 def _on_card(device: torch.device) -> Available:
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    whole, holes = min(free, allowed - torch.cuda.memory_reserved(device)), []
+    whole, holes = most_reserved_bytes(device) - torch.cuda.memory_reserved(device), []
     stream, expandable = (
         torch.cuda.current_stream(device).cuda_stream,
         allocator.current().expandable,

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..costs import allocator, threads
+from ..costs import allocator, available, threads
 from ..errors import UnsupportedError
+
+_WITH_FRAGMENTS = 1.5  # the most that a step is taken to reserve, over what it holds
 
 
 class Cards:
@@ -24,6 +26,8 @@ class Cards:
         self.ready: set[torch.device] = set()
         self._main: list[torch.cuda.Stream] = []  # empty if CUDA had not started
         self._handles: list[int] = []
+        self._most_bytes: dict[torch.device, int] = {}
+        self._is_nearly_filled: bool | None = None
 
     def enter(self) -> list[torch.device]:
         """Note the main streams. Gives the GPUs that the step is expected to use."""
@@ -31,7 +35,23 @@ class Cards:
         self._main = [torch.cuda.current_stream(index) for index in range(count)]
         self._handles = [each.cuda_stream for each in self._main]
         self.ready.clear()
+        self._most_bytes.clear()
+        self._is_nearly_filled = None
         return list(self.used)
+
+    def have_room(self, nbytes: int) -> bool:
+        """Whether each could give this much if none of its fragments were of use."""
+        for card in self.used:
+            if card not in self._most_bytes:
+                self._most_bytes[card] = available.most_reserved_bytes(card)
+        taken = ((_torch.allocated_bytes(e) + _torch.stranded_bytes(e), e) for e in self.used)
+        return all(each + nbytes <= self._most_bytes[card] for each, card in taken)
+
+    def is_nearly_filled_by(self, nbytes: float) -> bool:
+        """Whether fragments could matter to a step that takes this much. It is asked once."""
+        if self._is_nearly_filled is None:
+            self._is_nearly_filled = not self.have_room(int(_WITH_FRAGMENTS * nbytes))
+        return self._is_nearly_filled
 
     def is_on_side_stream(self) -> bool:
         if not self._handles:  # the handle of a default stream is zero

@@ -33,6 +33,7 @@ Key = tuple[Any, ...]
 _CPU = torch.device("cpu")
 _LITTLE = 1 / 16  # of the aim
 _OF_WHAT_IS_FREE = 0.8  # the most that a first step aims at, which leaves room for fragments
+_OWN_FRAGMENTS = 1.25  # what a large call may reserve, over what it holds
 _SIMILAR = 1.25  # a step that needs no more than this times its aim is not taken for a larger one
 
 
@@ -179,6 +180,9 @@ class Enforcer:
             self._aim = self._aim_now()
             if not self._free(wanted, partial(self._free_some, wanted)):
                 self._reach_floor(ledger.held_bytes + needed_bytes)
+        if wanted > _LITTLE * self._aim and self.cards.is_nearly_filled_by(self._aim):
+            has_room = partial(self.cards.have_room, int(_OWN_FRAGMENTS * wanted))
+            self._free_until(has_room, partial(self._free_some, 0))
         self._reach(ledger.held_bytes + needed_bytes)
 
     def _reach(self, held_bytes: int) -> None:
@@ -212,8 +216,14 @@ class Enforcer:
         return self._free(wanted_bytes, partial(self.evictor.drop_bundle, self.now, True))
 
     def _free(self, wanted_bytes: float, free_some: Callable[[], bool]) -> bool:
+        return self._free_until(
+            lambda: self.ledger.held_bytes + wanted_bytes <= self._aim, free_some
+        )
+
+    def _free_until(self, has_room: Callable[[], bool], free_some: Callable[[], bool]) -> bool:
         ledger = self.ledger
-        while (held_bytes := ledger.held_bytes) + wanted_bytes > self._aim:
+        while not has_room():
+            held_bytes = ledger.held_bytes
             if not free_some():
                 return False
             ledger.read_allocator()
