@@ -65,6 +65,10 @@ class Stretch:
         whole_bytes = max(profile.demand.total_bytes, profile.bundle_bytes + after_bytes)
         profile.needed_bytes = floor_bytes + profile.input_bytes + whole_bytes
         profile.fits, profile.after_bytes = profile.needed_bytes <= most_bytes, after_bytes
+        if not (self.is_block or self.tape.spares_the_host()):
+            earlier = (e for e in self.tape.frames if e.nodes.stop <= self.nodes.start)
+            input_bytes = sum(each.profile.input_bytes for each in earlier)
+            profile.is_tight = profile.needed_bytes + input_bytes > most_bytes
 
     def _gradient_versions(self) -> dict[int, tuple[int, int]]:
         with _torch.function_modes_off():

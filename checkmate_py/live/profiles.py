@@ -43,6 +43,8 @@ class Profile:
         backward: The kernels of its backward, if it has been priced and not measured on the tape.
         needed_bytes: What the whole step needs in order to hold it as a whole.
         fits: Whether the budget has room for that.
+        is_tight: It then has none for the inputs of the layers before it. Only a plan does that
+            without many reruns, so on a CPU it serves only steps that are all of one size.
     """
 
     modules: ModuleSettings
@@ -67,6 +69,7 @@ class Profile:
     backward: list[Demand] | None = None
     needed_bytes: int = 0
     fits: bool = True
+    is_tight: bool = False
 
     def __post_init__(self) -> None:
         self._trained = self._which_are_trained()
@@ -150,12 +153,11 @@ class Profiles:
 
     def nearest(self, key: Hashable, lengths: Lengths) -> Profile | None:
         """That of the next longer call whose backward has been measured, and has fitted."""
-        for longer, each in self._known.get(key, {}).items():
-            if (
-                each.after_bytes is not None
-                and each.fits
-                and all(map(operator.le, lengths, longer))
-            ):
+        for longer, each in (known := self._known.get(key, {})).items():
+            serves = (
+                [*known] == [lengths] if each.is_tight else all(map(operator.le, lengths, longer))
+            )
+            if serves and each.fits and each.after_bytes is not None:
                 return each
         return None
 
