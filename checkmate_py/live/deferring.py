@@ -28,7 +28,8 @@ _COPIES_IN_A_LOSS = 8  # in float32, as with a teacher's logits; the calls that 
 _MOST_CALLS = 64
 _MATRIX_PRODUCTS = (torch, "matmul"), (torch, "mm"), (Tensor, "matmul"), (Tensor, "__matmul__")
 _TAKE_A_FORM = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
-_WATCH_A_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad}
+_REGISTER_HOOK = Tensor.register_hook  # a limit patches it
+_WATCH_A_GRADIENT = {_REGISTER_HOOK, Tensor.retain_grad, torch.autograd.grad}
 _NEVER_PUT_OFF = {
     *_WATCH_A_GRADIENT,
     *(Tensor.backward, torch.autograd.backward, Tensor.requires_grad_, Tensor.detach_),
@@ -148,7 +149,7 @@ def _handle(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     is_first = bool(args) and is_deferred(args[0])
     if (function in _TAKE_A_FORM and not is_first) or (name.startswith("new_") and is_first):
         return function(*map(_of_its_form, args), **kwargs)
-    if function is Tensor.register_hook and results[0].form.is_wide and is_fsdp_at_work():
+    if function is _REGISTER_HOOK and results[0].form.is_wide and is_fsdp_at_work():
         results[0].call.hooks.append(args[1])
         return None
     if function in _WATCH_A_GRADIENT and any(e.form.is_wide and e.call.was_tiled for e in results):

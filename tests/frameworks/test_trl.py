@@ -70,6 +70,20 @@ def test_dpo(tmp_path):
     assert_trains_alike(train, 0.9)
 
 
+def test_label_smoothing_on_logits_that_take_most_of_the_peak(tmp_path):
+    """Trainer computes that loss outside the model. Adam would make much of a rounding error."""
+    name = saved_llama(tmp_path, vocabulary=8192, inner=32)
+    options = arguments(tmp_path) | {"optim": "sgd", "label_smoothing_factor": 0.1}
+
+    def train(budget, peaks):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        data = [{"input_ids": each, "labels": each} for each in torch.randint(8192, (12, 128))]
+        config = transformers.TrainingArguments(**options)
+        return run(transformers.Trainer(model, config, train_dataset=data), budget, peaks)
+
+    assert_trains_alike(train, 0.1, 1e-4)
+
+
 def test_grpo(tmp_path):
     name, data = llama(tmp_path), Dataset.from_dict({"prompt": texts(6, 96)})
 
