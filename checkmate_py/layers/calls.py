@@ -135,6 +135,12 @@ class BoundLayer:
         moved = set(program.moved)
         return [each for at, each in enumerate(self.weights, program.inputs) if at not in moved]
 
+    def cast_bytes(self, inputs: Sequence[Tensor]) -> int:
+        """Of the copies that autocast keeps for it."""
+        program, sources = self.guarded.program, [*inputs, *self.weights]
+        pairs = zip(program.casts, program.cast_dtypes, strict=True)
+        return sum(sources[source].numel() * dtype.itemsize for source, dtype in pairs)
+
     def run(self, *inputs: Tensor, keeper: Keeper | None = None) -> tuple[Tensor, ...]:
         """The graph's outputs, under autograd. Call it once, since it moves statistics."""
         program, sized, sources = self.guarded.program, self.sized, [*inputs, *self.weights]

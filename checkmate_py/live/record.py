@@ -78,6 +78,7 @@ class Record:
         self._source_list: list[Buffer] = []
         self._weights: dict[Buffer, Tensor | None] = {}
         self._leaves: set[Buffer] = set()
+        self._cached: list[Buffer] = []
         self._marked: set[Buffer] = set()
         self._bundles: set[Buffer] = set()
         self._stages: list[_Stage] = []
@@ -171,6 +172,14 @@ class Record:
 
     def has_tiers(self, bundle: Value, sized: Sized) -> None:
         self._tiered[self.buffers[bundle.number]] = sized
+
+    def cache(self, nbytes: int, device: torch.device) -> None:
+        """Autocast holds this much of the last bundle until forward ends, even if that is dropped."""
+        buffer = Buffer(Layout((nbytes,), (1,), 0, torch.uint8, device), nbytes)
+        self._sizes[buffer] = nbytes
+        self._cached.append(buffer)
+        scope = self._calls[-1].scope
+        self._add(Call(unseen, (), outputs=(Output(buffer),), scope=scope, rerunnable=False))
 
     def place(self) -> int:
         self.settle()
@@ -274,6 +283,7 @@ class Record:
     def turn(self) -> None:
         """Backward begins. What the user holds now is taken to be held to the end."""
         self.settle()
+        self.hold(self._cached)
         self._outputs = list(self._open)
         self.stage("backward", "")
 
