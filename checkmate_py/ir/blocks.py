@@ -26,7 +26,7 @@ class Graph(NamedTuple):
 
 class BlockOp:
     """The operator of a block, named for its module or function. `spared_bytes` is how much less it
-    saves for its tiles or groups."""
+    is recorded to hold than eager would."""
 
     def __init__(self, name: str, kind: Kind, graphs: Graph | None, spared_bytes: int = 0) -> None:
         self.spared_bytes = spared_bytes

@@ -49,7 +49,8 @@ class LayerBlock(BlockCall):
             bundle = frame.hidden.pop()
             count(tape, unbundled(bundle.untyped_storage()))
             run.made, run.graph = dict(enumerate(outputs)), layer.guarded.program.graph
-            run.bundle_bytes, run.spared_bytes = bundle.nbytes, layer.spared_bytes
+            cast_bytes = layer.cast_bytes(run.args) if contents.step.record else 0
+            run.bundle_bytes, run.spared_bytes = bundle.nbytes, layer.spared_bytes - cast_bytes
             frame.nodes = range(first_node, _torch.next_node_number())
             operands = standing.operands_of(tape, run) if run.may_rerun else {}
             frame.args = standing.arguments_of(run, operands)
@@ -58,6 +59,8 @@ class LayerBlock(BlockCall):
                 frame.recipe = LayerRecipe(tape, layer, frame.args, dice, reads, profile.demand)
             standing.put_on_tape(tape, run, frame, profile, [*operands.values()], bundle)
             self._settle(frame, profile, frame.claim_visible([*operands.values()], outputs))
+            if cast_bytes and (record := contents.step.record) is not None:
+                record.cache(cast_bytes, layer.guarded.program.device)
         return outputs
 
     def _settle(self, frame: LayerFrame, profile: Profile, result_bytes: int) -> None:
@@ -67,8 +70,6 @@ class LayerBlock(BlockCall):
         frame.spare_bytes += max(profile.input_bytes - run.signature.nbytes, 0)
         frame.is_sure = step.record is None and tape.spares_the_host()
         step.has_left_the_tape = True
-        if step.record is not None and (nbytes := layer.cast_bytes(run.args)):
-            step.record.cache(nbytes, layer.guarded.program.device)
         if frame.recipe is not None:
             frame.recipe.bundle = weakref.ref(frame.value)
             step.thin(frame.value, Thinning(layer.sized), (run.position, 0))
