@@ -316,14 +316,38 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def is_fsdps(module_name: object) -> bool:
-    """Whether this names one of the Python modules that FSDP is made of."""
-    return ".fsdp." in str(module_name)
+    """Whether this names one of the Python modules that FSDP is made of, or ours that lends a
+    layer its weights in the same way."""
+    return ".fsdp." in str(module_name) or str(module_name).endswith(".state.streaming")
 
 
 def has_fsdp_hooks(module: torch.nn.Module) -> bool:
     """Whether FSDP gathers this module's weights before each forward."""
     hooks = vars(module)[FORWARD_PRE_HOOKS].values()
     return bool(hooks) and any(is_fsdps(getattr(hook, "__module__", "")) for hook in hooks)
+
+
+no_torch_function: Any = core._disabled_torch_function_impl
+
+
+@needs("Tensor._make_subclass")
+def as_subclass(kind: type, data: torch.Tensor) -> Any:
+    """A frozen weight of this class, whatever its own constructor asks for."""
+    return torch.Tensor._make_subclass(kind, data, False)
+
+
+def allow_foreach(kind: type[torch.Tensor]) -> None:
+    """Have clipping take the same kernels for this subclass as for plain tensors."""
+    private.utils._foreach_utils._foreach_supported_types.append(kind)
+
+
+def note_a_step(optimizer: Any) -> None:
+    """A scheduler warns if it is stepped before this."""
+    optimizer._opt_called = True
+
+
+def say_that_steps_are_noted(step: Any) -> None:
+    step._wrapped_by_lr_sched = True
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -12,7 +12,7 @@ from .errors import InputError
 
 _ACCEPTED = (
     'give bytes (2**30, 6e9), a size ("6GiB", "500 MB", "800 B"),'
-    ' a share of the unplanned peak ("50%", 0.5), "min" or "auto"'
+    ' a share of the unplanned peak ("50%", 0.5), "min", "auto" or "20GiB total"'
 )
 _UNITS = {"b": 1} | {
     prefix + suffix: base**power
@@ -32,7 +32,8 @@ _Number = TypeVar("_Number")
 class Budget:
     """An absolute size, a share of the unplanned peak, or with neither the lowest peak found.
 
-    An `auto` budget is what the device has free, or what a `card` of so many bytes would have.
+    An `auto` budget is what the device has free, or what a `card` of so many bytes would have. With
+    a `total`, the device is taken to be no larger than that.
     `unit` is the one that the size was written in.
     """
 
@@ -41,6 +42,7 @@ class Budget:
     auto: bool = False
     card: int | None = None
     unit: str = field(default="", compare=False, repr=False)
+    total: int | None = None
 
     @property
     def is_min(self) -> bool:
@@ -49,7 +51,7 @@ class Budget:
     def resolve(self, baseline_peak: int) -> int | Literal["min"]:
         if self.auto:
             raise InputError(
-                'the budget "auto" is for solve, within and max_batch_size: give a size here'
+                '"auto" and a total are for solve, within and max_batch_size: give a size here'
             )
         if self.share is not None:
             return math.floor(self.share * baseline_peak)
@@ -72,6 +74,10 @@ def parse_budget(value: object, *, bare_integers: bool = False) -> Budget:
         return value
     if isinstance(value, str) and value.strip().lower() == "auto":
         return Budget(auto=True)
+    if isinstance(value, str) and (text := value.strip()).lower().endswith("total"):
+        if (size := parse_budget(text[: -len("total")][: _LONGEST_BUDGET + 1]).size) is None:
+            raise InputError(f'a total must be a size, as in "20GiB total", not {value[:100]!r}')
+        return Budget(auto=True, total=size)
     number, unit = _split(value)
     if number is None:
         return Budget()

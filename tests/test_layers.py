@@ -12,7 +12,7 @@ import checkmate_py
 ROOT = Path(checkmate_py.__file__).parent
 # From the top down. Folders in one string may not import each other.
 LAYERS = [
-    "cli", "api", "runtime", "live", "layers", "deferred", "report", "regions",
+    "cli", "api", "runtime", "state", "live", "layers", "deferred", "report", "regions",
     "planning", "stored", "fusion",
     "capture lowering",
     "guards", "tracing", "passes", "offload", "costs", "ir", "solvers", "_inductor",

@@ -269,7 +269,7 @@ class _Trials:
             )
         if request.budget.size is not None:
             return _Captured(prepared, sizes, request.budget.size, None)
-        room = Room.of(prepared, sizes, request.optimizer, request.budget.card)
+        room = Room.of(prepared, sizes, request.optimizer, request.budget)
         return _Captured(prepared, sizes, max(room.first_budget, 1), room)
 
     def _plan(self, captured: _Captured, tiles: bool, budget: int) -> Solution | Miss:

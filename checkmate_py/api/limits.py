@@ -17,10 +17,12 @@ from ..costs import threads
 from ..costs.table import Costs
 from ..errors import InputError
 from ..live.limit import Limit
+from ..live.watching import is_live
 from ..planning.plans import Planner
 from ..planning.request import Request
 from ..runtime.methods import accounted
 from ..runtime.plan import Plan, Shown
+from ..state import loading
 from ..stored import pickles
 from ..tracing.cleanup import call_inside
 from .solving import measure_cards, read_request
@@ -32,15 +34,16 @@ T = TypeVar("T")
 class Within:
     """What `within` returns: a context manager and a decorator, to be used at every step."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, optimizer: torch.optim.Optimizer | None = None) -> None:
         self._planner = Planner(request)
         self._limit, self._shown = Limit(self._planner), Shown()
         self._thread = threading.local()
+        self._placement = loading.place(self._limit.adviser, None, optimizer, None)
 
     @property
     def plan(self) -> Plan | None:
         """The plan last made or followed. It is None until a first backward has ended."""
-        return self._shown.plan(self._limit.adviser.solution, "it is under within")
+        return self._shown.plan(self._limit.adviser, "it is under within")
 
     @torch.compiler.disable(recursive=False)
     def __enter__(self) -> "Within":
@@ -67,12 +70,17 @@ class Within:
 
     @contextlib.contextmanager
     def _applied(self) -> Iterator[None]:
-        applied: Any = self._limit.applied()
+        applied: Any = self._prepared().applied()
         try:
             with accounted(), applied:
                 yield
         finally:
             applied.gen.close()
+
+    def _prepared(self) -> Limit:
+        if self._placement is not None and not is_live():
+            self._placement.prepare()
+        return self._limit
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         if isinstance(function, nn.Module) or not callable(function):
@@ -89,7 +97,7 @@ class Within:
         @functools.wraps(function)
         def limited(*args: P.args, **kwargs: P.kwargs) -> T:
             with accounted():
-                return call_inside(self._limit.applied(), function, *args, **kwargs)
+                return call_inside(self._prepared().applied(), function, *args, **kwargs)
 
         return torch.compiler.disable(limited)
 
@@ -141,4 +149,4 @@ def within(
         cards = list(filter(torch.cuda.memory_allocated, present))  # any other is left alone
         threads.warm_up(cards)
         measure_cards(request, cards)
-    return Within(request)
+    return Within(request, optimizer)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -20,6 +21,7 @@ from ..runtime.cards import warm_up_for
 from ..runtime.graphs import NothingToDifferentiateError
 from ..runtime.plan import Plan
 from ..runtime.planned import runner_of, wrap
+from ..state import loading
 from ..stored import planfile
 from ..tracing.refusal import RejectedCallError
 from ..tracing.results import read_outputs
@@ -46,6 +48,7 @@ def solve(
     plan: Plan | str | os.PathLike[str] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     optimizer: torch.optim.Optimizer | None = None,
+    device: torch.device | str | None = None,
 ) -> M:
     """Return `module` with a training step that stays within `budget`.
 
@@ -59,7 +62,8 @@ def solve(
         budget: Bytes (`2**30`, `6e9`), a size ("6GiB", "500 MB"), a share of eager's peak ("50%",
             0.5), "min" for the lowest peak found, or "auto" for what the device has free, less what
             the rest of training will take. It counts all that a backward and the forwards before it
-            allocate, new gradients included, but not weights, inputs or optimizer state. A share
+            allocate, new gradients included, but not weights, inputs or optimizer state. A total
+            ("20GiB total") counts those too, and is "auto" on a device of that size. A share
             becomes bytes at the first plan, and is for each forward. A bare number from 1 to 100 is
             refused as ambiguous.
         solver: "cpsat", "cbc", "lp_rounding", "chen_sqrt", "chen_greedy", "anneal" or "marks".
@@ -75,7 +79,8 @@ def solve(
             results differ from eager's by rounding. In live mode the layers are fused.
         offload: Let tensors wait in host memory between forward and backward, where that is faster
             than recomputing them. True allows most of what the host has available, and a size sets
-            the limit. It needs the solver "cpsat", "cbc" or "anneal".
+            the limit. It needs the solver "cpsat", "cbc" or "anneal". Under "auto" or a total,
+            frozen weights may wait there too, and with `optimizer` its state and the gradients.
         example_inputs: The arguments of one call, as a tuple or a lone tensor. With no examples,
             the plan is made from the graph's own shapes, or else on the first call, which then
             raises the errors of planning.
@@ -88,7 +93,9 @@ def solve(
         seed: For the search. One seed gives one plan from the same costs, unless time runs out.
         plan: A `Plan`, or the path of a saved one, to use with no timing and no search.
         cache_dir: A folder in which plans are saved and looked for. Ranks may share it.
-        optimizer: The one that "auto" leaves room for; by default, Adam. It is only read.
+        optimizer: The one that "auto" or a total leaves room for; by default, Adam. With
+            `offload` its step runs on a few weights at a time, if its state has to move.
+        device: Where to train a module that is still on the host, since it may not fit there.
 
     Raises:
         BudgetError: No plan within the budget was found.
@@ -104,12 +111,18 @@ def solve(
     if exact and given is not None and given.tiling is not None:
         raise InputError("the given plan has tiles, so it is not exact: leave exact=True out")
     module = plain_module(module, may_be_live=mode != "graph")
-    if fuse or (given is not None and given.fused is not None):
-        request = fusing.with_fusion(request, module)
-    measure_cards(request, warm_up_for(module))
+    if request.budget.total is not None:
+        tensors = *module.parameters(), *module.buffers()
+        nbytes = sum(each.nbytes for each in tensors if not nn.parameter.is_lazy(each))
+        request = replace(request, weight_bytes=max(request.weight_bytes, nbytes))
     planned = wrap(module, request)
     runner = runner_of(planned)
     assert runner is not None
+    target = loading.read_device(device)
+    runner.router.placement = loading.place(runner.limit.adviser, module, optimizer, target)
+    if fuse or (given is not None and given.fused is not None):
+        runner.planner.request = fusing.with_fusion(runner.planner.request, module)
+    measure_cards(request, warm_up_for(module))
     has_example = example_inputs is not None or example_kwargs is not None
     if example := given_or_recorded(module, example_inputs, example_kwargs):
         try:
@@ -139,6 +152,9 @@ def read_request(
     if pool is None and given is not None and (link := given.prices.link):
         pool = Offload(link.capacity_bytes)
     needs = optimizers.of(optimizer) if optimizer is not None and wanted.auto else None
+    if needs is not None and wanted.total is not None:
+        groups = optimizers.innermost(optimizer).param_groups
+        rest["weight_bytes"] = sum(each.nbytes for group in groups for each in group["params"])
     return Request(wanted, cache_dir=folder, given=given, optimizer=needs, offload=pool, **rest)
 
 

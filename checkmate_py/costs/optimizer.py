@@ -24,11 +24,12 @@ _log = logging.getLogger("checkmate_py")
 @dataclass(frozen=True)
 class Needs:
     """The memory that an optimizer has yet to take: the bytes of each tensor of state, and of each
-    temporary that one step holds at once."""
+    temporary that one step holds at once. It has `held_bytes` of state already."""
 
     name: str
     state: tuple[int, ...]
     temporaries: tuple[int, ...]
+    held_bytes: int = 0
 
 
 def of_adam(weight_bytes: Iterable[int]) -> Needs:
@@ -36,8 +37,8 @@ def of_adam(weight_bytes: Iterable[int]) -> Needs:
     return Needs("Adam", tuple(size for size in sizes for _ in range(2)), sizes)
 
 
-def of(optimizer: object) -> Needs:
-    """State that exists already is left out. The optimizer itself is never stepped."""
+def innermost(optimizer: object) -> torch.optim.Optimizer:
+    """Without the wrappers that keep nothing of their own, as Accelerate's and Lightning's."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(
             f"optimizer cannot be a {type(optimizer).__name__}: give the torch.optim.Optimizer that"
@@ -45,7 +46,12 @@ def of(optimizer: object) -> Needs:
         )
     inner = vars(optimizer).get("optimizer")
     if isinstance(inner, torch.optim.Optimizer) and inner.state is optimizer.state:
-        return of(inner)  # a wrapper that keeps nothing of its own, as Accelerate's and Lightning's
+        return innermost(inner)
+    return optimizer
+
+
+def by_weight(optimizer: torch.optim.Optimizer) -> tuple[str, dict[Tensor, Taken]]:
+    """Its name, and what it takes for each trained weight. It is never stepped itself."""
     name = type(optimizer).__name__
     if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
         raise InputError(f'"auto" cannot tell what {name} will take: give the budget as a size')
@@ -63,18 +69,24 @@ def of(optimizer: object) -> Needs:
             taken = {weight: Taken(each, each, True) for weight, each in sizes.items()}
     if getattr(optimizer, "is_paged", False):
         taken = {weight: _paged(weight, each) for weight, each in taken.items()}
+    for group in (each for each in optimizer.param_groups if each.get("fused")):
+        taken |= {weight: taken[weight]._replace(temporaries=()) for weight in _trained(group)}
+    return name, taken
+
+
+def of(given: object) -> Needs:
+    """State that exists already is left out."""
+    name, taken = by_weight(optimizer := innermost(given))
     state: list[int] = []
     temporaries: list[int] = []
     for group in optimizer.param_groups:
         steps = {weight: taken[weight] for weight in _trained(group)}
         state += [n for w, each in steps.items() if not optimizer.state.get(w) for n in each.state]
-        if not group.get("fused"):
-            together = [
-                size for each in steps.values() if each.at_once for size in each.temporaries
-            ]
-            alone = (list(each.temporaries) for each in steps.values())
-            temporaries = max(temporaries, together, *alone, key=sum)
-    return Needs(name, tuple(state), tuple(temporaries))
+        together = [size for each in steps.values() if each.at_once for size in each.temporaries]
+        alone = (list(each.temporaries) for each in steps.values())
+        temporaries = max(temporaries, together, *alone, key=sum)
+    held_bytes = sum(sum(each.state) for each in taken.values()) - sum(state)
+    return Needs(name, tuple(state), tuple(temporaries), held_bytes)
 
 
 def _trained(group: dict[str, Any]) -> list[Tensor]:

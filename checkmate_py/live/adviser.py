@@ -4,7 +4,7 @@ import contextlib
 import threading
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ..budget import format_bytes
@@ -36,6 +36,8 @@ class Adviser:
         guides: The last used comes first.
         solution: The one last made or followed.
         warner: Gives the warnings of the limit's steps.
+        steps: How many have ended since this was last set to zero.
+        relieve: As in `Ceiling`.
         has_only_tried: The last step was a trial, so the next has yet to measure its layers.
     """
 
@@ -49,16 +51,36 @@ class Adviser:
         self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_STEPS)
         self._plans, self._steps_to_wait, self._is_first = 0, 0, True
         self._has_left = self.has_only_tried = False
-        self._lock = threading.RLock()
+        self._lock, self.steps = threading.RLock(), 0
+        self.relieve: Callable[[int], int | None] | None = None
+
+    def plan_again(self) -> None:
+        """The budget has changed."""
+        with self._lock:
+            self.guides, self._plans, self._steps_to_wait, self.steps = [], 0, 0, 0
+            self.wants_record = self._is_first = True
+            self.profiles.fit_to(self.ceiling().most_bytes)
+
+    def forget_blocks(self) -> None:
+        """Their modules get their weights in another way from now on."""
+        self.profiles.forget_all()
+        self._has_left = False
 
     def ceiling(self) -> Ceiling:
+        return replace(self._ceiling(), relieve=self.relieve)
+
+    def _ceiling(self) -> Ceiling:
         budget, last = self.planner.request.wanted, self.solution
         if budget.size is not None:
             return Ceiling(budget.size)
         if budget.share is not None:
             return Ceiling(share=float(budget.share))
         if budget.auto and last is not None:  # it has headroom, so a step may still get through
-            return Ceiling(last.budget_bytes, on_overflow="warn")
+            return Ceiling(last.budget_bytes, on_overflow="raise" if budget.total else "warn")
+        if budget.total is not None:
+            needs = self.planner.request.optimizer
+            held_bytes = self.planner.request.weight_bytes + (needs.held_bytes if needs else 0)
+            return Ceiling(total_bytes=budget.total, held_bytes=held_bytes)
         lowest = (min(each.solution.peak_bytes, each.solution.budget_bytes) for each in self.guides)
         return Ceiling(aim_bytes=max(lowest, default=0))
 
@@ -85,6 +107,7 @@ class Adviser:
         with self._lock:
             guide, signature = step.match, (step.signature, step.backward)
             self._steps_to_wait, self.has_only_tried = self._steps_to_wait - 1, False
+            self.steps += 1
             if guide is None:
                 comes_again = signature in self._recent
                 if step.has_left_the_tape:  # another step's plan serves it about as well

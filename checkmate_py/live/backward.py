@@ -262,4 +262,5 @@ def _note_gradient(
             and all(map(is_ordinary, (weight, gradient)))
         ):
             block = tape.ledger.blocks.get(_torch.storage_id(gradient))
-            record.gradient(weight, block, is_added=is_stored and weight.grad is not None)
+            is_added = is_stored and weight.grad is not None and is_ordinary(weight.grad)
+            record.gradient(weight, block, is_added)

@@ -5,7 +5,7 @@ import math
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -41,12 +41,18 @@ _SIMILAR = 1.25  # a step that needs no more than this times its aim is not take
 class Ceiling:
     """What a step is held to. It may not pass `most_bytes`. Until that is known, it aims at a
     `share` of what eager would hold, or without one at the least that it can do with, but not below
-    `aim_bytes`."""
+    `aim_bytes`. It then also stays within `total_bytes`, of which a CPU has `held_bytes` in use.
+
+    `relieve` takes what a step lacks, and gives a higher ceiling if it could make room elsewhere.
+    """
 
     most_bytes: float = math.inf
     share: float | None = None
     aim_bytes: int = 0
     on_overflow: Literal["raise", "warn"] = "raise"
+    total_bytes: float = math.inf
+    held_bytes: int = 0
+    relieve: Callable[[int], int | None] | None = None
 
 
 @dataclass
@@ -96,7 +102,7 @@ class Enforcer:
 
     def restart(self, ceiling: Ceiling) -> None:
         self.ceiling, self.usage = ceiling, StepUsage()
-        self._free_bytes = math.inf
+        self._free_bytes = _OF_WHAT_IS_FREE * (ceiling.total_bytes - ceiling.held_bytes)
         self.is_timing, self._aim = False, self._aim_now()
 
     def offload_to(self, offload: Offload | None) -> None:
@@ -132,7 +138,9 @@ class Enforcer:
         if not self.in_backward:
             self.ledger.take(self.cards.warm_up(card))
             if self.ceiling.most_bytes == math.inf and not self.ceiling.aim_bytes:
-                free_bytes = self.ledger.held_bytes + available.on(card).whole_bytes
+                whole_bytes = available.on(card).whole_bytes
+                left_bytes = self.ceiling.total_bytes - torch.cuda.memory_reserved(card)
+                free_bytes = self.ledger.held_bytes + min(whole_bytes, left_bytes)
                 self._free_bytes = min(self._free_bytes, _OF_WHAT_IS_FREE * free_bytes)
 
     def _first_call(
@@ -295,6 +303,8 @@ class Enforcer:
             self.warner.warn(Notice(BudgetWarning, f"over budget: {cause}", message, peak))
 
     def _reach_floor(self, held_bytes: int) -> None:
+        if held_bytes > self.ceiling.most_bytes and self.ceiling.relieve is not None:
+            held_bytes -= self._relieve(held_bytes - int(self.ceiling.most_bytes))
         usage, most = self.usage, self.ceiling.most_bytes
         usage.floor_bytes = max(usage.floor_bytes, held_bytes)
         if held_bytes > most and not self.in_backward and self.ceiling.on_overflow == "raise":
@@ -312,6 +322,19 @@ class Enforcer:
             )
             raise usage.error()
         self.notice(held_bytes, "nothing that can be recomputed was left to drop")
+
+    def _relieve(self, lacking_bytes: int) -> int:
+        """Gives how much the step itself holds less."""
+        ledger, relieve = self.ledger, self.ceiling.relieve
+        assert relieve is not None
+        with _torch.modes_off(), _torch.function_modes_off(), ledger.beside_the_step():
+            held_bytes, most_bytes = ledger.held_bytes, relieve(lacking_bytes)
+        if most_bytes is not None:
+            self.ceiling = replace(
+                self.ceiling, most_bytes=max(most_bytes, self.ceiling.most_bytes)
+            )
+            self._aim = self._aim_now()
+        return held_bytes - ledger.held_bytes
 
     def _aim_now(self) -> float:
         ceiling, usage = self.ceiling, self.usage

@@ -1,7 +1,8 @@
 """The memory that a step holds, storage by storage. Each one reports its own end."""
 
+import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -71,6 +72,13 @@ class Ledger:
         if self._cards:
             self._unseen_bytes += nbytes
             self.held_bytes += nbytes
+
+    @contextlib.contextmanager
+    def beside_the_step(self) -> Iterator[None]:
+        """What the GPUs gain or lose meanwhile is not the step's, but for the storages in here."""
+        allocated_bytes, held_bytes = self._allocated_bytes(), self.held_bytes
+        yield
+        self._base_bytes += self._allocated_bytes() - allocated_bytes + held_bytes - self.held_bytes
 
     def resume(self) -> None:
         """What the GPUs have gained since they were last read was taken outside the limit."""

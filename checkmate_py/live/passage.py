@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .. import _torch
 from .enforcer import Mark
+from .keys import is_ordinary
 from .profiles import Profile
 from .tape import Tape
 
@@ -74,7 +75,8 @@ class Stretch:
         with _torch.function_modes_off():
             weights = self.profile.living_weights()
             held = ((each, each.grad) for each in weights if each.is_leaf)
-            return {id(w): (w.nbytes, _torch.version(grad)) for w, grad in held if grad is not None}
+            here = ((w, grad) for w, grad in held if grad is not None and is_ordinary(grad))
+            return {id(w): (w.nbytes, _torch.version(grad)) for w, grad in here}
 
 
 class _Track:

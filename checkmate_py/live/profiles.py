@@ -145,6 +145,13 @@ class Profiles:
             self._known.clear()
         return not has_changed
 
+    def forget_all(self) -> None:
+        self._known.clear()
+
+    def fit_to(self, most_bytes: float) -> None:
+        for profile in (each for known in self._known.values() for each in known.values()):
+            profile.fits = profile.needed_bytes <= most_bytes
+
     def forget(self, key: Hashable) -> None:
         self._known.pop(key, None)
 

@@ -174,7 +174,7 @@ class Record:
         self._tiered[self.buffers[bundle.number]] = sized
 
     def cache(self, nbytes: int, device: torch.device) -> None:
-        """Autocast holds this much of the last bundle until forward ends, even if that is dropped."""
+        """Autocast holds this much of the last bundle until forward ends, dropped or not."""
         buffer = Buffer(Layout((nbytes,), (1,), 0, torch.uint8, device), nbytes)
         self._sizes[buffer] = nbytes
         self._cached.append(buffer)

@@ -139,6 +139,10 @@ class Pool:
                 yield flat if length == total else flat.narrow(0, done, length), place
                 start, done = start + length, done + length
 
+    def in_one_piece(self, places: list[Tensor]) -> Tensor | None:
+        """The places of a lease as one tensor, if that needs no more memory."""
+        return places[0] if len(places) == 1 else None
+
     def grow_to(self, nbytes: int) -> None:
         """If that fails, what was added is given back."""
         with self._lock:
@@ -148,7 +152,7 @@ class Pool:
                     self._add_chunk(missing, nbytes - size)
             except BaseException:
                 del self._starts[count + 1 :]
-                _unpin(self._chunks[count:] if self.device.type == "cuda" else [])
+                unpin(self._chunks[count:] if self.device.type == "cuda" else [])
                 del self._chunks[count:]
                 raise
             self._find_gaps()
@@ -166,7 +170,7 @@ class Pool:
         try:
             chunk = _mapped(length, is_pinned)
             if is_pinned:
-                _pin(chunk, self.stream)
+                pin(chunk, self.stream)
         except (OSError, RuntimeError) as error:
             raise CheckmateError(
                 f"offload could not {'pin' if is_pinned else 'map'} {format_bytes(asked)} of host"
@@ -213,7 +217,7 @@ def _mapped(length: int, is_pinned: bool) -> Tensor:
         return torch.frombuffer(pages, dtype=torch.uint8)
 
 
-def _pin(chunk: Tensor, stream: torch.cuda.Stream) -> None:
+def pin(chunk: Tensor, stream: torch.cuda.Stream) -> None:
     with torch.cuda.device(stream.device):
         code = int(torch.cuda.cudart().cudaHostRegister(chunk.data_ptr(), len(chunk), 0))
         if code:
@@ -223,7 +227,7 @@ def _pin(chunk: Tensor, stream: torch.cuda.Stream) -> None:
             raise torch.cuda.CudaError(code)
 
 
-def _unpin(chunks: list[Tensor]) -> None:
+def unpin(chunks: list[Tensor]) -> None:
     for chunk in chunks:
         torch.cuda.check_error(int(torch.cuda.cudart().cudaHostUnregister(chunk.data_ptr())))
 
@@ -232,4 +236,4 @@ def _release(chunks: list[Tensor], stream: torch.cuda.Stream, process: int) -> N
     if chunks and os.getpid() == process:
         with _torch.function_modes_off():  # a collection may run this in the middle of a capture
             stream.synchronize()
-            _unpin(chunks)
+            unpin(chunks)

@@ -61,6 +61,8 @@ def plan(job: Job) -> Solution | Miss:
         found = fitted(job.may_tile)
     if isinstance(found, Miss):
         return found
+    if request.may_move and (doubts := [e for e in found.notices if e.kind is BudgetWarning]):
+        return Miss(doubts[0].message.removeprefix("checkmate_py: "), found.peak_bytes)
     if is_first and prepared.table.cards:
         torch.cuda.empty_cache()  # the rehearsal began with none of what measuring has cached
     return replace(found, room=room, searches=known.searches - request.known.searches)
@@ -76,7 +78,7 @@ def _room_for(job: Job) -> Room | Miss:
         earlier = None
     if earlier and trained > earlier.gradient_bytes:
         earlier = needs = None  # both were read while these weights were frozen
-    room = earlier or Room.of(prepared, sizes, needs, request.budget.card)
+    room = earlier or Room.of(prepared, sizes, needs, request.budget, request.weight_bytes)
     miss = hopeless.by_results(room, prepared, sizes)
     if prepared.mode == "graph" and not request.fuse:
         miss = miss or hopeless.by_operators(room, prepared, sizes, job.may_tile)
@@ -86,7 +88,7 @@ def _room_for(job: Job) -> Room | Miss:
         return room
     # CUDA loads each kernel's code at its first run. One that does not fit is met again later.
     or_miss(lambda: job.as_run(prepared).table.price(sizes, "estimate"))
-    return Room.of(prepared, sizes, needs, request.budget.card)
+    return Room.of(prepared, sizes, needs, request.budget)
 
 
 def rehearsal_of(plan: Solution) -> Rehearsal:
@@ -160,7 +162,8 @@ def _fit_or_lowest(
                     "leaves too little for the allocator's fragments, so it may run out of memory"
                 )
             else:
-                return Miss(f"{room.shortfall(plan.peak_bytes)}. {ways}", plan.peak_bytes)
+                why = f"{room.shortfall(plan.peak_bytes)}. {ways}{room.cure(plan.peak_bytes)}"
+                return Miss(why, plan.peak_bytes)
             peak = format_bytes(plan.peak_bytes)
             return _may_run_out(plan, f"even the lowest peak, {peak}, {cause}. {ways}")
     if room.fits_the_optimizers_step:

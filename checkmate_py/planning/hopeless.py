@@ -81,4 +81,5 @@ def _counts(buffer: Buffer, prepared: Prepared) -> bool:
 
 def _miss(room: Room, needed: int, held: str, advice: str) -> Miss:
     shortfall = room.shortfall(needed, "at least ")
-    return Miss(f"{shortfall}. Any plan holds {held}. {advice}{room.ways_round}", needed, True)
+    ways = f"{advice}{room.ways_round}{room.cure(needed)}"
+    return Miss(f"{shortfall}. Any plan holds {held}. {ways}", needed, True)

@@ -26,7 +26,7 @@ def plan(prepared: Prepared, sizes: Sizes, request: Request) -> Solution | Miss:
     It only remembers work: measurements, rehearsals, compiled forms, and the cache's plans.
     """
     job = Job(prepared, sizes, request)
-    found = automatic.plan(job) if request.budget.auto else walk(job)
+    found = automatic.plan(job) if request.wanted.auto else walk(job)
     if isinstance(found, Miss):
         could_rewind = request.mode != "graph" and prepared.can_rewind
         return found.advising(REWINDING_ADVICE) if could_rewind else found

@@ -16,6 +16,7 @@ from ..errors import InputError
 from ..offload.setting import Offload
 from ..solvers.api import OFFLOADING_SOLVERS
 from ..stored.planfile import StoredPlan
+from .hosted import Hosted
 from .known import Known
 from .pace import Effort
 from .prepared import Prepared
@@ -33,6 +34,9 @@ class Request:
         given: The plan that was passed in, until it has been used.
         reuses: If not, a known schedule is only where a search starts.
         always_recompute: Take a known schedule even where the step fits with no reruns.
+        weight_bytes: Of the weights and buffers that were known at the start, for a total on a CPU.
+        may_move: Training state can go to the host, so "auto" misses where it would only warn.
+        hosted: What has been chosen to wait there, which says what the budget comes to.
     """
 
     budget: Budget
@@ -50,6 +54,9 @@ class Request:
     given: StoredPlan | None = None
     reuses: bool = True
     always_recompute: bool = False
+    weight_bytes: int = 0
+    may_move: bool = False
+    hosted: Hosted | None = None
     known: Known = field(default_factory=Known)
 
     def __post_init__(self) -> None:
@@ -93,6 +100,8 @@ class Request:
     @property
     def wanted(self) -> Budget:
         """The budget, with a share in bytes once those are known. A given live plan says them."""
+        if self.hosted is not None:
+            return Budget(self.hosted.step_bytes)
         if self.budget.share is None:
             return self.budget
         if self.known.budget_bytes is not None:
@@ -126,6 +135,5 @@ class Request:
 
     def for_lowest(self, tiles: bool) -> "Request":
         """For a new search for the lowest peak, with `tiles` or without."""
-        return replace(
-            self, budget=Budget(), exact=not tiles, cache_dir=None, given=None, known=Known()
-        )
+        fresh = replace(self, cache_dir=None, given=None, hosted=None, known=Known())
+        return replace(fresh, budget=Budget(), exact=not tiles)

@@ -6,7 +6,7 @@ from itertools import islice, product
 
 import torch
 
-from ..budget import format_bytes
+from ..budget import Budget, format_bytes
 from ..costs import allocator, available, pools
 from ..costs.optimizer import Needs, of_adam
 from ..costs.rehearsal import Rehearsal
@@ -39,11 +39,19 @@ class Room:
     gradient_bytes: int
     rules: allocator.Allocator | None
     passed: dict[Hashable, int] = field(default_factory=dict)
+    frozen_bytes: int = 0
 
     @classmethod
-    def of(cls, prepared: Prepared, sizes: Sizes, needs: Needs | None, card: int | None) -> "Room":
-        """`card` is the size of one that is not here, and that must hold the sources too."""
-        step, table = prepared.step, prepared.table
+    def of(
+        cls,
+        prepared: Prepared,
+        sizes: Sizes,
+        needs: Needs | None,
+        budget: Budget,
+        weight_bytes: int = 0,
+    ) -> "Room":
+        """A card that is not here must hold the sources too, and so must a total."""
+        step, table, card = prepared.step, prepared.table, budget.card
         held = [sizes(source.layout.nbytes) for source in step.sources]
         trained = step.trained
         needs = needs or of_adam(held[source] for source in trained)
@@ -70,8 +78,17 @@ class Room:
             pool = prepared.offload.pool(table.device)
             dropped -= max(pool.limit_bytes - pool.size_bytes, 0)
         free = free._replace(whole_bytes=max(free.whole_bytes + dropped, 0))
-        rules = allocator.current() if table.cards else None
-        return cls(table.device, str(table.device), free, needs, gradient_bytes, rules)
+        rules, place = allocator.current() if table.cards else None, str(table.device)
+        weights_bytes = sum(size for source, size in enumerate(held) if step.is_weight(source))
+        if budget.total is not None:
+            taken_bytes = sum(held) + max(weight_bytes - weights_bytes, 0) + needs.held_bytes
+            if table.cards:
+                taken_bytes = torch.cuda.memory_reserved(table.device) - dropped
+            left_bytes = max(budget.total - taken_bytes, 0)
+            free = free._replace(whole_bytes=min(free.whole_bytes, left_bytes))
+            place = f"{place}, within a total of {format_bytes(budget.total)},"
+        frozen_bytes = max(weights_bytes - gradient_bytes, 0)
+        return cls(table.device, place, free, needs, gradient_bytes, rules, {}, frozen_bytes)
 
     @property
     def has_segments(self) -> bool:
@@ -137,7 +154,7 @@ class Room:
         else:
             rest = f"plus {format_bytes(-headroom)} that is counted but seldom taken"
         return (
-            f"{format_bytes(self.free.total_bytes)} free on {self.place},\nless"
+            f"{format_bytes(self.free.total_bytes)} free on {self.place.rstrip(',')},\nless"
             f" {format_bytes(state)} of optimizer state ({self.optimizer.name}),"
             f" {format_bytes(self.gradient_bytes)} of accumulated gradients\n{rest}, is"
             f" {format_bytes(budget)}; the optimizer's step reuses {format_bytes(temporaries)}"
@@ -150,6 +167,16 @@ class Room:
             f"the step needs {bound}{format_bytes(needed)} and the state of {self.optimizer.name}"
             f" will take {format_bytes(state)}, which makes {format_bytes(needed + state)}, but"
             f" {self.place} has {format_bytes(self.free.total_bytes)} free"
+        )
+
+    def cure(self, needed: int) -> str:
+        """A sentence, if a step of `needed` bytes would fit with training state on the host."""
+        movable_bytes = sum(self.optimizer.state) + self.gradient_bytes + self.frozen_bytes
+        if (lacking_bytes := needed - self.left_bytes) > movable_bytes + self.gradient_bytes:
+            return ""
+        return (
+            '. With offload=True and optimizer=, and without mode="graph", training state would wait'
+            f" in about {format_bytes(min(lacking_bytes, movable_bytes))} of host memory"
         )
 
     @property

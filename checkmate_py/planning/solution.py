@@ -18,6 +18,7 @@ from ..offload.calls import calls_of
 from ..offload.pool import Pool
 from ..solvers import Result, simulate
 from ..stored.planfile import StoredPlan
+from .hosted import Hosted
 from .pace import Pace
 from .prepared import Prepared
 from .room import Room
@@ -43,6 +44,7 @@ class Solution:
         kept_prices: None at free sizes, where there are too many solutions to keep them for each.
         known_baseline: Eager's peak, if it need not be simulated.
         room: What an "auto" budget was taken from.
+        hosted: The training state that waits on the host beside it.
         link: The one that its copies were priced by, if it could offload.
         derive: Gives its prices, if they follow from those at another size with little measuring.
         searches: How many times a solver was called on to make it.
@@ -63,6 +65,7 @@ class Solution:
     derive: Callable[[], Prices] | None = None
     searches: int = 0
     notices: tuple[Notice, ...] = ()
+    hosted: Hosted | None = None
 
     @property
     def peak_bytes(self) -> int:

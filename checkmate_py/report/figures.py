@@ -12,7 +12,7 @@ from ..errors import CheckmateError, InputError
 from ..offload.calls import is_transfer
 from ..planning.history import History
 from ..planning.solution import Solution
-from . import offload
+from . import hosted, offload
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -83,6 +83,8 @@ def _draw_memory(axes: Axes, plan: Solution, history: History) -> None:
         axes.stairs(heights, edges, color=_HOST, label=f"on the host: {heights.max():.1f} {name}")
         label = f"waits for a copy: {offload.unhidden(sum(waits.values()))}"
         axes.plot(edges[list(waits)], [0] * len(waits), "^", color=_HOST, label=label)
+    if plan.hosted is not None and plan.hosted.host_bytes:
+        axes.plot([], [], " ", label=f"on the host throughout: {hosted.in_brief(plan.hosted)}")
     budget = plan.budget_bytes / unit
     axes.axhline(budget, color=_BUDGET, linestyle="--", label=f"budget: {budget:.1f} {name}")
     axes.axvline(1, color="black", linewidth=0.6)

@@ -10,7 +10,7 @@ from ..planning.history import History
 from ..planning.room import EXPANDABLE
 from ..planning.solution import Solution
 from ..text import commonest, printable
-from . import blocks, groups, offload, pace, tiles
+from . import blocks, groups, hosted, offload, pace, tiles
 
 _KINDS_SHOWN = 4
 _WORTH_A_HINT = 0.05  # of the budget
@@ -44,7 +44,11 @@ def rows(solution: Solution, reason: str | None = None) -> dict[str, str]:
         found = {"Mode": f"live, because {printable(reason)}" if reason else "live", **found}
     elif result.solver != "none":
         found["Solver"] += ", on a captured graph"
-    if room is None:
+    if solution.hosted is not None:
+        del found["Not counted"]
+        found["On the host"] = hosted.in_brief(solution.hosted)
+        found["Budget"] = hosted.budget(solution.hosted)
+    elif room is None:
         total = format_bytes(budget + sum(solution.besides))
         found["In all"] = f"{total}: the budget, weights, inputs and Adam's state"
     else:

@@ -1,14 +1,17 @@
 """`Plan`: what users see of a `Solution`."""
 
 import os
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
 
 from ..budget import format_bytes
+from ..live.adviser import Adviser
 from ..lowering.graph import lower
 from ..lowering.loops import executable
+from ..planning.hosted import Hosted
 from ..planning.solution import Solution
 from ..report import figures, summary
 from ..report.explanation import Explanation, explain
@@ -27,7 +30,7 @@ class Plan:
         fused: Whether it is a plan for the fused step.
         peak_bytes: The most that the planned forward and backward hold at once.
         budget_bytes: The budget that it was planned for.
-        host_peak_bytes: The most that it holds in host memory, which is 0 without offload.
+        host_peak_bytes: The most that it holds in host memory, training state included.
         overhead: The time spent on recomputation, tiles and waiting for copies, over that of the
             step without any: 0.07 is +7%. It is predicted from the operators' costs.
         gap: How far it can be from the fastest schedule, as (cost - lower bound) / cost. With tiles
@@ -40,7 +43,8 @@ class Plan:
         self.solution, self.mode, self._reason = solution, solution.prepared.mode, reason
         self.exact, self.fused = solution.prepared.is_exact, solution.prepared.is_fused
         self.peak_bytes, self.budget_bytes = solution.peak_bytes, solution.budget_bytes
-        self.host_peak_bytes = solution.result.host_peak
+        hosted_bytes = solution.hosted.host_bytes if solution.hosted else 0
+        self.host_peak_bytes = solution.result.host_peak + hosted_bytes
         self.overhead, self.gap = solution.overhead, solution.result.gap
         self.status, self.solver = solution.result.status, solution.result.solver
 
@@ -94,8 +98,11 @@ class Shown:
     """Gives the same `Plan` for as long as the solution is the same."""
 
     _last: Plan | None = None
+    _of: tuple[Solution, Hosted | None] | None = None
 
-    def plan(self, solution: Solution | None, reason: str | None) -> Plan | None:
-        if solution is not None and (self._last is None or self._last.solution is not solution):
-            self._last = Plan(solution, reason)
+    def plan(self, adviser: Adviser, reason: str | None) -> Plan | None:
+        solution, hosted = adviser.solution, adviser.planner.request.hosted
+        if solution is not None and self._of != (solution, hosted):
+            shown = solution if hosted is None else replace(solution, hosted=hosted)
+            self._last, self._of = Plan(shown, reason), (solution, hosted)
         return self._last

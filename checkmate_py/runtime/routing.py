@@ -19,11 +19,13 @@ from ..planning.as_live import could_get_tiles, has_wide_results, miss_if_live
 from ..planning.job import Job
 from ..planning.plans import Planner
 from ..planning.solution import Miss, or_miss
+from ..state.placement import Placement
 from ..tracing.refusal import refusal
 from .graphs import Change, Graphs, Match
 from .plan import Plan
 
 _CAPTURES_BEFORE_LIVE = 6
+_HOSTED = "its training state does not all fit on the device"
 
 
 class Way(Enum):
@@ -57,6 +59,7 @@ class Router:
     Attributes:
         reason: Why every call runs live, once they do.
         could_be_a_graph: Whether `mode="graph"` would have run what now runs live.
+        placement: What may send training state to the host.
     """
 
     def __init__(self, module: nn.Module, planner: Planner) -> None:
@@ -64,6 +67,7 @@ class Router:
         self.state = State.GRAPH_ONLY if request.mode == "graph" else State.GRAPH_IF_SURE
         self.reason: str | None = None
         self.could_be_a_graph = False
+        self.placement: Placement | None = None
         if request.mode == "live":
             self.go_live('mode="live" was given')
         elif request.given is not None and request.given.mode == "live":
@@ -94,6 +98,8 @@ class Router:
             return Route(Way.LIVE, self.reason)
         if self.state is State.GRAPH_ONLY:
             return None
+        if self._planner.request.hosted is not None:
+            return self.go_live(_HOSTED)
         if _torch.under_transform():
             return Route(Way.LIVE, "torch.func or forward-mode differentiation is at work")
         if _torch.has_fsdp_hooks(self._module):
@@ -137,6 +143,8 @@ class Router:
                 return self._by_capture(graphs, invocation, Change("an input's shape"))
             if self._may_go_live(graphs) and self._could_defer_results(graphs, graph, plan):
                 return self.go_live("its results do not fit, and only a live step can put them off")
+            if self.placement is not None and self.placement.make_room():
+                return self.go_live(_HOSTED)
             raise plan.error()
         if plan is None:
             return Route(Way.PLAIN, "no output needs a gradient")

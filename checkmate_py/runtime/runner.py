@@ -35,7 +35,7 @@ from .methods import accounted
 from .pending import Pending
 from .plan import Plan, Shown
 from .replay import Replay
-from .routing import Router, State, Way, is_traced, with_cause
+from .routing import Router, State, Way, is_traced, why_plain, with_cause
 
 _FOR_CUBLAS = (
     "cuBLAS's workspace, on a new stream or thread",
@@ -71,10 +71,12 @@ class Runner:
     def plan(self) -> Plan | None:
         if (reason := self.router.reason or self._last_reason) is None:
             return self.graph_plan
-        return self._shown.plan(self.limit.adviser.solution, reason)
+        return self._shown.plan(self.limit.adviser, reason)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], graphs: Graphs) -> Any:
         taken_bytes = threads.taken_bytes()
+        if self.router.placement is not None and not why_plain(args):
+            self.router.placement.prepare()
         with accounted():
             way, reason, graph, plan = self.router.route(args, kwargs, graphs)
             if way is Way.LIVE:
@@ -92,6 +94,8 @@ class Runner:
     ) -> None:
         """Plan for this call without making it. Inputs that `are_made_up` have no values yet."""
         with torch.inference_mode(False), torch.enable_grad():
+            if self.router.placement is not None:
+                self.router.placement.prepare()
             if self.planner.request.mode == "live":
                 self.router.check_example(args, kwargs, self.graphs)
             way, reason, _, plan = self.router.route(args, kwargs, self.graphs)
@@ -206,8 +210,11 @@ class Runner:
         try:
             yield
         except BudgetError as error:
-            if not self.router.could_be_a_graph:
-                raise
             miss = Miss(str(error), error.smallest_found, error.proved_impossible)
-            named = with_cause(miss, reason).error()
-            raise named.with_traceback(error.__traceback__) from None
+            if self.router.placement is not None and self.router.placement.make_room():
+                miss = miss.advising("Frozen weights wait on the host from now on, so try again.")
+            elif self.router.could_be_a_graph:
+                miss = with_cause(miss, reason)
+            else:
+                raise
+            raise miss.error().with_traceback(error.__traceback__) from None

@@ -26,7 +26,18 @@ _BUILDERS = {
     "planned module": ("runtime.planned", "restored"),
     "assigned forward": ("runtime.planned", "Assignment"),
     "limit": ("api.limits", "restored"),
+    "spent hook": ("stored.pickles", "SpentHook"),
 }
+
+
+class SpentHook:
+    """What a copy of a module has in place of a hook that served only the original."""
+
+    def __call__(self, *args: Any) -> None:
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced("spent hook", None)
 
 
 class _Field(NamedTuple):
@@ -47,7 +58,7 @@ def _tiling(early: Any, bands: Any, lengths: Any) -> Tiling:
 
 # The fields of a request that are stored. One that a pickle lacks takes its default.
 FIELDS = {
-    "budget": _Field(lambda b: (b.size, b.share and str(b.share), b.auto, b.card, b.unit), _budget),
+    "budget": _Field(lambda b: (b.size, b.share and str(b.share), *astuple(b)[2:]), _budget),
     "solver": _Field(),
     "costs": _Field(),
     "time_limit": _Field(float),
@@ -58,6 +69,7 @@ FIELDS = {
     "outputs": _Field(),
     "offload": _Field(lambda offload: [offload.size], lambda row: Offload(*row)),
     "optimizer": _Field(astuple, lambda row: Needs(*row)),
+    "weight_bytes": _Field(),
     "cache_dir": _Field(str, Path),
     "given": _Field(
         lambda plan: (json.dumps(planfile.to_document(plan)), plan.origin),

@@ -1,0 +1,30 @@
+"""What a plan and its report know of the training state that waits on the host."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Hosted:
+    """One choice of what waits there.
+
+    Attributes:
+        device_bytes: All that training may take of the device.
+        step_bytes: What that leaves for a step.
+        state_bytes, gradient_bytes, frozen_bytes: What waits.
+        fetched_bytes, stored_bytes: The traffic of one update, which has so many `steps`.
+        unhidden_ns: How long compute is predicted to wait for that.
+    """
+
+    device_bytes: int
+    step_bytes: int
+    state_bytes: int
+    gradient_bytes: int
+    frozen_bytes: int
+    fetched_bytes: int
+    stored_bytes: int
+    steps: int
+    unhidden_ns: int
+
+    @property
+    def host_bytes(self) -> int:
+        return self.state_bytes + self.gradient_bytes + self.frozen_bytes

@@ -1,0 +1,50 @@
+"""Send a weight's gradient to the host as soon as backward has accumulated it."""
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from . import tensor
+from .homes import Homes, may_move, unseen
+from .tensor import OnHost
+
+
+class Gradients:
+    """Those of the weights that it has been told to `move`."""
+
+    def __init__(self, homes: Homes) -> None:
+        self._homes = homes
+        self._hooks: dict[Tensor, torch.utils.hooks.RemovableHandle] = {}
+        self._settles_after: int | None = None
+
+    def move(self, weight: Tensor) -> None:
+        if weight not in self._hooks:
+            self._hooks[weight] = weight.register_post_accumulate_grad_hook(self._leave)
+            self._send(weight)
+            self._homes.settle()
+
+    def keep(self, weight: Tensor) -> None:
+        """Its next gradient stays. One that waits already is left there."""
+        if (hook := self._hooks.pop(weight, None)) is not None:
+            hook.remove()
+
+    def _leave(self, weight: Tensor) -> None:
+        self._send(weight)
+        self._homes.settle(self._homes.window_bytes)
+        if self._settles_after != (number := _torch.backward_number()):
+            self._settles_after = number
+            _torch.at_end_of_backward(self._homes.settle)
+
+    def _send(self, weight: Tensor) -> None:
+        """Clipping will ask for the norm, which would otherwise cost a copy."""
+        gradient = weight.grad
+        if type(gradient) is Tensor and may_move(gradient) and not gradient.requires_grad:
+            with unseen():
+                (norm,) = _torch.aten._foreach_norm.Scalar([gradient], 2.0)
+            home = self._homes.keep(gradient)
+            home.norm, weight.grad = norm, tensor.at(home)
+
+
+def bring_back(weight: Tensor) -> None:
+    if type(weight.grad) is OnHost:
+        weight.grad = tensor.brought(weight.grad)
