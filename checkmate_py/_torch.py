@@ -327,6 +327,20 @@ def has_fsdp_hooks(module: torch.nn.Module) -> bool:
     return bool(hooks) and any(is_fsdps(getattr(hook, "__module__", "")) for hook in hooks)
 
 
+def is_ddps_idle_sink(function: type, args: Any) -> bool:
+    """With a static graph, DDP's first backward must pass through that function."""
+    return function.__name__ == "_DDPSink" and not args[0]().static_graph
+
+
+excluded_keys = core._dispatch_tls_local_exclude_set
+
+
+@needs("_C._ForceDispatchKeyGuard")
+def excluding_only(keys: Any) -> Any:
+    """Native code that asks for a tensor's value may have switched autograd and our modes off."""
+    return core._ForceDispatchKeyGuard(core._dispatch_tls_local_include_set(), keys)
+
+
 no_torch_function: Any = core._disabled_torch_function_impl
 
 
@@ -557,12 +571,18 @@ def undisturbed() -> Iterator[None]:
             hooks._push_saved_tensors_default_hooks(*pair)
 
 
+_NO_STORAGE = "checkmate_py holds this tensor's values elsewhere: use a clone of it"
+
+
 @needs("Tensor._make_wrapper_subclass")
 def without_storage(
     kind: type, shape: Any, stride: Any, offset: int, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     options = {"strides": stride, "storage_offset": offset, "dtype": dtype, "device": device}
-    return torch.Tensor._make_wrapper_subclass(kind, shape, **options)  # type: ignore[arg-type]
+    made = torch.Tensor._make_wrapper_subclass(kind, shape, **options)  # type: ignore[arg-type]
+    # Code that goes round the subclass, as `other.data = made` does, would read a null pointer.
+    core._set_storage_data_ptr_access_error_msg(storage_id(made), _NO_STORAGE)  # type: ignore[attr-defined]
+    return made
 
 
 @needs("_C._swap_tensor_impl")

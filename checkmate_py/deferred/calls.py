@@ -53,7 +53,8 @@ class Result(NamedTuple):
 class Form(NamedTuple):
     """What is known of a result. Views of one another have the same `storage`.
 
-    A *wide* one is not to exist. Any other is put off only so that it can share a pass.
+    A *wide* one is about as large as the product, or the piece of that, which it comes from, and is
+    not to exist. Any other is put off only so that it can share a pass.
     """
 
     layout: Layout
@@ -80,6 +81,8 @@ class OnACopy(NamedTuple):
 
     def __call__(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         self.function(copy := tensor.clone(), *args, **kwargs)
+        if copy.shape != tensor.shape:
+            raise ValueError("an edit of its shape cannot be put off")
         return copy
 
 
@@ -93,6 +96,8 @@ class DeferredCall:
         enter: Gives a context in which the limit that deferred it is in force.
         tensors: What the user holds of each result.
         obstacle: Its first operator that cannot run in tiles, with the user's line.
+        line: The user's, as an error gives it.
+        excluded_keys: The dispatcher's, when it was put off.
         hooks: FSDP's, which want to know when backward comes to it.
         was_tiled: A gradient has been planned that goes round its results.
     """
@@ -105,7 +110,9 @@ class DeferredCall:
     enter: Callable[[], contextlib.AbstractContextManager[Any]]
     obstacle: str | None
     effect: Effect
+    line: str
     autocast: Autocast = field(default_factory=autocast_now)
+    excluded_keys: Any = field(default_factory=_torch.excluded_keys)
     has_grad: bool = field(default_factory=torch.is_grad_enabled)
     number: int = field(default_factory=_numbers.__next__)
     tensors: list[weakref.ref[Tensor] | None] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """Learn what a call would return, from fake tensors, and whether it may be put off."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ..passes.tiles import is_restated
 from ..tracing.refusal import users_line
 from .calls import Effect, Form, Result, tensors_of
 
-_NARROW = 0.45  # of a product's elements; a gated unit's half is still wide
+NARROW = 0.45  # of a product's elements; a gated unit's half is still wide
 _PLAIN = {bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.Size}
 _PLAIN |= {torch.layout, torch.memory_format}
 _ALIASES = _torch.aten.alias.default, _torch.aten.detach.default
@@ -98,7 +99,7 @@ def foresee(
         with _fake_mode(), torch.autograd.graph.saved_tensors_hooks(_nothing, _nothing):
             fakes = {place: _fake(form) for place, form in forms.items()}
             args, kwargs = _torch.tree_unflatten([fakes.get(*e) for e in enumerate(given)], spec)
-            with _Notes([*fakes.values()], _NARROW * width) as notes:
+            with _Notes([*fakes.values()], NARROW * width) as notes:
                 result = function(*args, **kwargs)
     except Exception:  # the real call raises it again, if the fault is the user's
         return None
@@ -109,10 +110,11 @@ def foresee(
         return None
     bases = {_torch.storage_id(fakes[place]): form for place, form in forms.items()}
     places = {id(fake): place for place, fake in fakes.items()}
-    found = []
+    pieces = (math.prod(each.layout.shape) for each in forms.values() if each.is_wide)
+    found, most = [], NARROW * min(max(pieces, default=width), width)
     for each in made:
         key, layout = _torch.storage_id(each), layout_of(each)
-        own = Form(layout, each.requires_grad, object(), each.numel() > _NARROW * width)
+        own = Form(layout, each.requires_grad, object(), each.numel() > max(most, 1))
         base = bases.setdefault(key, own)
         if base.storage is None or each.layout != torch.strided or layout.device not in devices:
             return None  # it is a view of a real tensor, or goes to another device

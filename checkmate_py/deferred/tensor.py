@@ -37,6 +37,7 @@ class Deferred(Tensor):
     function, still gets the right values and gradients, from whole tensors."""
 
     handle: ClassVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]]
+    make_real: ClassVar[Callable[[Any, str], None]]
 
     @classmethod
     @torch.compiler.disable
@@ -69,6 +70,9 @@ def result_of(tensor: Tensor) -> Result:
 def _value(leaf: Any) -> Any:
     if not is_deferred(leaf):
         return leaf
+    if not result_of(leaf).form.is_wide:
+        Deferred.make_real(leaf, "native code")
+        return leaf.detach()
     with torch.no_grad():
         return calls.computed([result_of(leaf)], {})[result_of(leaf)]
 

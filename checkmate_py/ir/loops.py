@@ -193,4 +193,15 @@ def spread(rows: Tensor, index: Tensor, shape: list[int], dim: int) -> Tensor:
     return total.index_add_(dim, index.where(index >= 0, index + shape[dim]), rows)
 
 
-KERNELS = add_share_, take_share_, padded, label_weight, weighted_mean, pick, add_picked, add_rows_
+def pooled(variances: Tensor, means: Tensor, length: int, correction: float, root: bool) -> Tensor:
+    """The variance of a whole tensor, or its root, from those of its rows of `length` elements."""
+    wide, count = torch.promote_types(means.dtype, torch.float32), means.numel() * length
+    total = variances.to(wide).mean() + means.to(wide).var(correction=0)
+    total = total * count / max(count - correction, 0)
+    return (total.sqrt() if root else total).to(means.dtype)
+
+
+KERNELS = (
+    *(add_share_, take_share_, padded, label_weight, weighted_mean, pick, add_picked, add_rows_),
+    pooled,
+)

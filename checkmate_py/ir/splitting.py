@@ -13,6 +13,8 @@ from .. import _torch
 from . import grouped, kernels, loops, slices
 from .step import Call, Dim, Ref, leaves
 
+EDITION = 1
+
 Axis = int | None
 
 
@@ -28,6 +30,7 @@ class Split(NamedTuple):
             axis, in an output that is longer.
         origin_at: The place of an argument that says at which row of the whole the part begins.
         joins: Its inputs lie one after another along the axis.
+        edition: That of the rules which brought it. A stored tiling is grown by its own edition's.
         averages: It divides by the length of the axis.
         is_strict: Its kernel cannot take a part with no rows, or may take a tensor to have no gaps
             without looking.
@@ -40,6 +43,7 @@ class Split(NamedTuple):
     start_at: int | None = None
     origin_at: int | None = None
     joins: bool = False
+    edition: int = 0
     averages: bool = False
     is_strict: bool = False
 
@@ -126,7 +130,7 @@ def _cat(call: Call) -> Iterator[Split]:
     rank = len(_result_shape(call))
     if all(len(shape(ref)) == rank for ref in call.refs):
         dim = call.argument("dim") % rank
-        yield Split((dim,) * len(call.refs), (dim,), joins=True)
+        yield Split((dim,) * len(call.refs), (dim,), joins=True, edition=1)
 
 
 def _gather(call: Call) -> Iterator[Split]:
@@ -134,12 +138,12 @@ def _gather(call: Call) -> Iterator[Split]:
     yield from _along_dim(call)
     if rank := len(_result_shape(call)):
         dim = call.argument("dim") % rank
-        yield split(call, {2: dim}, [dim])
+        yield split(call, {2: dim}, [dim], edition=1)
 
 
 def _index_select(call: Call) -> Iterator[Split]:
     if shape(call.args[0]) and len(shape(call.args[2])) == 1:
-        yield split(call, {2: 0}, [call.args[1] % len(shape(call.args[0]))])
+        yield split(call, {2: 0}, [call.args[1] % len(shape(call.args[0]))], edition=1)
 
 
 def _index(call: Call) -> Iterator[Split]:
@@ -147,7 +151,7 @@ def _index(call: Call) -> Iterator[Split]:
     index, *others = call.args[1]
     if index is not None and not others and index.layout.dtype in (torch.int32, torch.int64):
         for dim in range(len(shape(index))):
-            yield split(call, {1: dim}, [dim])
+            yield split(call, {1: dim}, [dim], edition=1)
 
 
 def _spread(call: Call) -> Iterator[Split]:

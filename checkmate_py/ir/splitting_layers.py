@@ -122,7 +122,7 @@ def _cuda_attention(call: Call) -> Iterator[Split]:
     if is_plain_cuda_attention(call):
         given, made = list(map(shape, call.refs)), [each.layout.shape for each, _ in call.outputs]
         for dim in 0, 1:
-            yield Split(cut(given, dim), cut(made, dim), is_strict=True)
+            yield Split(cut(given, dim), cut(made, dim), is_strict=True, edition=1)
 
 
 RULES: dict[str, Rule] = {

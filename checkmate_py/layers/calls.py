@@ -267,7 +267,29 @@ class _Pending:
             return self._handing(found, handed)
         self._check_unedited(program.reread)
         sources = [*[None] * program.inputs, *self._weights]
-        return backward.code.run(backward.dimensions, sources, kept, tangents, self._leaves, handed)
+        run = partial(backward.code.run, backward.dimensions, sources, kept)
+        if len(tangents) == len(gradients) or not any(program.graph):
+            return run(tangents, self._leaves, handed)
+        return self._with_zeros(run, gradients, handed)
+
+    def _with_zeros(
+        self, run: Callable[..., Iterator[None]], gradients: Sequence[Any], handed: list[Any]
+    ) -> Iterator[None]:
+        """An inexact program has one backward, for all its outputs. A source that leads only to
+        those with no gradient still gets none."""
+        program, sizes = self._program, self._sized.sizes
+        layouts = [sizes.layout(each.layout) for each in program.outcome.refs]
+        tangents = [
+            torch.zeros(like.shape, dtype=like.dtype, device=like.device) if each is None else each
+            for each, like in zip(gradients, layouts, strict=False)
+        ]
+        arrived = (at for at, each in enumerate(gradients) if each is not None)
+        reached = set().union(*map(program.sources_behind.__getitem__, arrived))
+        running = run(tangents, self._leaves, handed)
+        del tangents, run
+        for source, _ in zip(program.uses, running, strict=False):
+            handed[-1] = handed[-1] if source in reached else None
+            yield
 
     def _assigned(self) -> list[tuple[Tensor, Tensor]]:
         """Eager reads such a weight's new data where it saved the weight, and the old where it
@@ -360,7 +382,7 @@ class _Outputs(torch.autograd.Function):
         # Autograd forbids editing a view that a Function returns.
         outputs = tuple(map(Tensor.detach, _advance(running)))
         ctx.pending, ctx.count = pending, count
-        ctx.set_materialize_grads(pending is not None and any(pending.guarded.program.graph))
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*outputs[ctx.count :])
         return outputs
 

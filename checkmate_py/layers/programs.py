@@ -192,6 +192,20 @@ class LayerProgram(ABC):
         self.reads_statistics = any(not call.args[5] for call in norms)
         late = (each.source for each, last in ours.last.items() if last > ours.turn)
         self.reread = sorted({each for each in late if each is not None})
+        self._layer_step = made.layer_step
+
+    @cached_property
+    def sources_behind(self) -> list[set[int]]:
+        """For each output, those to which backward takes its gradient."""
+        captured, found = self._layer_step(), []
+        step, gradients = captured.step, captured.step.gradients.items()
+        for place in range(self.outcome.differentiable):
+            reached = {step.tangents[place]} if place in step.tangents else set()
+            for call in step.backward:
+                if any(ref.buffer in reached for ref in call.refs):
+                    reached.update(call.made)
+            found.append({captured.uses[use] for use, ref in gradients if ref.buffer in reached})
+        return found
 
     def at(self, geometry: Geometry) -> Sized | str | None:
         """None if the capture does not hold for this geometry, and a reason if it is not to run."""

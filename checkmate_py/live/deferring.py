@@ -1,32 +1,22 @@
-"""Put off a product whose result is too large for the budget, and all that then reads it."""
+"""Decide, for each function that is given a deferred tensor, whether that too is put off."""
 
-import math
-from functools import partial
+import contextlib
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import _torch
 from ..deferred import calls, picking, tensor
-from ..deferred.calls import DeferredCall, OnACopy, Result
-from ..deferred.foreseeing import foresee, is_constant
-from ..deferred.operands import Held
+from ..deferred.calls import OnACopy, Result
 from ..deferred.tensor import Deferred, is_deferred, result_of
 from ..errors import UnsupportedError
-from ..tracing.patching import Patches, unpatched
 from ..tracing.refusal import users_line
-from . import forcing
-from .keys import is_ordinary
+from . import forcing, products
+from .putting_off import is_plain, put_off
 from .survey import is_fsdp_at_work
-from .tape import Tape
 from .watching import forward_tape
 
-_WIDE, _HEAD = 2.5, 8  # times as many columns as its input has
-_COPIES = 3  # in the backward of any nonlinear reader: its input or result, and two gradients
-_COPIES_IN_A_LOSS = 8  # in float32, as with a teacher's logits; the calls that follow decide
-_MOST_CALLS = 64
-_MATRIX_PRODUCTS = (torch, "matmul"), (torch, "mm"), (Tensor, "matmul"), (Tensor, "__matmul__")
 _TAKE_A_FORM = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
 _REGISTER_HOOK = Tensor.register_hook  # a limit patches it
 _WATCH_A_GRADIENT = {_REGISTER_HOOK, Tensor.retain_grad, torch.autograd.grad}
@@ -35,108 +25,11 @@ _NEVER_PUT_OFF = {
     *(Tensor.backward, torch.autograd.backward, Tensor.requires_grad_, Tensor.detach_),
     *(Tensor.data.__get__, Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.share_memory_),  # type: ignore[attr-defined]
 }
+_ONLY_READ = {"item", "tolist", "cpu", "to", "__repr__", "__format__", "__float__", "__bool__"}
 _EDITS = {
-    *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "pow")),
-    *(
-        "add_",
-        "sub_",
-        "mul_",
-        "div_",
-        "neg_",
-        "exp_",
-        "log_",
-        "tanh_",
-        "sigmoid_",
-        "relu_",
-        "clamp_",
-    ),
-    *("masked_fill_", "__setitem__"),
+    "__setitem__",
+    *(f"__i{each}__" for each in ("add", "sub", "mul", "truediv", "div", "pow")),
 }
-
-
-def is_too_wide(tape: Tape, count: int, itemsize: int, ratio: float) -> bool:
-    """Whether a result of `count` elements, `ratio` times as many as its input, is put off."""
-    request, room_bytes = tape.profiles.planner.request, tape.enforcer.room_bytes()
-    if ratio < _WIDE or request.exact or not tape.profiles.for_memory:
-        return False
-    if request.budget.is_min:
-        return request.exact is False and ratio >= _HEAD
-    if ratio >= _HEAD or request.known.needs_tiles:
-        return _COPIES_IN_A_LOSS * count * max(itemsize, 4) > room_bytes
-    return _COPIES * count * itemsize > room_bytes
-
-
-def _multiply(is_linear: bool, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) > 1 and (tape := forward_tape()) and tape.survey is None:
-        with _torch.function_modes_off():
-            count = _count_if_wide(tape, args[0], args[1], is_linear)
-        if count and _may_begin(tape):
-            made = _put_off(function, args, kwargs, count, tape.enter)
-            if made is not NotImplemented:
-                return made
-    return function(*args, **kwargs)
-
-
-def _count_if_wide(tape: Tape, left: Any, right: Any, is_linear: bool) -> int:
-    if not (_is_plain(left) and _is_plain(right)) or min(left.dim(), right.dim()) < 2:
-        return 0
-    inner, columns = left.shape[-1], right.shape[-2 if is_linear else -1]
-    count = left.numel() // max(inner, 1) * columns
-    itemsize = 2 if torch.is_autocast_enabled(left.device.type) else left.itemsize
-    is_counted = left.is_cuda == tape.ledger.on_card or left.is_cuda
-    return (
-        count if is_counted and is_too_wide(tape, count, itemsize, columns / max(inner, 1)) else 0
-    )
-
-
-def _is_plain(value: Any) -> bool:
-    return type(value) in (Tensor, nn.Parameter) and is_ordinary(value)
-
-
-def _may_begin(tape: Tape) -> bool:
-    """A mode of the user's would see these calls late or not at all."""
-    modes = (type(each).__name__ for each in _torch.function_mode_stack())
-    return (
-        all(each == "DeviceContext" for each in modes)
-        and tape.profiles.for_graphs
-        and not (tape.is_rerunning or tape.is_on_side_stream() or _torch.under_transform())
-        and not (torch.is_inference_mode_enabled() or torch.is_anomaly_enabled())
-        and (not torch.is_grad_enabled() or forcing.has_tapes_hooks())
-    )
-
-
-def _put_off(function: Any, args: Any, kwargs: Any, width: int, enter: Any) -> Any:
-    """NotImplemented if the call must run now."""
-    given, spec = _torch.tree_flatten((args, kwargs))
-    if not all(is_deferred(each) or _is_plain(each) or is_constant(each) for each in given):
-        return NotImplemented
-    read = [result_of(each) if is_deferred(each) else each for each in given]
-    if (seen := foresee(function, spec, read, width)) is None:
-        return NotImplemented
-    if seen.same:
-        return given[seen.same[0]] if isinstance(seen.result, Tensor) else NotImplemented
-    leaves = [_held(each) if isinstance(each, Tensor) else each for each in read]
-    call = DeferredCall(
-        function, spec, leaves, seen.forms, width, enter, seen.obstacle, seen.effect
-    )
-    made = tensor.tensors_for(call, given)
-    if (tape := forward_tape()) is not None:
-        tape.deferred.add(call)
-    result = _torch.tree_unflatten(made, _torch.tree_flatten(seen.result)[1])
-    narrow = [each for each in call.results if not each.form.is_wide]
-    is_long = len(calls.leading_to(call.results)) > _MOST_CALLS
-    # What a product makes is the stream of a network, which would draw all the rest in.
-    if narrow and (seen.multiplies or is_long or tape is None):
-        forcing.force(narrow)
-    return result
-
-
-def _held(real: Tensor) -> Held:
-    """NumPy or another process may refill one that is not torch's own, with no word to us."""
-    held = Held(real)
-    if not real.untyped_storage().resizable() and not held.is_weight:
-        held.copy(Tensor.clone)
-    return held
 
 
 def _handle(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -145,10 +38,12 @@ def _handle(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if not deferred:  # it is in a container that only torch looks into
         with _torch.function_modes_off():
             return function(*args, **kwargs)
-    call = max((each.call for each in results), key=lambda each: each.width)
     is_first = bool(args) and is_deferred(args[0])
-    if (function in _TAKE_A_FORM and not is_first) or (name.startswith("new_") and is_first):
+    if function in _TAKE_A_FORM and not is_first:
         return function(*map(_of_its_form, args), **kwargs)
+    if name.startswith("new_") and is_first:
+        make_real((args[1:], kwargs), name)
+        return function(_of_its_form(args[0]), *args[1:], **kwargs)
     if function is _REGISTER_HOOK and results[0].form.is_wide and is_fsdp_at_work():
         results[0].call.hooks.append(args[1])
         return None
@@ -157,35 +52,80 @@ def _handle(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
             "the gradient of a tensor that was too large for the budget is asked for after its loss"
             f" has run in tiles{users_line()}. Ask before the loss, and raise the budget"
         )
-    made = NotImplemented
     if function not in _NEVER_PUT_OFF and _is_torchs(function) and forcing.may_put_off():
-        if name not in _EDITS:
-            if function is Tensor.__getitem__ and is_first:
-                made = _picked(results[0], args[1])
-            if made is NotImplemented:
-                made = _put_off(function, args, kwargs, call.width, call.enter)
-        elif is_first and _is_alone(results[0]) and torch.is_grad_enabled() == call.has_grad:
-            made = _put_off(OnACopy(function), args, kwargs, call.width, call.enter)
-            if made is not NotImplemented:
-                tensor.turn_into(args[0], made)
-                return None if name == "__setitem__" else args[0]
-    if made is not NotImplemented:
-        return made
+        with contextlib.ExitStack() as stack:
+            if torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(torch.no_grad())
+            if (made := _without_making(function, args, kwargs, results)) is not NotImplemented:
+                return made
+    is_a_piece = results[0].form.is_wide and forcing.is_small(results[0])
+    if name in _ONLY_READ and is_first and len(results) == 1 and is_a_piece:
+        args = (args[0].clone(), *args[1:])  # the rest of its storage need not be made
+        results = [result_of(args[0])] if is_deferred(args[0]) else []
     forcing.make_real(results, name)
     return function(*args, **kwargs)
 
 
-def _picked(result: Result, index: Any) -> Any:
-    """`logits[mask]` as the logits of those rows alone, where the whole would not fit."""
-    tape = forward_tape()
-    if tape is None or (found := picking.rows_of(result, index)) is None:
+def _without_making(function: Any, args: Any, kwargs: Any, results: list[Result]) -> Any:
+    """NotImplemented if the call needs real tensors."""
+    call, name = (
+        max((each.call for each in results), key=lambda each: each.width),
+        function.__name__,
+    )
+    is_first = bool(args) and is_deferred(args[0])
+    if name in _EDITS or (name.endswith("_") and not name.startswith("_")):
+        may_record = torch.is_grad_enabled() or not (is_first and args[0].requires_grad)
+        if not (is_first and may_record and _is_alone(results[0])):
+            return NotImplemented
+        made = put_off(OnACopy(function), args, kwargs, call.width, call.enter)
+        if made is NotImplemented or not is_deferred(args[0]):
+            return NotImplemented
+        tensor.turn_into(args[0], made)
+        return None if name == "__setitem__" else args[0]
+    if name == "broadcast_tensors" and all(isinstance(each, Tensor) for each in args):
+        shape = torch.broadcast_shapes(*(each.shape for each in args))
+        return tuple(each if each.shape == shape else each.expand(shape) for each in args)
+    if name in ("__getitem__", "masked_select") and is_first and len(args) == 2:
+        picked = (_picked if name == "__getitem__" else _selected)(args[0], args[1])
+        if picked is not NotImplemented:
+            return picked
+    return put_off(function, args, kwargs, call.width, call.enter)
+
+
+def _picked(logits: Tensor, index: Any) -> Any:
+    """`logits[mask]` as the logits of those rows alone, where the whole would not fit. So is
+    `logits[rows, labels]`, with a gather."""
+    result, parts = result_of(logits), index if type(index) is tuple else (index,)
+    if (tape := forward_tape()) is None:
+        return NotImplemented
+    parts = tuple(torch.tensor(e, device=logits.device) if type(e) is range else e for e in parts)
+    columns = None
+    if len(parts) == logits.dim() and all(is_plain(e) and e.dtype is torch.int64 for e in parts):
+        *rows, columns = torch.broadcast_tensors(*(each.to(logits.device) for each in parts))
+        parts = tuple(rows)
+    if (numbers := picking.rows_in(result, parts)) is None:
         return NotImplemented
     whole_bytes, layout = calls.least_bytes(calls.related([result])), result.form.layout
-    picked_bytes = found.numbers.numel() * layout.shape[-1] * layout.dtype.itemsize
-    if not forcing.is_too_much(tape, max(whole_bytes, 2 * layout.nbytes) + picked_bytes):
+    picked_bytes = numbers.numel() * layout.shape[-1] * layout.dtype.itemsize
+    least_bytes = max(whole_bytes, 2 * layout.nbytes) + picked_bytes
+    if not (result.call.was_tiled or forcing.is_too_much(tape, least_bytes)):
         return NotImplemented
-    is_linear = found.product.function is unpatched(torch.nn.functional.linear)
-    return picking.made_alone(found, partial(_multiply, is_linear))
+    made = picking.made_alone(result, numbers, products.multiply)
+    if columns is None:
+        return made
+    columns = columns.where(columns >= 0, columns + layout.shape[-1])
+    return made.gather(-1, columns.unsqueeze(-1)).squeeze(-1)
+
+
+def _selected(logits: Tensor, mask: Any) -> Any:
+    """`masked_select`, by a mask that takes whole rows."""
+    if not (is_plain(mask) and mask.dtype is torch.bool and 0 < mask.dim() <= logits.dim()):
+        return NotImplemented
+    if mask.shape[-1] > 1 and mask.stride(-1):
+        return NotImplemented
+    rows = _picked(logits, mask[..., 0].expand(logits.shape[:-1]))
+    return rows if rows is NotImplemented else rows.flatten()
 
 
 def _is_torchs(function: Any) -> bool:
@@ -194,9 +134,9 @@ def _is_torchs(function: Any) -> bool:
 
 
 def _is_alone(result: Result) -> bool:
-    """Whether it is wide, and no other tensor would show an edit of it."""
+    """Whether no other tensor would show an edit of it."""
     views = (each for each in calls.held_results() if each.form.storage is result.form.storage)
-    return result.form.is_wide and list(views) == [result]
+    return list(views) == [result]
 
 
 def _of_its_form(value: Any) -> Any:
@@ -217,16 +157,13 @@ def make_real(value: Any, reader: str) -> None:
         forcing.make_real(list(map(result_of, found)), reader)
 
 
-def has_wide_output(tape: Tape, layouts: list[Any], inputs: list[Tensor]) -> bool:
-    """Whether a layer would make whole what its own Python could put off."""
-    given = max((each.numel() for each in inputs), default=0) or 1
-    counts = ((math.prod(each.shape), each.dtype.itemsize) for each in layouts)
-    return any(n >= _HEAD * given and is_too_wide(tape, n, size, n / given) for n, size in counts)
+def round_ddps_sink(apply: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """DDP passes a model's outputs through a function that only notes the start of backward."""
+    is_wide = [is_deferred(each) and result_of(each).form.is_wide for each in args]
+    given = [None if skips else each for each, skips in zip(args, is_wide, strict=True)]
+    make_real(given, "DDP")
+    rows = zip(args[1:], apply(*given), is_wide[1:], strict=True)
+    return tuple(own if skips else passed for own, passed, skips in rows)
 
 
-Deferred.handle = staticmethod(_handle)
-
-OF_PRODUCTS = Patches(
-    (torch.nn.functional, "linear", partial(_multiply, True)),
-    *((holder, name, partial(_multiply, False)) for holder, name in _MATRIX_PRODUCTS),
-)
+Deferred.handle, Deferred.make_real = staticmethod(_handle), staticmethod(make_real)

@@ -2,9 +2,10 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from ..capture import layouts
 from ..capture.sandbox import capturing
 from ..deferred import calls, tensor
 from ..deferred.calls import Result
+from ..deferred.foreseeing import NARROW
 from ..deferred.operands import Held
 from ..errors import BudgetError, CheckmateError
 from ..ir import Call
@@ -22,6 +24,7 @@ from ..ir.blocks import BlockOp, Kind
 from ..layers.calls import LayerCall
 from ..layers.programs import ExactProgram, aside
 from ..layers.sweeps import Inputs
+from ..tracing import writes
 from ..tracing.cleanup import Cleanup, with_cleanup
 from ..tracing.refusal import users_line
 from . import rounding, saving, scripts
@@ -29,6 +32,8 @@ from .layer_blocks import LayerBlock
 from .layer_frame import unwatched
 from .tape import Tape
 from .watching import forward_tape, is_live, is_off_tape
+
+_WITH_A_LOSS = 5  # copies of the logits
 
 
 def has_tapes_hooks() -> bool:
@@ -38,50 +43,78 @@ def has_tapes_hooks() -> bool:
 
 def may_put_off() -> bool:
     """Not inside a block, whose rerun would find the tensor in another state."""
-    if (
-        capturing()
-        or is_off_tape()
-        or _torch.under_transform()
-        or torch.is_inference_mode_enabled()
-    ):
+    if capturing() or is_off_tape() or _torch.under_transform():
         return False
     tape = forward_tape()
     return tape.survey is None if tape is not None else not is_live()
 
 
 @contextlib.contextmanager
-def _as_forward() -> Iterator[None]:
+def _as_forward(result: Result) -> Iterator[None]:
     """Each call then sets for itself what was in force when it was put off."""
-    with torch.inference_mode(False), calls.as_then((None, None), has_grad=True):
+    with (
+        _torch.excluding_only(calls.leading_to([result])[0].excluded_keys),
+        torch.inference_mode(False),
+        calls.as_then((None, None), has_grad=True),
+    ):
         yield
+
+
+def is_small(result: Result) -> bool:
+    return math.prod(result.form.layout.shape) <= NARROW * result.call.width
 
 
 def make_real(results: list[Result], reader: str) -> None:
     """`reader` is the name of the function that needs them."""
     if (tape := forward_tape()) is not None and tape.survey is not None:
         tape.survey.object_to("it reads a tensor that has been put off")
+    for each in results:
+        _narrow_if_small(each)
     if wide := [each for each in results if each.form.is_wide]:
         _make_whole(wide, f"{reader}{users_line()}")
     force(results)
 
 
+def _narrow_if_small(result: Result) -> None:
+    """What has been made from a small piece of a product can be a sweep's result."""
+    storage = result.form.storage
+    views = [e for call in calls.living for e in call.results if e.form.storage is storage]
+    if result.form.is_wide and all(map(is_small, views)):
+        for call, place in views:
+            call.forms[place] = call.forms[place]._replace(is_wide=False)
+
+
 def force(results: list[Result]) -> None:
-    """These are narrow. A sweep has at most one gradient to wait for, unless they all lead to the
-    same tensor. So one that is only logged costs backward nothing."""
+    """These are narrow. A sweep has the terms that lead to one of them from the same wide tensor,
+    and all that needs no gradient. So one that is only logged costs backward nothing."""
     for result in results:
         while result.call.tensor(result.place) is not None:
-            terms = _terms(result, only_with_gradients=True) or _terms(result)[:1]
+            terms = _sharing(_terms(result, only_with_gradients=True)) or _terms(result)[:1]
+            if early := _held_on_the_way(terms):
+                force(early)
+                continue
             others = (each for each in calls.related(terms) if not each.form.is_wide)
-            terms += (t for each in others for t in _terms(each) if not t.form.requires_grad)
-            wanted = [
-                each for call in dict.fromkeys(t.call for t in terms) for each in call.results
-            ]
-            with _as_forward():
-                values = _swept(wanted) if wanted else {}
+            idle = [t for each in others for t in _terms(each) if not t.form.requires_grad]
+            with _as_forward(result):
+                values = _swept([*terms, *idle], terms[:1]) if terms else {}
                 if values is not None:
                     _deliver(values, result)
             if values is None:
                 _make_whole([result], None)
+
+
+def _sharing(terms: list[Result]) -> list[Result]:
+    """The first, and those that come from the same products. Others need their own backward."""
+    own = set(calls.leading_to(terms[:1]))
+    return [each for each in terms if not own.isdisjoint(calls.leading_to([each]))]
+
+
+def _held_on_the_way(terms: list[Result]) -> list[Result]:
+    """The narrow tensors whose gradients the user could ask for, and a sweep would go round."""
+    inner = {each for call in calls.leading_to(terms) for each in call.read}
+    narrow = (each for each in inner if each.form.requires_grad and not each.form.is_wide)
+    held = (each for each in narrow if each.call.tensor(each.place) is not None)
+    return sorted(held, key=lambda each: each.call.number)[:1]
 
 
 def _terms(result: Result, only_with_gradients: bool = False) -> list[Result]:
@@ -119,7 +152,7 @@ def _make_whole(results: list[Result], reader: str | None) -> None:
     """All that is related runs as it was written, so that views and hooks are eager's."""
     wanted = calls.related(results)
     try:
-        with _as_forward():
+        with _as_forward(results[0]):
             _turn(calls.computed(wanted, {}))
     except BudgetError as error:
         tape, deferred = forward_tape(), calls.leading_to(wanted)
@@ -132,37 +165,50 @@ def _make_whole(results: list[Result], reader: str | None) -> None:
             return
         obstacle = reader or next(filter(None, (each.obstacle for each in deferred)), None)
         size = format_bytes(max(e.form.layout.nbytes for call in deferred for e in call.results))
-        cause = f"{obstacle} cannot run in tiles" if obstacle else "no tiles were found that fit"
+        cause = f"no tiles were found that fit{results[0].call.line}"
+        cause = f"{obstacle} cannot run in tiles" if obstacle else cause
         message = f"a tensor of {size} has to be made whole, since {cause}. So {error}"
         raise BudgetError(message, error.smallest_found) from None
 
 
-def _swept(wanted: list[Result]) -> dict[Result, Tensor] | None:
-    """None if the calls are to run as they were written. Outside their limit they enter it again,
-    and there they would have no better way."""
-    deferred, is_outside = calls.leading_to(wanted), not is_live()
-    if any(each.form.is_wide for each in wanted) or not may_put_off():
+def _swept(terms: list[Result], at_least: list[Result]) -> dict[Result, Tensor] | None:
+    """None if the calls are to run as they were written. Outside their limit they enter it."""
+    if not may_put_off():
         return None
-    with deferred[0].enter() if is_outside else contextlib.nullcontext():
-        tape = forward_tape()
-        if tape is None or (any(e.form.requires_grad for e in wanted) and not has_tapes_hooks()):
+    with terms[0].call.enter() if not is_live() else contextlib.nullcontext():
+        if (tape := forward_tape()) is None:
             return None
-        find = partial(scripts.ungoverned, _find, tape, deferred, Inputs(deferred), wanted)
-        if (call := find(False)) is None or not (is_outside or _needs_tiles(tape, call, wanted)):
-            return None
-        tiled = rounding.variant(tape, call, tiles=True)
-        # Some tiles can be shown to be right only at one size.
-        if tiled is None and call.bound.sized.sizes.symbols and (call := find(True)):
-            tiled = rounding.variant(tape, call, tiles=True)
-        if tiled is None:
+        # Terms that read the rows and the columns of one tensor can share no tiles.
+        for some in (terms, at_least) if terms != at_least else (terms,):
+            wanted = [e for call in dict.fromkeys(each.call for each in some) for e in call.results]
+            if (tiled := _tiled(tape, wanted)) is not None:
+                break
+        if not tiled:
             return None
         outputs = with_cleanup(partial(_run, tape, tiled))
-    for each in deferred:
-        each.was_tiled = True
+    for call in (deferred := calls.leading_to(wanted)):
+        call.was_tiled = True
     for hook in (hook for each in deferred for hook in each.hooks):
         for output in (each for each in outputs if each.requires_grad):
             output.register_hook(hook)
     return dict(zip(wanted, outputs, strict=True))
+
+
+def _tiled(tape: Tape, wanted: list[Result]) -> LayerCall | Literal[False] | None:
+    """False if they need no tiles, and None if there are none that fit."""
+    deferred, has_gradients = calls.leading_to(wanted), any(e.form.requires_grad for e in wanted)
+    if any(each.form.is_wide for each in wanted) or (has_gradients and not has_tapes_hooks()):
+        return None
+    find = partial(scripts.ungoverned, _find, tape, deferred, Inputs(deferred), wanted)
+    if (call := find(False)) is None:
+        return None
+    if not _needs_tiles(tape, call, wanted):
+        return False
+    tiled = rounding.variant(tape, call, tiles=True)
+    # Some tiles can be shown to be right only at one size.
+    if tiled is None and call.bound.sized.sizes.symbols and (call := find(True)):
+        tiled = rounding.variant(tape, call, tiles=True)
+    return tiled
 
 
 def _find(tape: Tape, *what: Any) -> LayerCall | None:
@@ -184,6 +230,10 @@ def _needs_tiles(tape: Tape, call: LayerCall, wanted: list[Result]) -> bool:
     forward_bytes = calls.least_bytes(held := calls.related(wanted))
     wide = {each.form.storage: each.form.layout.nbytes for each in held if each.form.is_wide}
     least_bytes = max(forward_bytes, program.least_bytes(sized) + sum(wide.values()))
+    if any(each.was_tiled for each in calls.leading_to(wanted)):
+        return True
+    if tape.deferred and any(each.form.is_wide and each.form.requires_grad for each in held):
+        least_bytes += max(wide.values())  # forward goes on, and may add another term's gradient
     step = tape.contents.step
     step.layer_bytes = max(step.layer_bytes, forward_bytes + sized.eager_bytes)
     return is_too_much(tape, least_bytes, forward_bytes + sized.eager_bytes)
@@ -219,24 +269,31 @@ def _run(tape: Tape, call: LayerCall, cleanup: Cleanup) -> list[Tensor]:
     return list(call.result(outputs).values())
 
 
-def settle(tape: Tape) -> None:
-    """Forward ends. The newest go first, so that a loss takes all its terms into one sweep. A wide
-    tensor that nothing has read is made if there is room for it and its gradient."""
+def settle(tape: Tape, counts_outside: bool) -> None:
+    """Forward ends. The newest go first, so that a loss takes all its terms into one sweep. Wide
+    tensors that nothing has read are made if there is room for them, their gradients and, where
+    that is counted, a loss on them."""
     own = [each for each in calls.held_results() if each.call in tape.deferred]
+    tape.deferred.clear()
     force([each for each in reversed(own) if not each.form.is_wide])
-    for each in own:
-        if each.call.tensor(each.place) is None:
-            continue
-        related = calls.related([each])
+    wide = calls.related(each for each in own if each.call.tensor(each.place) is not None)
+    is_unread = wide and not any(call.was_tiled for call in calls.leading_to(wide))
+    if is_unread and tape.profiles.planner.request.exact is not False:
+        has_gradients = any(each.form.requires_grad for each in wide)
+        copies = 1 if not has_gradients else _WITH_A_LOSS if counts_outside else 2
         room_bytes = tape.enforcer.room_bytes() - tape.enforcer.fixed_bytes()
-        copies = 2 if any(other.form.requires_grad for other in related) else 1
-        is_read = any(call.was_tiled for call in calls.leading_to(related))
-        fits = copies * calls.least_bytes(related) <= room_bytes
-        if fits and not (is_read or tape.profiles.planner.request.exact is False):
-            _make_whole(related, "the end of forward")
-    left = calls.leading_to(each for each in own if each.call.tensor(each.place) is not None)
+        if copies * calls.least_bytes(wide) <= room_bytes:
+            _make_whole(wide, "the end of forward")
+    protect(own, tape)
+
+
+def protect(results: list[Result], tape: Tape | None) -> None:
+    """No tape is going to tell those that are still put off of a write to what they read."""
+
+    def copied(tensor: Tensor) -> Tensor:
+        return writes.copy_of(tensor) if tape is None or tensor.is_cpu else tape.copy_of(tensor)
+
+    left = calls.leading_to(each for each in results if each.call.tensor(each.place) is not None)
     with _torch.modes_off(), _torch.function_modes_off():
         for held in (each for call in left for each in call.leaves if type(each) is Held):
-            if tape.contents.cell_of(held.tensor).value.number < 0:
-                held.share()
-    tape.deferred.clear()
+            held.protect(copied)

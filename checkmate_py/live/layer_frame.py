@@ -149,9 +149,13 @@ class LayerFrame(BlockFrame):
         return result_bytes
 
     def take(self) -> list[Tensor] | None:
-        """A gradient inside forward keeps all that it reads, so that goes on the tape."""
+        """A gradient inside forward keeps all that it reads, so that goes on the tape if it can."""
         tape, enforcer = self.tape, self.tape.enforcer
-        if not enforcer.in_backward and tape.watchers:
+        if (
+            not enforcer.in_backward
+            and tape.watchers
+            and not self.layer.guarded.program.graph.is_tiled
+        ):
             return None
         found = self.opening(self._fetch)
         record, profile = tape.contents.step.record, self.profile

@@ -18,7 +18,7 @@ from ..ir.blocks import Kind
 from ..layers.calls import LayerCall
 from ..layers.programs import aside
 from ..tracing.cleanup import Cleanup, with_cleanup
-from . import blocks, deferring, rounding, scripts
+from . import blocks, deferring, products, rounding, scripts
 from .collapse import Surveyed
 from .keys import is_ordinary
 from .layer_blocks import LayerBlock
@@ -103,7 +103,7 @@ def _forward(
 def _as_block(tape: Tape, call: LayerCall, forward: Callable[[], Any], cleanup: Cleanup) -> Any:
     layer, step = call.bound, tape.contents.step
     outputs = [layer.sized.sizes.layout(ref.layout) for ref in layer.guarded.program.outcome.refs]
-    if _may_be_refilled(tape, call.inputs) or deferring.has_wide_output(tape, outputs, call.inputs):
+    if _may_be_refilled(tape, call.inputs) or products.has_wide_output(tape, outputs, call.inputs):
         return forward()
     if inexact := rounding.inexact_form(tape, call):
         priced = rounding.profile_of(tape, inexact.bound)

@@ -16,7 +16,7 @@ from ..planning.plans import Planner
 from ..tracing import marks, writes
 from ..tracing.cleanup import Cleanup, with_cleanup
 from ..tracing.patching import Patches
-from . import backward, compiled, deferring, devices, forcing, patches, saving
+from . import backward, compiled, devices, forcing, patches, products, saving
 from .adviser import Adviser
 from .edits import EditListener
 from .keys import is_ordinary
@@ -126,7 +126,7 @@ class Limit:
                 yield
                 tape = session.tape
                 if tape.deferred:
-                    forcing.settle(tape)
+                    forcing.settle(tape, self.counts_outside)
                 if tape.saves and tape.saves_only_meta and not tape.contents.has_read_weights:
                     raise devices.unsupported("meta")  # that is the step, and not work on the side
                 tape.contents.step.check_forward()
@@ -237,7 +237,7 @@ class _Session:
         tape.set_modes(tuple(_torch.dispatch_modes()))
         for card in tape.enforcer.cards.enter():
             tape.enforcer.turn_to(card)
-        for each in patches.IN_FORWARD, AS_EAGER, _OF_HOOKS, deferring.OF_PRODUCTS:
+        for each in patches.IN_FORWARD, AS_EAGER, _OF_HOOKS, products.PATCHES:
             cleanup.add(each.release, cleanup)
             each.hold(cleanup)
         cleanup.add(marks.listener.set, marks.listener.get())

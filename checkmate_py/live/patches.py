@@ -97,7 +97,10 @@ def _is_plain_call() -> bool:
 
 
 def _apply(apply: Any, kind: type, /, *args: Any, **kwargs: Any) -> Any:
-    deferring.make_real((args, kwargs), kind.__name__)
+    if deferring.are_among((args, kwargs)):
+        if _torch.is_ddps_idle_sink(kind, args):
+            return deferring.round_ddps_sink(partial(apply, kind), args)
+        deferring.make_real((args, kwargs), kind.__name__)
     tape = None if kwargs or kind is _REENTRANT else _tape_for_blocks()
     if tape is None or tape.survey or not tape.spares_the_host() or kind in tape.profiles.brief:
         return apply(kind, *args, **kwargs)

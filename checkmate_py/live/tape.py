@@ -114,14 +114,14 @@ class Tape:
 
     def copy_for_deferred_calls(self, key: int) -> None:
         """The storage with this key is about to be written or freed."""
-
-        def copied(tensor: Tensor) -> Tensor:
-            self.enforcer.make_room(self.ledger.size(tensor.nbytes, tensor.device))
-            self.contents.appear(self.ledger.enter((copy := tensor.clone()).untyped_storage()))
-            return copy
-
         for each in Held.in_storage(key):
-            each.copy(copied)
+            each.copy(self.copy_of)
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        """One that is counted, though no mode sees it made."""
+        self.enforcer.make_room(self.ledger.size(tensor.nbytes, tensor.device))
+        self.contents.appear(self.ledger.enter((copy := tensor.clone()).untyped_storage()))
+        return copy
 
     def rerunnable_frames(self) -> list[Any]:
         return [each for each in self.frames if each.is_block and each.recipe is not None]

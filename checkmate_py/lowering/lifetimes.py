@@ -93,7 +93,7 @@ class Lifetimes:
 
     def least_bytes(self, nodes: Iterable[range], sizes: Sizes) -> int:
         """What autograd holds in its fullest node, however much is dropped and made again. A node
-        has all that it saved, and its incoming gradients, until its last call ends."""
+        has all that it saved, its incoming gradients and its temporaries until it ends."""
         calls, gradients = self.step.calls, {ref.buffer for ref in self.step.gradients.values()}
         spans = self.spans()
         own = {b: span for b, span in spans.items() if span.start > self.turn}
@@ -102,8 +102,8 @@ class Lifetimes:
         for node in nodes:
             places = range(self.turn + 1 + node.start, self.turn + 1 + node.stop)
             read = {ref.buffer for place in places for ref in calls[place].refs} & spans.keys()
-            older = [b for b in read if self.turn != self.first[b] < places.start]
             for place in places:
+                older = [b for b in read if self.turn != self.first[b] < place]
                 extra = sum(sizes(b.nbytes) for b in older if place not in own.get(b, ()))
                 least = max(least, held[place] + extra)
         return least

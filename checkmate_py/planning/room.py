@@ -175,8 +175,8 @@ class Room:
         if (lacking_bytes := needed - self.left_bytes) > movable_bytes + self.gradient_bytes:
             return ""
         return (
-            '. With offload=True and optimizer=, and without mode="graph", training state would wait'
-            f" in about {format_bytes(min(lacking_bytes, movable_bytes))} of host memory"
+            '. With offload=True and optimizer=, and without mode="graph", training state would'
+            f" wait in about {format_bytes(min(lacking_bytes, movable_bytes))} of host memory"
         )
 
     @property

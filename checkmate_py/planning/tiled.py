@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ..costs.table import Table
 from ..ir import Step
+from ..ir.splitting import EDITION
 from ..passes import pipeline, tiles
 from ..passes.tiles import Tiling
 from .prepared import Prepared
@@ -16,9 +17,9 @@ _MOST_KEPT = 8  # for one step
 _kept = weakref.WeakKeyDictionary[Prepared, dict[Tiling, Prepared | None]]()
 
 
-def restated(whole: Prepared) -> Step:
+def restated(whole: Prepared, edition: int = EDITION) -> Step:
     """The step in which tiles are looked for."""
-    return tiles.restate(pipeline.run(whole.eager, pipeline.BEFORE_TILES))
+    return tiles.restate(pipeline.run(whole.eager, pipeline.BEFORE_TILES), edition)
 
 
 def with_tiles(whole: Prepared, tiling: Tiling, looped: Step) -> Prepared:
@@ -42,7 +43,8 @@ def suited(whole: Prepared, tilings: Iterable[Tiling]) -> list[Prepared]:
     for tiling in tilings:
         if tiling not in kept:
             try:
-                keep(whole, with_tiles(whole, tiling, tiles.apply(restated(whole), tiling)))
+                looped = tiles.apply(restated(whole, tiling.edition), tiling)
+                keep(whole, with_tiles(whole, tiling, looped))
             except tiles.UnsuitedError:
                 kept[tiling] = None
         found.append(kept[tiling])

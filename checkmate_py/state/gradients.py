@@ -13,14 +13,13 @@ class Gradients:
     """Those of the weights that it has been told to `move`."""
 
     def __init__(self, homes: Homes) -> None:
-        self._homes = homes
+        self._homes, self._sender = homes, _Sender(homes)
         self._hooks: dict[Tensor, torch.utils.hooks.RemovableHandle] = {}
-        self._settles_after: int | None = None
 
     def move(self, weight: Tensor) -> None:
         if weight not in self._hooks:
-            self._hooks[weight] = weight.register_post_accumulate_grad_hook(self._leave)
-            self._send(weight)
+            self._hooks[weight] = weight.register_post_accumulate_grad_hook(self._sender)
+            self._sender.send(weight)
             self._homes.settle()
 
     def keep(self, weight: Tensor) -> None:
@@ -28,14 +27,21 @@ class Gradients:
         if (hook := self._hooks.pop(weight, None)) is not None:
             hook.remove()
 
-    def _leave(self, weight: Tensor) -> None:
-        self._send(weight)
+
+class _Sender:
+    """The hook. It refers to no weight, since Python's collector cannot see through such hooks."""
+
+    def __init__(self, homes: Homes) -> None:
+        self._homes, self._settles_after = homes, -1
+
+    def __call__(self, weight: Tensor) -> None:
+        self.send(weight)
         self._homes.settle(self._homes.window_bytes)
         if self._settles_after != (number := _torch.backward_number()):
             self._settles_after = number
             _torch.at_end_of_backward(self._homes.settle)
 
-    def _send(self, weight: Tensor) -> None:
+    def send(self, weight: Tensor) -> None:
         """Clipping will ask for the norm, which would otherwise cost a copy."""
         gradient = weight.grad
         if type(gradient) is Tensor and may_move(gradient) and not gradient.requires_grad:

@@ -52,8 +52,8 @@ def _budget(row: tuple[Any, ...]) -> Budget:
     return Budget(size, share and Fraction(share), *rest)
 
 
-def _tiling(early: Any, bands: Any, lengths: Any) -> Tiling:
-    return Tiling(early, tuple(Choice(*each) for each in bands), lengths)
+def _tiling(early: Any, bands: Any, lengths: Any, edition: int = 0) -> Tiling:
+    return Tiling(early, tuple(Choice(*each) for each in bands), lengths, edition)
 
 
 # The fields of a request that are stored. One that a pickle lacks takes its default.

@@ -25,7 +25,7 @@ _TEXTS = (*_FIRST_TEXTS, "kernels")
 _NUMBERS = ("budget_bytes", "baseline_peak_bytes", "peak_bytes", "total_cost_ns", "lower_bound_ns")
 _LISTS = ("schedule", "cost_ns", "workspace_bytes", "buffer_bytes", "restrided")
 # Each of these is there only if the plan has that part.
-_OPTIONAL_LISTS = ("early", "tile_lengths", "fused", "offload")
+_OPTIONAL_LISTS = ("early", "tile_lengths", "tile_edition", "fused", "offload")
 _KEYS = (*_TEXTS, *_NUMBERS, *_LISTS, *_OPTIONAL_LISTS, "bands", "may_be_stale")
 
 
@@ -133,8 +133,9 @@ def _is_band(value: object) -> bool:
 def _tiling(body: PlanBody) -> Tiling | None:
     if "bands" not in body:
         return None
+    edition = max(body.get("tile_edition", ()), default=0)
     bands = (Choice(a, b, c, tuple(wide), tuple(whole)) for a, b, c, wide, whole in body["bands"])
-    return Tiling(tuple(body["early"]), tuple(bands), tuple(body["tile_lengths"]))
+    return Tiling(tuple(body["early"]), tuple(bands), tuple(body["tile_lengths"]), edition)
 
 
 def _checksum(body: PlanBody) -> str:
@@ -162,6 +163,7 @@ def _to_body(stored: StoredPlan) -> PlanBody:
     }
     if (tiling := stored.tiling) is not None:
         body |= {"early": tiling.early, "bands": tiling.bands, "tile_lengths": tiling.lengths}
+        body |= {"tile_edition": [tiling.edition]} if tiling.edition else {}
     if stored.fused is not None:
         body["fused"] = stored.fused
     if prices.link is not None:

@@ -6,7 +6,7 @@ To change the format, add a step here from the current version, and raise `VERSI
 from collections.abc import Callable
 from typing import Any
 
-VERSION = 5
+VERSION = 6
 
 PlanBody = dict[str, Any]
 
@@ -47,4 +47,5 @@ _STEPS_FROM: dict[int, tuple[Callable[[PlanBody], PlanBody], ...]] = {
     2: (),  # version 3 only added the keys of tiles
     3: (),  # version 4 only added `fused` and `offload`
     4: (_without_forecast, _without_products),
+    5: (),  # version 6 only added `tile_edition`
 }

@@ -267,6 +267,8 @@ class _Data(Announced):
 
     @torch.compiler.disable
     def __set__(self, tensor: Tensor, data: Any) -> None:
+        if (make_real := getattr(type(data), "make_real", None)) is not None:  # it is deferred
+            make_real(data, "an assignment to .data")
         with _torch.modes_off(), _torch.function_modes_off():
             if _torch.is_ordinary(tensor) and not torch.nn.parameter.is_lazy(tensor):
                 for listener in _PATCHES.owners():

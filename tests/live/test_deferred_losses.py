@@ -75,6 +75,26 @@ def behind_a_checkpoint(net, x):
     return entropy(net.head(checkpoint(net.hidden, x, use_reentrant=False)), x)
 
 
+def masked_distance(net, x):
+    ours, theirs = (net(each).log_softmax(-1) for each in (x, x.flip(1)))
+    distance = F.kl_div(ours, theirs.detach(), reduction="none", log_target=True)
+    return (distance * x.unsqueeze(-1))[x > 100].sum() / 1000
+
+
+def of_rows_and_columns(net, x):
+    texts, images = (net.hidden(each).flatten(0, 1) for each in (x, x.flip(1)))
+    scores, labels = texts.mm(images.t()), torch.arange(len(texts))
+    return F.cross_entropy(scores, labels) + F.cross_entropy(scores.t(), labels)
+
+
+def with_figures_of_the_whole(net, x):
+    loss = entropy(logits := net(x), x)
+    with torch.no_grad():
+        figures = logits.max(), logits.std(), logits.norm(), logits.isnan().any()
+    loss += 0.01 * logits.amin()
+    return loss, *figures
+
+
 def picked_late(net, x):
     logits, labels = (3 * net(x).tanh())[:, :-1].reshape(-1, CLASSES), x[:, 1:].flatten()
     return entropy(logits[labels > 100], labels[labels > 100])
@@ -89,12 +109,25 @@ LOSSES = {
     "picked": lambda net, x: entropy(net(x)[x > 100], x[x > 100]),
     "a few picked": lambda net, x: entropy(net(x)[:, 1:][x[:, 1:] < 40], x[:, 1:][x[:, 1:] < 40]),
     "picked by place": lambda net, x: net(x)[torch.arange(2), x[:, 0] % 9].logsumexp(-1).sum(),
+    "one of each row": lambda net, x: (
+        -net(x).flatten(0, 1).log_softmax(-1)[range(800), x.flatten()].mean()
+    ),
+    "a categorical": lambda net, x: (
+        -torch.distributions.Categorical(logits=net(x)).log_prob(x).mean()
+    ),
+    "in pieces": lambda net, x: sum(
+        chosen(*e).sum() for e in zip(net(x).chunk(4, 1), x.chunk(4, 1), strict=True)
+    ),
+    "by einsum": lambda net, x: entropy(
+        torch.einsum("btd,vd->btv", net.hidden(x), net.head.weight), x
+    ),
     "two terms": lambda net, x: entropy(z := net(x), x) + 0.1 * z.logsumexp(-1).square().mean(),
     **{
         each.__name__: each
         for each in (
             *(with_a_teacher, with_figures, as_trainer_smooths, of_a_pair, row_by_row),
-            *(edited_in_place, behind_a_checkpoint, picked_late),
+            *(edited_in_place, behind_a_checkpoint, picked_late, masked_distance),
+            *(of_rows_and_columns, with_figures_of_the_whole),
         )
     },
 }
@@ -183,6 +216,32 @@ def test_eagers_bits_are_kept_wherever_they_fit(loss):
         seen(Net(), loss, each, [LENGTH] * 2)[1] for each in (limit, contextlib.nullcontext())
     )
     assert differences(want, got) == [] and limit.plan.exact
+
+
+def with_a_late_term(net, x):
+    loss = entropy((logits := net(x))[:, :-1], x[:, 1:])
+    return loss / loss.item() + logits.logsumexp(-1).square().mean()
+
+
+def in_two_entries(net, limit, x):
+    with limit:
+        logits = net(x)
+    step(net, lambda *_: entropy(logits, x), limit, x)
+
+
+@pytest.mark.parametrize("copies", [2.2, 3.3, 4.2])
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda net, limit, x: step(net, with_a_late_term, limit, x),
+        lambda net, limit, x: step(net, lambda net, x: net(x).logsumexp(-1).sum(), limit, x),
+        in_two_entries,
+    ],
+)
+def test_the_first_step_holds_a_budget_that_nearly_has_room(job, copies):
+    for _ in range(2):  # the first measures kernels
+        peak = peak_bytes(partial(job, Net(), within(int(copies * LOGITS_BYTES)), tokens()))
+    assert peak <= copies * LOGITS_BYTES
 
 
 def test_exact_forbids_it_and_inexact_asks_for_it():

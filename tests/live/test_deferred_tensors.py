@@ -57,6 +57,102 @@ def test_it_has_the_old_values_after_the_optimizers_step(read):
     assert differences(*seen) == [] and not limit.plan.exact
 
 
+def in_one_buffer(net):
+    torch.nn.utils.vector_to_parameters(
+        torch.nn.utils.parameters_to_vector(net.parameters()).detach(), net.parameters()
+    )
+
+
+def in_numpys_memory(net):
+    net.head.weight.data = torch.from_numpy(net.head.weight.detach().numpy().copy())
+
+
+@pytest.mark.parametrize("place", [in_one_buffer, in_numpys_memory, Net.share_memory])
+def test_wherever_the_weights_lie_and_however_they_are_written(place):
+    seen = []
+    for limit in contextlib.nullcontext(), within(BUDGET):
+        place(net := Net())
+        scaled = logits_of(net, limit).detach() * (scale := torch.ones(1))
+        torch.optim.AdamW(net.parameters(), 0.3, fused=True).step()
+        scale.data.mul_(2)
+        seen.append(scaled.logsumexp(-1))
+    torch.testing.assert_close(*seen)
+
+
+def frozen_for_a_while(net, x):
+    net.head.requires_grad_(False)
+    loss = entropy(net(x), x)
+    net.head.requires_grad_(True)
+    return loss
+
+
+def frozen_afterwards(net, x):
+    loss = entropy(net(x), x)
+    net.head.requires_grad_(False)
+    loss.item()
+    net.head.requires_grad_(True)
+    return loss
+
+
+def with_swapped_data(net, x):
+    own, net.head.weight.data = net.head.weight.data, net.head.weight.data / 2
+    with torch.no_grad():
+        teacher = net(x).softmax(-1)
+    net.head.weight.data = own
+    return -(teacher * net(x).log_softmax(-1)).sum(-1).mean()
+
+
+def with_a_term_that_is_only_logged(net, x):
+    logits = net.head(net.embed(x))
+    loss, other = entropy(logits, x), entropy(logits * net.blocks[0][0].bias[0], x)
+    return loss, loss + other
+
+
+def with_figures_that_native_code_reads(net, x):
+    logits, centre = net(x), torch.zeros(1024)
+    figures = [logits.detach().logsumexp(-1).mean() + each for each in range(4)]
+    made = (
+        logits.new_full((2,), figures[0]),
+        torch.tensor([figures[1]]),
+        torch.full((2,), figures[2]),
+    )
+    centre.data = logits.detach().mean((0, 1))
+    return entropy(logits, x), *made, centre
+
+
+def with_a_gradient_of_a_small_result(net, x):
+    totals = (logits := net(x)).logsumexp(-1, keepdim=True)
+    loss = (totals - logits).gather(-1, x.unsqueeze(-1)).mean()
+    return loss, *torch.autograd.grad(loss, totals, retain_graph=True)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        *(frozen_for_a_while, frozen_afterwards, with_swapped_data),
+        *(with_a_term_that_is_only_logged, with_figures_that_native_code_reads),
+        with_a_gradient_of_a_small_result,
+    ],
+)
+def test_a_call_means_what_it_did_when_it_was_put_off(loss):
+    seen = []
+    for limit in contextlib.nullcontext(), within(BUDGET):
+        net = Net()
+        seen.append(snapshot(net, step(net, loss, limit, tokens())))
+    assert differences(*seen, 1e-4) == []
+
+
+def test_losses_on_two_products_have_a_backward_each():
+    net, x = Net(), tokens()
+    with within(BUDGET):
+        first, second = entropy(net(x), x), entropy(net(x.flip(1)), x)
+        (first + second).item()
+    first.backward()
+    once = net.head.bias.grad.clone()
+    second.backward()
+    assert not torch.equal(once, net.head.bias.grad)
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...ir import Buffer, Call, Dim, Layout, Ref, Step, operators
 from ...ir.descriptions import describe
 from ...ir.loops import Window
-from ...ir.splitting import Split
+from ...ir.splitting import EDITION, Split
 from . import axes
 from .axes import Cut, Place
 
@@ -38,7 +38,8 @@ class Part(NamedTuple):
 class Web:
     """Who makes and who reads each buffer of a step, and how each call can be split."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, edition: int = EDITION) -> None:
+        self._edition = edition
         self.step, self.calls = step, (*step.forward, *step.backward)
         self.makers = {b: call for call in self.calls for b in call.made if b.source is None}
         self.buffers = list(self.makers)
@@ -54,7 +55,8 @@ class Web:
     def splits(self, call: Call) -> list[Split]:
         if call not in self._splits:
             rule = describe(call.op).splits
-            self._splits[call] = list(rule(call)) if rule and self._may_move(call) else []
+            found = rule(call) if rule and self._may_move(call) else ()
+            self._splits[call] = [each for each in found if each.edition <= self._edition]
         return self._splits[call]
 
     def _may_move(self, call: Call) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...ir import Buffer, Call, Step
 from ...ir.sizes import Sizes
+from ...ir.splitting import EDITION
 from . import early, stages
 from .bands import Band, Web, grow
 from .tiling import Assembled, Choice, Tiling, assemble, off_limits
@@ -41,8 +42,8 @@ def _with_early_gradients(
     if places and (moved := early.moved_to_forward(step, set(places))):
         other_bands, other = _Finder(moved, sizes).at(width)
         if _repeats(other) < _repeats(tiled) and len(other.own) < len(tiled.own):
-            return Tiling(places, other_bands), other.step
-    return Tiling((), bands), tiled.step
+            return Tiling(places, other_bands, (), EDITION), other.step
+    return Tiling((), bands, (), EDITION), tiled.step
 
 
 def _repeats(tiled: Assembled) -> int:

@@ -19,7 +19,6 @@ aten = _torch.aten
 _LIKELIHOODS = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 _FACTORIES = {
     aten.new_empty.default: aten.empty.memory_format,
-    aten.new_empty_strided.default: aten.empty.memory_format,
     aten.new_full.default: aten.full.default,
     aten.new_ones.default: aten.ones.default,
     aten.new_zeros.default: aten.zeros.default,
@@ -27,6 +26,14 @@ _FACTORIES = {
 _INDEX_PUTS = (aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 _INDEX_ADDS = aten.index_add.default, aten.index_add_.default
 _SCATTER_ADDS = aten.scatter_add.default, aten.scatter_add_.default
+_OF_ROWS = {
+    **dict.fromkeys((aten.max.default, aten.amax.default), aten.amax.default),
+    **dict.fromkeys((aten.min.default, aten.amin.default), aten.amin.default),
+    **dict.fromkeys((aten.var.correction, aten.std.correction), aten.var_mean.correction),
+    aten.all.default: aten.all.dims,
+    aten.any.default: aten.any.dims,
+    aten.linalg_vector_norm.default: aten.linalg_vector_norm.default,
+}
 _MEAN = 1
 
 
@@ -35,23 +42,16 @@ def is_restated(op: Any) -> bool:
     return op in (*_FACTORIES, *_INDEX_PUTS, *_INDEX_ADDS, aten._grouped_mm.default)
 
 
-def restate(step: Step) -> Step:
+def restate(step: Step, edition: int) -> Step:
     counting = {c.made[0] for c in step.forward if c.op is aten.arange.default}
     lookups = {c.made[0]: c for c in step.backward if c.op is aten.embedding_dense_backward.default}
-
     zeros = {each for call in step.calls if makes_zeros(call) for each in call.made}
 
     def rewrite(call: Call) -> list[Call]:
-        if found := _spread_over_rows(call):
-            return _as_a_sum(call, *found, is_onto_zeros=call.args[0].buffer in zeros)
-        if is_plain_cuda_attention(call) and not call.name.endswith("_backward"):
-            return _with_placeholders_apart(call)
-        if call.op is aten._grouped_mm.default and _is_grouped_by_rows(call):
-            return [replace(call, op=grouped.from_row, args=(*call.args[:3], 0), kwargs={})]
-        if call.op in _FACTORIES and (layout := call.made[0].layout) == layout.row_major():
-            args = call.args[1:2] if call.op is aten.new_empty_strided.default else call.args[1:]
-            kwargs = {"dtype": layout.dtype, "device": layout.device}
-            return [replace(call, op=_FACTORIES[call.op], args=args, kwargs=kwargs)]
+        if edition and (calls := _of_a_later_edition(call, zeros)):
+            return calls
+        if call.op in _FACTORIES:
+            return [_as_a_factory(call, _FACTORIES[call.op], call.args[1:])]
         if call.op is aten.scatter_add.default and _may_be_edited(call.args[0], call):
             writes = (Write(call.args[0].buffer, call.made[0]),)
             return [replace(call, op=aten.scatter_add_.default, outputs=(), writes=writes)]
@@ -64,6 +64,48 @@ def restate(step: Step) -> Step:
         return [_added_in_place(call, lookups)]
 
     return drop_unused(each_call(step, rewrite))
+
+
+def _of_a_later_edition(call: Call, zeros: set[Buffer]) -> list[Call] | None:
+    if found := _spread_over_rows(call):
+        return _as_a_sum(call, *found, is_onto_zeros=call.args[0].buffer in zeros)
+    if is_plain_cuda_attention(call) and not call.name.endswith("_backward"):
+        return _with_placeholders_apart(call)
+    if call.op is aten._grouped_mm.default and _is_grouped_by_rows(call):
+        return [replace(call, op=grouped.from_row, args=(*call.args[:3], 0), kwargs={})]
+    if call.op is aten.new_empty_strided.default:
+        is_plain = call.made[0].layout == call.made[0].layout.row_major()
+        return [_as_a_factory(call, aten.empty.memory_format, call.args[1:2])] if is_plain else None
+    return _row_by_row(call) if call.op in _OF_ROWS else None
+
+
+def _as_a_factory(call: Call, op: Any, args: tuple[Any, ...]) -> Call:
+    layout = call.made[0].layout
+    return replace(call, op=op, args=args, kwargs={"dtype": layout.dtype, "device": layout.device})
+
+
+def _row_by_row(call: Call) -> list[Call] | None:
+    """A figure of a whole tensor that is no sum, from the same figure of each row."""
+    whole, total = call.args[0], call.made[0].layout
+    if total.shape or len(whole.layout.shape) < 2 or 0 in whole.layout.shape:
+        return None
+    layout = total._replace(shape=whole.layout.shape[:-1]).row_major()
+    rows, means = Buffer(layout, layout.nbytes), Buffer(layout, layout.nbytes)
+    first = replace(
+        call, op=_OF_ROWS[call.op], args=(whole, [-1]), kwargs={}, outputs=(Output(rows),)
+    )
+    if call.name in ("var", "std"):
+        outputs = Output(rows, (0,)), Output(means, (1,))
+        correction = 1 if (given := call.argument("correction")) is None else given
+        figures = Ref(rows), Ref(means), whole.layout.shape[-1], correction, call.name == "std"
+        pooled = replace(call, op=loops.pooled, args=figures, kwargs={})
+        return [replace(first, kwargs={"correction": 0}, outputs=outputs), pooled]
+    if call.name != "linalg_vector_norm":
+        return [first, replace(call, args=(Ref(rows),), kwargs={})]
+    if not (order := call.argument("ord")) > 0:
+        return None
+    first = replace(first, args=(whole, order, [-1]), kwargs={"dtype": call.argument("dtype")})
+    return [first, replace(call, args=(Ref(rows), order), kwargs={})]
 
 
 def _with_placeholders_apart(call: Call) -> list[Call]:

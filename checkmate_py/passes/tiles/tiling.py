@@ -41,11 +41,13 @@ class Tiling:
         early: The places in backward of the calls that move to forward.
         bands: The bands of the step that results.
         lengths: For each loop, how many rows one tile has.
+        edition: That of the rules by which it was found.
     """
 
     early: tuple[int, ...]
     bands: tuple[Choice, ...]
     lengths: tuple[int, ...] = ()
+    edition: int = 0
 
 
 Settle = Callable[[int, Band, list[list[Call]]], None]
@@ -67,7 +69,7 @@ def apply(step: Step, tiling: Tiling) -> Step:
         if (moved := early.moved_to_forward(step, set(tiling.early))) is None:
             raise UnsuitedError
         step = moved
-    web, bands = Web(step), []
+    web, bands = Web(step, tiling.edition), []
     taken: set[Call] = set()
     for seed, view, dim, wide, _ in tiling.bands:
         if max(seed, *wide) >= len(web.buffers):
