@@ -37,6 +37,7 @@ class Adviser:
         solution: The one last made or followed.
         warner: Gives the warnings of the limit's steps.
         steps: How many have ended since this was last set to zero.
+        was_exact: The last step gave eager's bits. It may have followed no plan.
         relieve: As in `Ceiling`.
         has_only_tried: The last step was a trial, so the next has yet to measure its layers.
     """
@@ -51,7 +52,7 @@ class Adviser:
         self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_STEPS)
         self._plans, self._steps_to_wait, self._is_first = 0, 0, True
         self._has_left = self.has_only_tried = False
-        self._lock, self.steps = threading.RLock(), 0
+        self._lock, self.steps, self.was_exact = threading.RLock(), 0, True
         self.relieve: Callable[[int], int | None] | None = None
 
     def plan_again(self) -> None:
@@ -67,7 +68,11 @@ class Adviser:
         self._has_left = False
 
     def ceiling(self) -> Ceiling:
-        return replace(self._ceiling(), relieve=self.relieve)
+        if self.relieve is None:
+            return self._ceiling()
+        hosted = self.planner.request.hosted
+        most_bytes = hosted.most_step_bytes if hosted else 0
+        return replace(self._ceiling(), relieve=self.relieve, relieved_bytes=most_bytes)
 
     def _ceiling(self) -> Ceiling:
         budget, last = self.planner.request.wanted, self.solution
@@ -107,7 +112,7 @@ class Adviser:
         with self._lock:
             guide, signature = step.match, (step.signature, step.backward)
             self._steps_to_wait, self.has_only_tried = self._steps_to_wait - 1, False
-            self.steps += 1
+            self.steps, self.was_exact = self.steps + 1, step.is_exact
             if guide is None:
                 comes_again = signature in self._recent
                 if step.has_left_the_tape:  # another step's plan serves it about as well

@@ -29,6 +29,7 @@ from ..ir.blocks import BlockOp, Kind
 from ..ir.descriptions import Description
 from ..tracing.cleanup import Cleanup, with_cleanup
 from ..tracing.patching import Patches, Replacement, patched
+from . import deferring
 from .conditions import Conditions
 from .demands import Demand
 from .keys import Arguments, is_ordinary
@@ -106,6 +107,8 @@ def _stays_compiled(tape: Tape, function: Any, args: tuple[Any, ...]) -> bool:
     if not tape.profiles.for_memory:  # the given plan is one for its operators
         return False
     reach = reached_by(function, args)
+    if not deferring.make_real_if_it_fits(tape, reach.tensors):  # uncompiled, it can have tiles
+        return False
     if tape.survey is not None:  # a rerun could not tell what was chosen here
         _FOR_RERUNS.hold(tape)
         for module in reach.modules:

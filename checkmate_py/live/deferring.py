@@ -15,6 +15,7 @@ from ..tracing.refusal import users_line
 from . import forcing, products
 from .putting_off import is_plain, put_off
 from .survey import is_fsdp_at_work
+from .tape import Tape
 from .watching import forward_tape
 
 _TAKE_A_FORM = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
@@ -112,6 +113,7 @@ def _picked(logits: Tensor, index: Any) -> Any:
     if not (result.call.was_tiled or forcing.is_too_much(tape, least_bytes)):
         return NotImplemented
     made = picking.made_alone(result, numbers, products.multiply)
+    tape.contents.step.is_exact = False
     if columns is None:
         return made
     columns = columns.where(columns >= 0, columns + layout.shape[-1])
@@ -155,6 +157,15 @@ def make_real(value: Any, reader: str) -> None:
     """For a `reader` that is not one of torch's functions."""
     if calls.living and (found := [*filter(is_deferred, _torch.tree_leaves(value))]):
         forcing.make_real(list(map(result_of, found)), reader)
+
+
+def make_real_if_it_fits(tape: Tape, tensors: list[Tensor]) -> bool:
+    """For compiled code, which holds at least each of them and its gradient."""
+    results = [result_of(each) for each in tensors if is_deferred(each)]
+    if results and forcing.is_too_much(tape, 2 * calls.least_bytes(results)):
+        return False
+    make_real(tensors, "compiled code")
+    return True
 
 
 def round_ddps_sink(apply: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -44,6 +44,7 @@ class Ceiling:
     `aim_bytes`. It then also stays within `total_bytes`, of which a CPU has `held_bytes` in use.
 
     `relieve` takes what a step lacks, and gives a higher ceiling if it could make room elsewhere.
+    That is at most `relieved_bytes`.
     """
 
     most_bytes: float = math.inf
@@ -53,6 +54,7 @@ class Ceiling:
     total_bytes: float = math.inf
     held_bytes: int = 0
     relieve: Callable[[int], int | None] | None = None
+    relieved_bytes: int = 0
 
 
 @dataclass
@@ -203,6 +205,10 @@ class Enforcer:
     def room_bytes(self) -> float:
         """All that the step may take: its budget, or until that is known what the GPU has."""
         return min(self.ceiling.most_bytes, self._free_bytes)
+
+    def most_room_bytes(self) -> float:
+        """The same, if all the training state that can were to wait on the host."""
+        return max(self.room_bytes(), self.ceiling.relieved_bytes)
 
     def has_room(self, nbytes: int) -> bool:
         """With nothing more dropped."""

@@ -243,8 +243,8 @@ def is_too_much(tape: Tape, least_bytes: int, likely_bytes: int = 0) -> bool:
     """By default only what is sure not to fit is. Where tiles are wanted, or a miss would end the
     job, so is all that would fill half of the room."""
     request = tape.profiles.planner.request
-    room_bytes = tape.enforcer.room_bytes() - tape.enforcer.fixed_bytes()
-    if request.budget.auto or request.known.needs_tiles or request.exact is False:
+    room_bytes = tape.enforcer.most_room_bytes() - tape.enforcer.fixed_bytes()
+    if request.wanted.auto or request.known.needs_tiles or request.exact is False:
         return request.budget.is_min or 2 * max(least_bytes, likely_bytes) > room_bytes
     return least_bytes > room_bytes
 
@@ -256,6 +256,7 @@ def _run(tape: Tape, call: LayerCall, cleanup: Cleanup) -> list[Tensor]:
         (block := LayerBlock(tape, call)).entrust(cleanup)
         return list(call.result(block.run_off_tape(profile)).values())
     unwatched(cleanup)
+    tape.contents.step.is_exact = False
     outputs = layer.repeat(call.inputs, is_whole=True)[1]
     made = [tape.ledger.block_of(each.untyped_storage()) for each in outputs]
     tape.contents.step.note(layer.sized.geometry)

@@ -70,6 +70,7 @@ class LayerBlock(BlockCall):
         frame.spare_bytes += max(profile.input_bytes - run.signature.nbytes, 0)
         frame.is_sure = step.record is None and tape.spares_the_host()
         step.has_left_the_tape = True
+        step.is_exact &= not any(layer.guarded.program.graph)
         if frame.recipe is not None:
             frame.recipe.bundle = weakref.ref(frame.value)
             step.thin(frame.value, Thinning(layer.sized), (run.position, 0))

@@ -110,6 +110,8 @@ def _as_block(tape: Tape, call: LayerCall, forward: Callable[[], Any], cleanup: 
         if tape.enforcer.may_take(priced.demand.total_bytes):
             (block := LayerBlock(tape, inexact)).entrust(cleanup)
             return inexact.result(block.run_off_tape(priced))
+    cleanup.add(setattr, tape, "may_defer", tape.may_defer)
+    tape.may_defer &= rounding.wants_tiles(tape, call)  # its graph has said what it needs
     if not tape.profiles.for_speed:
         return forward()
     if layer.guarded.program.casts and not tape.spares_the_host():

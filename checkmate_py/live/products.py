@@ -62,7 +62,7 @@ def _of_einsum(args: tuple[Any, ...]) -> _Sized:
 
 
 def _multiply(size: Callable[[Any], _Sized], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (tape := forward_tape()) is not None and tape.survey is None:
+    if (tape := forward_tape()) is not None and tape.survey is None and tape.may_defer:
         with _torch.function_modes_off():
             count = _count_if_wide(tape, size(args))
         if count and _may_begin(tape):

@@ -22,6 +22,7 @@ class Reach(NamedTuple):
     modules: list[nn.Module]
     matrices: int
     names: set[str]
+    tensors: list[Tensor]
 
 
 def reached_by(function: Any, args: tuple[Any, ...]) -> Reach:
@@ -39,7 +40,7 @@ def reached_by(function: Any, args: tuple[Any, ...]) -> Reach:
     roots = (each for each in seen.values() if isinstance(each, nn.Module))
     modules = list({id(each): each for root in roots for each in root.modules()}.values())
     matrices = sum(isinstance(each, nn.Parameter) and each.dim() > 1 for each in seen.values())
-    return Reach(modules, matrices, names)
+    return Reach(modules, matrices, names, [e for e in seen.values() if isinstance(e, Tensor)])
 
 
 def is_large(reach: Reach, model: nn.Module | None) -> bool:

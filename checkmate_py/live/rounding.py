@@ -27,7 +27,7 @@ def inexact_form(tape: Tape, call: LayerCall) -> LayerCall | None:
     step = tape.contents.step
     step.layer_bytes = max(step.layer_bytes, call.bound.sized.eager_bytes)
     found = variant(tape, call, tiles=False) if tape.profiles.planner.request.fuse else None
-    if found is None and _wants_tiles(tape, call, _room_bytes(tape, call)):
+    if found is None and wants_tiles(tape, call):
         found = variant(tape, call, tiles=True)
     return found
 
@@ -59,13 +59,11 @@ def _unchanged(tensor: object) -> object:
     return tensor
 
 
-def _wants_tiles(tape: Tape, call: LayerCall, room_bytes: float) -> bool:
+def wants_tiles(tape: Tape, call: LayerCall) -> bool:
     """By default only where the tape is sure not to fit, or has been seen not to."""
-    request, exact, sized = (
-        tape.profiles.planner.request,
-        call.bound.guarded.program,
-        call.bound.sized,
-    )
+    request, exact = tape.profiles.planner.request, call.bound.guarded.program
+    sized = call.bound.sized
+    room_bytes = max(_room_bytes(tape, call), tape.enforcer.ceiling.relieved_bytes)
     if request.exact or room_bytes == math.inf:
         return False
     if request.known.needs_tiles:
@@ -74,9 +72,7 @@ def _wants_tiles(tape: Tape, call: LayerCall, room_bytes: float) -> bool:
         return False
     assert isinstance(exact, ExactProgram)
     least_bytes = exact.least_bytes(sized)
-    if (
-        request.budget.auto
-    ):  # to be wrong would end the job, so its inputs and their gradients count
+    if request.wanted.auto:  # to be wrong would end the job, so its inputs count twice
         least_bytes += 2 * sum(each.nbytes for each in call.inputs)
     return tape.profiles.prefers_inexact or least_bytes > room_bytes
 

@@ -38,6 +38,7 @@ class LiveStep:
         uncompiled: The key and the lengths of each large call that it has run uncompiled.
         kept_graph_bytes: The most that one of its compiled graphs took that cannot be rerun.
         layer_bytes: The most that eager would hold for one of its layers that has a graph.
+        is_exact: Nothing in it has run in tiles, fused, or on picked rows.
         kept_bytes: What its blocks hold that cannot be rerun.
         forward_end: The number of the first value that was made after its turn.
     """
@@ -66,6 +67,7 @@ class LiveStep:
         self.no_graph: dict[str, str] = {}
         self.uncompiled: list[tuple[Hashable, tuple[int, ...]]] = []
         self.kept_graph_bytes = self.layer_bytes = 0
+        self.is_exact = True
         self.kept_bytes, self.has_left_the_tape, self.forward_end = 0, False, 0
 
     def place(self) -> tuple[int, int, Guide | None]:

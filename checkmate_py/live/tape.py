@@ -49,7 +49,7 @@ class Tape:
 
     Attributes:
         enter: Gives a context in which its limit is in force.
-        deferred: The calls that the running forward has put off.
+        deferred: The calls that the running forward has put off, where it `may_defer`.
         saves: How many references autograd holds.
         saves_only_meta: Autograd has saved nothing but meta tensors.
         spans: The numbers of the autograd nodes that were made under it.
@@ -73,6 +73,7 @@ class Tape:
         enter: Callable[[], contextlib.AbstractContextManager[Any]],
     ) -> None:
         self.enter, self.deferred = enter, weakref.WeakSet[DeferredCall]()
+        self.may_defer = True
         self.contents = Contents(cards, warner)
         self.enforcer, self.ledger = self.contents.enforcer, self.contents.ledger
         profiles.enforcers.add(self.enforcer)

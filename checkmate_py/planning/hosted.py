@@ -13,6 +13,7 @@ class Hosted:
         state_bytes, gradient_bytes, frozen_bytes: What waits.
         fetched_bytes, stored_bytes: The traffic of one update, which has so many `steps`.
         unhidden_ns: How long compute is predicted to wait for that.
+        most_step_bytes: What a step would have if all waited that can.
     """
 
     device_bytes: int
@@ -24,6 +25,7 @@ class Hosted:
     stored_bytes: int
     steps: int
     unhidden_ns: int
+    most_step_bytes: int
 
     @property
     def host_bytes(self) -> int:

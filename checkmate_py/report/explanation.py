@@ -2,7 +2,7 @@
 
 import numbers
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..budget import format_bytes
 from ..errors import InputError
@@ -60,6 +60,7 @@ class Explanation:
         peak_workspace_bytes: That operator's workspace.
         tiles: The plan's tile loops, each with its rows and its workspace.
         offloaded: What waits in host memory, for each submodule.
+        tiled_blocks: How many blocks of each kind run in tiles, in a live step.
     """
 
     rows: tuple[Row, ...]
@@ -71,6 +72,7 @@ class Explanation:
     peak_workspace_bytes: int
     tiles: tuple[TileLoop, ...] = ()
     offloaded: tuple[offload.Moved, ...] = ()
+    tiled_blocks: dict[str, int] = field(default_factory=dict)
 
     def describe_peak(self) -> str:
         """A sentence on where the peak falls and what it is made of."""
@@ -87,6 +89,7 @@ class Explanation:
     def __repr__(self) -> str:
         cells = [HEADER, *(row.cells() for row in self.rows), self.total.cells("total")]
         loops = [as_table(self.tiles)] if self.tiles else []
+        loops += [f"Blocks in tiles: {commonest(self.tiled_blocks)}"] if self.tiled_blocks else []
         moved = [offload.as_table(self.offloaded)] if self.offloaded else []
         return "\n\n".join([table(cells, "<>>>><"), *loops, *moved, self.describe_peak()])
 
@@ -140,6 +143,7 @@ def explain(plan: Solution, depth: int | None = None) -> Explanation:
         runs[peak].workspace_bytes,
         tile_loops(plan),
         offload.by_module(plan, history, groups),
+        dict(Counter(each.__name__ for each in plan.prepared.blocks if each.is_tiled)),
     )
 
 

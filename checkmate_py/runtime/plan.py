@@ -26,7 +26,8 @@ class Plan:
 
     Attributes:
         mode: "graph" if a captured graph runs in place of forward, and "live" if forward does.
-        exact: Whether it gives eager's bits. With tiles or fusion it differs by rounding.
+        exact: Whether it gives eager's bits. With tiles or fusion it differs by rounding. A
+            live plan also says so if only the last step had those.
         fused: Whether it is a plan for the fused step.
         peak_bytes: The most that the planned forward and backward hold at once.
         budget_bytes: The budget that it was planned for.
@@ -105,4 +106,6 @@ class Shown:
         if solution is not None and self._of != (solution, hosted):
             shown = solution if hosted is None else replace(solution, hosted=hosted)
             self._last, self._of = Plan(shown, reason), (solution, hosted)
+        if self._last is not None:
+            self._last.exact = self._last.solution.prepared.is_exact and adviser.was_exact
         return self._last

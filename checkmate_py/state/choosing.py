@@ -77,6 +77,7 @@ class Space:
         free_bytes: What the device has for the `items` and the step.
         window_bytes: What gradients take of that on their way out.
         update_bytes: What the update of one weight can take at the most.
+        dense_share: How much of its room a step can fill, for the allocator's fragments.
     """
 
     free_bytes: int
@@ -84,13 +85,15 @@ class Space:
     items: tuple[Item, ...]
     window_bytes: int
     update_bytes: int
+    dense_share: float = 1
 
     def step_bytes(self, moved: Set[Item]) -> int:
         """A gradient that stays is counted as accumulated, and one that moves is fetched to be
         added to."""
         largest = max((each.nbytes for each in moved if each.kind is Kind.GRADIENT), default=0)
         spare_bytes = largest + self.window_bytes if largest else 0
-        return self.free_bytes - (total(self.items) - total(moved)) - spare_bytes
+        left_bytes = self.free_bytes - (total(self.items) - total(moved)) - spare_bytes
+        return min(int(self.dense_share * left_bytes), left_bytes)
 
     def room_bytes(self, moved: Set[Item]) -> int:
         """What the step has beside the new gradients that stay."""

@@ -57,6 +57,8 @@ def place(
         module.to(to)
         if optimizer is not None and optimizer.state:
             optimizer.load_state_dict(optimizer.state_dict())  # that takes it to its weights
+    if placement is not None and module is not None:
+        placement.begin()
     return placement
 
 

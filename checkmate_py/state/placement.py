@@ -33,8 +33,8 @@ from .streaming import Stream
 from .tensor import OnHost
 from .updates import Updates
 
-# Of the device. The rest is for the allocator's fragments.
-_SHARES = {"cpu": 0.9, "expandable": 0.96, "segments": 0.88}
+# What fragments leave of the device, and of the room that the step has there.
+_SHARES = {"cpu": (0.9, 1.0), "expandable": (0.98, 0.85), "segments": (0.96, 0.75)}
 _WINDOW_SHARE = 1 / 48
 _LEAST_ROOM = 1 / 16  # with less than this for the step, "auto" is not tried alone
 _RELIEF_SHARE = 1 / 32  # of the device, beyond what a step has just been found to lack
@@ -90,6 +90,11 @@ class Placement:
         space = self._survey()
         if not self._may_stay(space):
             self._stream_all(self._first_choice(space))
+
+    def begin(self) -> None:
+        """Move at once what surely must. The first step reads free memory again."""
+        self.prepare()
+        self._trained = None
 
     def prepare(self) -> None:
         """Call it before each step. Free memory is read again only if other weights are trained."""
@@ -163,11 +168,13 @@ class Placement:
         for layer in self._layers:
             add(Kind.FROZEN, layer.module, [own[name].nbytes for own, name in layer.places])
         held_bytes = sum(map(_local_bytes, weights)) + trained_bytes + self._others_bytes(weights)
-        free_bytes = self._usable_bytes() - (held_bytes - total(items))
+        usable_share, dense_share = self._read_the_device()
+        free_bytes = int(usable_share * self._capacity_bytes) - (held_bytes - total(items))
         self.homes.window_bytes = int(_WINDOW_SHARE * self._capacity_bytes)
         needs = (sum(self._needs[key]) + _local_bytes(w) for key, w in self._weights.items())
         update_bytes = max(needs, default=0) if self._updates else 0
-        return Space(free_bytes, self._host_bytes, (*items,), self.homes.window_bytes, update_bytes)
+        needs_bytes = self.homes.window_bytes, update_bytes
+        return Space(free_bytes, self._host_bytes, (*items,), *needs_bytes, dense_share)
 
     def _others_bytes(self, weights: list[Tensor]) -> int:
         """All that the device holds, or will, besides the weights, their gradients and state."""
@@ -183,7 +190,7 @@ class Placement:
         coming_bytes = sum(each.nbytes for each in buffers if not each.is_cuda)
         return max(_torch.allocated_bytes(self._device) - known_bytes, 0) + coming_bytes
 
-    def _usable_bytes(self) -> int:
+    def _read_the_device(self) -> tuple[float, float]:
         device, capacity = self._device, self._planner.request.budget.total or math.inf
         kind = "cpu"
         if device.type == "cuda":
@@ -193,12 +200,14 @@ class Placement:
             )
             kind = "expandable" if allocator.current().expandable else "segments"
         self._capacity_bytes = int(capacity)
-        return int(_SHARES[kind] * capacity)
+        return _SHARES[kind]
 
     def _may_stay(self, space: Space) -> bool:
         """Whether the step has any chance with nothing moved."""
         room_bytes = space.room_bytes(frozenset())
-        return room_bytes >= _LEAST_ROOM * self._capacity_bytes or not space.items
+        return room_bytes >= _LEAST_ROOM * self._capacity_bytes or (
+            room_bytes > 0 and not space.items
+        )
 
     def _first_choice(self, space: Space) -> Moved:
         """All that can move. It raises if that is not enough."""
@@ -304,10 +313,11 @@ class Placement:
             stored_bytes=sum(each.nbytes * pattern.stores(each.kind) for each in moved),
             steps=pattern.steps,
             unhidden_ns=pattern.unhidden_ns(moved),
+            most_step_bytes=space.step_bytes(most := space.fitting(math.inf, pattern, moved)),
         )
         offload = request.offload
         if request.hosted is None:
-            left_bytes = self._host_bytes - total(space.fitting(math.inf, pattern))
+            left_bytes = self._host_bytes - total(most)
             offload = Offload(left_bytes) if left_bytes > space.window_bytes else None
         self._planner.request = replace(request, hosted=hosted, offload=offload, given=None)
 
@@ -355,6 +365,8 @@ class Placement:
             )
         self._reserve(moved)
         self._space, self._pattern = space, pattern
+        if self._device.type == "cuda":  # what comes back is to stay, and must pin no large segment
+            torch.cuda.empty_cache()
         self._apply(moved)
         if moved != before:
             self._adviser.plan_again()

@@ -111,9 +111,11 @@ def test_a_planned_module_governs_its_hook():
 
 
 def test_a_second_backward_is_governed_too():
+    x = rows()  # that backward is a step of its own, which counts nothing of the first
+
     def job(net, limit):
         with limit:
-            loss = cached(net, torch.randn(512, 32))
+            loss = cached(net, x)
         loss.backward()
         net.zero_grad()
         loss.backward()

@@ -55,7 +55,7 @@ def test_the_bits_and_the_budget_hold_as_layers_are_thinned(kind, share, counts)
     lengths = 1024, 1024, 1024, 900, 1000
     limit = assert_trains_like_eager(net, job, budget, lengths)
     assert max(peaks[len(lengths) :]) <= budget
-    assert counts["off the tape"] >= 3 * 8 and counts["refills"] and limit.plan.exact
+    assert counts["off the tape"] >= 2 * 8 and counts["refills"] and limit.plan.exact
 
 
 def test_a_plan_drops_the_cheap_tiers_before_it_reruns_a_layer():

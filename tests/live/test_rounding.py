@@ -106,7 +106,7 @@ def test_a_length_a_little_below_a_known_one_measures_nothing(monkeypatch):
 
 
 def test_a_second_derivative_through_tiles(monkeypatch):
-    monkeypatch.setattr(rounding, "_wants_tiles", lambda *_: True)
+    monkeypatch.setattr(rounding, "wants_tiles", lambda *_: True)
 
     def job(net, limit, x, step):
         with limit:

@@ -223,7 +223,8 @@ def test_bad_arguments(budget, options):
 def test_what_would_go_round_a_waiting_tensor_raises():
     optimizer = adamw((net := Net(is_frozen=True)).parameters())
     update(planned := hosted(net, optimizer, 0.6), optimizer)
-    assert type(weight := net.layers[0].up.weight) is OnHost and isinstance(weight, nn.Parameter)
+    weight = net.layers[0].up.weight
+    assert type(weight) is OnHost and isinstance(weight, nn.Parameter)
     for use in weight.data_ptr, weight.t_:
         with pytest.raises(checkmate_py.UnsupportedError, match="waits on the host"):
             use()

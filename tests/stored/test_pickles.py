@@ -61,7 +61,9 @@ def test_a_limit_is_pickled_the_same_way():
 
 def test_each_field_is_stored_or_is_known_not_to_be():
     names = {each.name for kind in (Request, Known) for each in fields(kind)}
-    assert names - pickles.FIELDS.keys() == {"known", "room", "reuses", "always_recompute"}
+    assert names - pickles.FIELDS.keys() == {
+        *("known", "room", "reuses", "always_recompute", "needs_tiles", "may_move", "hosted"),
+    }
     assert pickles.FIELDS.keys() <= names
 
 
