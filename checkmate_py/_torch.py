@@ -355,6 +355,10 @@ def allow_foreach(kind: type[torch.Tensor]) -> None:
     private.utils._foreach_utils._foreach_supported_types.append(kind)
 
 
+def is_the_sanitizer(frame: Any) -> bool:
+    return frame.f_globals.get("__name__") == "torch.cuda._sanitizer"
+
+
 def note_a_step(optimizer: Any) -> None:
     """A scheduler warns if it is stepped before this."""
     optimizer._opt_called = True
@@ -579,7 +583,7 @@ def without_storage(
     kind: type, shape: Any, stride: Any, offset: int, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     options = {"strides": stride, "storage_offset": offset, "dtype": dtype, "device": device}
-    made = torch.Tensor._make_wrapper_subclass(kind, shape, **options)  # type: ignore[arg-type]
+    made: torch.Tensor = torch.Tensor._make_wrapper_subclass(kind, shape, **options)  # type: ignore[arg-type]
     # Code that goes round the subclass, as `other.data = made` does, would read a null pointer.
     core._set_storage_data_ptr_access_error_msg(storage_id(made), _NO_STORAGE)  # type: ignore[attr-defined]
     return made

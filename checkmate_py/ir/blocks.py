@@ -53,7 +53,9 @@ def results(*tensors: Any) -> None:
 @dataclass(frozen=True, eq=False)
 class StepWithBlocks(Step):
     """A step in which blocks may stand. `on_tape` has the name of each call that could not be
-    one, with the reason, and `no_graph` that of each layer that could not be a graph."""
+    one, with the reason, and `no_graph` that of each layer that could not be a graph. If it
+    `needs_tiles`, it was recorded after a step had not fitted without."""
 
     on_tape: tuple[tuple[str, str], ...] = ()
     no_graph: tuple[tuple[str, str], ...] = ()
+    needs_tiles: bool = False

@@ -14,7 +14,7 @@ from ..notices import Notice
 from ..offload.setting import Offload
 from ..planning.plans import Planner
 from ..planning.solution import Miss, Solution, or_raise
-from ..stored.planfile import LIVE_WITH_BLOCKS
+from ..stored.planfile import LIVE_IN_TILES, LIVE_WITH_BLOCKS
 from .enforcer import Ceiling, Enforcer, StepUsage
 from .guide import Guide
 from .profiles import Profiles
@@ -46,6 +46,8 @@ class Adviser:
         self.planner, self.warner, self.wants_record = planner, planner.warner, True
         request = planner.request
         has_blocks = request.given is None or request.given.fingerprint.startswith(LIVE_WITH_BLOCKS)
+        if request.given is not None and request.given.fingerprint.startswith(LIVE_IN_TILES):
+            planner.request = request.with_tiles()
         self.profiles = Profiles(planner, has_blocks)
         self.guides: list[Guide] = []
         self.solution: Solution | None = None
@@ -163,7 +165,8 @@ class Adviser:
         planner, record, sizes = self.planner, step.record, Sizes()
         assert record is not None
         unread = [each for each in step.alive() if each.saves]
-        recorded = record.finish(unread, offload, step.on_tape, step.no_graph)
+        needs_tiles = planner.request.known.needs_tiles
+        recorded = record.finish(unread, offload, step.on_tape, step.no_graph, needs_tiles)
         given = planner.request.given
         if given and self._is_ready(step) and given.fingerprint != recorded.fingerprint(sizes):
             return None  # it may be that of the next step, whose blocks are off the tape

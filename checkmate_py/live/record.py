@@ -344,6 +344,7 @@ class Record:
         offload: Offload | None,
         on_tape: dict[str, str],
         no_graph: dict[str, str],
+        needs_tiles: bool,
     ) -> Prepared:
         """The `unread` values are still saved, by nodes that backward did not reach."""
         self._end_stage()
@@ -384,6 +385,7 @@ class Record:
             lasting=frozenset(lasting),
             on_tape=tuple(on_tape.items()),
             no_graph=tuple(no_graph.items()),
+            needs_tiles=needs_tiles,
             weights=frozenset(each.source for each in self._weights if each.source is not None),
         )
         on_card, beside = self._ledger.on_card, self._ledger.lasting_bytes

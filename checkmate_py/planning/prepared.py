@@ -13,7 +13,7 @@ from ..costs.kernel import Weights
 from ..costs.link import Link
 from ..costs.table import Costs, Prices, Table
 from ..ir import Step, operators, written_sources
-from ..ir.blocks import BlockOp
+from ..ir.blocks import BlockOp, StepWithBlocks
 from ..ir.sizes import Sizes
 from ..lowering import loops
 from ..lowering.codegen import Executable, compile_executable
@@ -24,7 +24,7 @@ from ..passes import pipeline
 from ..passes.tiles import Tiling
 from ..solvers import Schedule, simulate
 from ..solvers.bounds import last_reads, least_peak
-from ..stored.planfile import LIVE, LIVE_WITH_BLOCKS
+from ..stored.planfile import LIVE, LIVE_IN_TILES, LIVE_WITH_BLOCKS
 from .pace import Pace
 
 _EXECUTABLES = 10
@@ -226,6 +226,8 @@ class Prepared:
         )
         rows = [(each.shape, each.dtype, each.device.type) for each in layouts]
         digest = hashlib.sha256(repr((self.structure, rows)).encode()).hexdigest()
+        if isinstance(self.step, StepWithBlocks) and self.step.needs_tiles and not self.is_exact:
+            return LIVE_IN_TILES + digest
         if self.mode == "live":
             return (LIVE_WITH_BLOCKS if self.blocks else LIVE) + digest
         return digest

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .. import _torch
 from . import tensor
-from .homes import Homes, may_move, unseen
+from .homes import Homes, may_move, norm_of
 from .tensor import OnHost
 
 
@@ -45,9 +45,7 @@ class _Sender:
         """Clipping will ask for the norm, which would otherwise cost a copy."""
         gradient = weight.grad
         if type(gradient) is Tensor and may_move(gradient) and not gradient.requires_grad:
-            with unseen():
-                (norm,) = _torch.aten._foreach_norm.Scalar([gradient], 2.0)
-            home = self._homes.keep(gradient)
+            norm, home = norm_of(gradient), self._homes.keep(gradient)
             home.norm, weight.grad = norm, tensor.at(home)
 
 

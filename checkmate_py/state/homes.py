@@ -41,6 +41,12 @@ def laid_out(flat: Tensor, layout: Layout) -> Tensor:
     return flat.view(layout.dtype).as_strided(layout.shape, layout.stride, layout.offset)
 
 
+def norm_of(gradient: Tensor) -> Tensor:
+    """By the kernel that clipping takes."""
+    with unseen():
+        return _torch.aten._foreach_norm.Scalar([gradient], 2.0)[0]
+
+
 class Homes:
     """Those in one pool. Stores that are under way hold at most `window_bytes` of the device."""
 

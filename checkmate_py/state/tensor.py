@@ -4,6 +4,7 @@ Any operator on it fetches it, runs that device's own kernel, and stores what wa
 """
 
 import copy
+import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NoReturn
@@ -15,7 +16,7 @@ from .. import _torch
 from ..errors import UnsupportedError
 from ..ir import Layout, leaves, map_leaves, operators
 from ..ir.sizes import layout_of
-from .homes import Home, laid_out, unseen
+from .homes import Home, laid_out, norm_of, unseen
 
 aten = _torch.aten
 
@@ -57,8 +58,11 @@ class OnHost(Tensor):
         if value is not self:
             self.detach().copy_(value)
 
-    def data_ptr(self) -> NoReturn:
-        _refuse("a kernel that takes its address")
+    def data_ptr(self) -> int:
+        """Torch's race detector asks only so as to tell tensors apart."""
+        if not _torch.is_the_sanitizer(sys._getframe(1)):
+            _refuse("a kernel that takes its address")
+        return 0
 
     def tolist(self) -> Any:
         return on_the_cpu(self).tolist()
@@ -177,7 +181,10 @@ def _fetched(op: Any, args: Any, kwargs: Any) -> Any:
     result = op(*given, **named)
     written = (e for e in operators.written_arguments(op, args, kwargs) if type(e) is OnHost)
     for home in dict.fromkeys(map(home_of, written)):
+        has_a_norm = home.norm is not None and _torch.backward_number() >= 0
+        norm = norm_of(laid_out(flats[home], home.layout)) if has_a_norm else None
         home.store(flats[home])
+        home.norm = norm
         home.homes.settle(home.homes.window_bytes if _torch.backward_number() >= 0 else 0)
     originals = {id(each): waiting[key] for key, each in real.items()}
     return map_leaves(lambda each: originals.get(id(each), each), result)

@@ -18,6 +18,7 @@ from .upgrades import VERSION, PlanBody, upgraded
 FORMAT = "checkmate_py plan"
 LIVE = "live:"  # how the fingerprint of a live plan begins
 LIVE_WITH_BLOCKS = f"{LIVE}blocks:"
+LIVE_IN_TILES = f"{LIVE_WITH_BLOCKS}tiles:"  # its steps take tiles wherever those may be needed
 MAX_FILE_BYTES = 64 * 2**20
 
 _FIRST_TEXTS = ("fingerprint", "environment", "costs", "solver")

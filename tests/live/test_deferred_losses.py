@@ -260,11 +260,12 @@ def with_logits(net, x):
 def test_nobody_needs_outputs(mode, tmp_path):
     module, x = Function(with_logits, Net()), tokens()
     planned = solve_auto(module, BUDGET, x, mode=mode)
+    planned(x)["loss"].backward()
+    planned.plan.save(tmp_path / "plan.json")
     (found := planned(x))["loss"].backward()
     torch.testing.assert_close(found["logits"][:, -1], module(x)["logits"][:, -1])
     assert not planned.plan.exact and "tiles" in str(planned.plan.explain())
     assert checkmate_py.verify(planned, x)
-    planned.plan.save(tmp_path / "plan.json")
     again = checkmate_py.solve(module, BUDGET, plan=tmp_path / "plan.json")
     for _ in range(2):
         module.zero_grad()

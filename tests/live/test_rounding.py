@@ -92,6 +92,15 @@ def test_a_share_that_only_tiles_meet_is_met_from_the_second_step():
     assert max(peaks(net, limit, [2048] * 3)) <= limit.plan.budget_bytes and not limit.plan.exact
 
 
+def test_a_saved_plan_has_its_tiles_from_the_first_step(tmp_path):
+    net, limit = wide(), within("8%")
+    with pytest.warns(checkmate_py.BudgetWarning):
+        peaks(net, limit, [2048] * 2)
+    limit.plan.save(tmp_path / "plan.json")
+    again = within("8%", plan=tmp_path / "plan.json")
+    assert max(peaks(net, again, [2048] * 2)) <= limit.plan.budget_bytes
+
+
 def test_solve_gives_a_live_module_tiles_where_its_example_shows_the_need():
     planned = solve(wide(), 12 * MiB, rows(2048), mode="live")
     planned(rows(2048)).backward()

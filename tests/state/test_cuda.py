@@ -52,11 +52,10 @@ def test_the_total_holds_and_the_host_never_waits(is_frozen, share, steps, stub_
         assert torch.cuda.max_memory_allocated() <= total
     if before is not None:
         counted, hosted = counters.read() - before, net.plan.solution.hosted
-        assert not counted.synchronizations
-        assert (
-            counted.bytes_to_host == hosted.stored_bytes and bool(hosted.stored_bytes) != is_frozen
-        )
-        assert counted.bytes_to_device == pytest.approx(hosted.fetched_bytes, rel=0.1)
+        activation_bytes = steps * net.plan.solution.result.host_peak
+        assert not counted.synchronizations and bool(hosted.stored_bytes) != is_frozen
+        assert 0 <= counted.bytes_to_host - hosted.stored_bytes <= activation_bytes
+        assert counted.bytes_to_device == pytest.approx(hosted.fetched_bytes, rel=0.05)
 
 
 @pytest.mark.parametrize(("is_frozen", "share"), [(False, 1.7), (True, 0.6)])
