@@ -20,9 +20,13 @@ _log = logging.getLogger("checkmate_py")
 
 
 class Variants:
-    """The inexact programs that have been made from one exact one. Each serves all its sizes."""
+    """The inexact programs that have been made from one exact one. Each serves all its sizes.
+
+    It `may_go_low` until a search for one that leaves most of the room free has failed.
+    """
 
     def __init__(self) -> None:
+        self.may_go_low = True
         self._whole: Prepared | None = None
         self._made: list[InexactProgram] = []
         self._searched: set[tuple[object, ...]] = set()

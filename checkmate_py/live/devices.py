@@ -1,5 +1,7 @@
 """The devices that a live step runs on: its GPUs with their main streams, and those it refuses."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -49,9 +51,9 @@ class Cards:
 
     def is_nearly_filled_by(self, nbytes: float) -> bool:
         """Whether fragments could matter to a step that takes this much. It is asked once."""
-        if self._is_nearly_filled is None:
+        if self._is_nearly_filled is None and nbytes < math.inf:
             self._is_nearly_filled = not self.have_room(int(_WITH_FRAGMENTS * nbytes))
-        return self._is_nearly_filled
+        return bool(self._is_nearly_filled)
 
     def is_on_side_stream(self) -> bool:
         if not self._handles:  # the handle of a default stream is zero

@@ -148,6 +148,12 @@ class Profiles:
     def forget_all(self) -> None:
         self._known.clear()
 
+    def needed_bytes(self) -> int:
+        """What a step needs in order to run each of its blocks as a whole."""
+        return max(
+            (e.needed_bytes for known in self._known.values() for e in known.values()), default=0
+        )
+
     def fit_to(self, most_bytes: float) -> None:
         for profile in (each for known in self._known.values() for each in known.values()):
             profile.fits = profile.needed_bytes <= most_bytes

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from functools import partial
 
 from .. import _torch
 from ..layers.calls import BoundLayer, LayerCall
@@ -18,6 +19,9 @@ from .thinning import as_demands
 from .watching import off_tape
 
 _SMALL_SHARE = 1 / 4  # of the budget; tiles would gain little on a layer that holds no more
+# Of the budget. On a full GPU no cached block would hold a larger tensor, so that each step would
+# wait while the allocator gives its cache back.
+_AMONG_FRAGMENTS = 1 / 3
 
 _variants = weakref.WeakKeyDictionary[ExactProgram, Variants]()
 
@@ -36,15 +40,19 @@ def variant(tape: Tape, call: LayerCall, tiles: bool) -> LayerCall | None:
     """With tiles or without, and fused if that was asked for. None if there is none that fits."""
     exact = call.bound.guarded.program
     assert isinstance(exact, ExactProgram)
-    options = tape.profiles.planner.request, tiles, _room_bytes(tape, call), tape.profiles.may_take
+    variants, room_bytes = _variants.setdefault(exact, Variants()), _room_bytes(tape, call)
 
-    def find(cleanup: Cleanup) -> LayerCall | None:
+    def find(most_bytes: float, cleanup: Cleanup) -> LayerCall | None:
         off_tape(cleanup, _unchanged, _unchanged)  # measuring runs backwards of its own
-        variants = _variants.setdefault(exact, Variants())
+        options = tape.profiles.planner.request, tiles, most_bytes, tape.profiles.may_take
         with _torch.function_modes_off(), tape.enforcer.warner.in_charge():
             return scripts.ungoverned(aside, variants.find, call, *options)
 
-    return with_cleanup(find)
+    if tiles and variants.may_go_low and tape.enforcer.cards.is_nearly_filled_by(room_bytes):
+        if (found := with_cleanup(partial(find, _AMONG_FRAGMENTS * room_bytes))) is not None:
+            return found
+        variants.may_go_low = False
+    return with_cleanup(partial(find, room_bytes))
 
 
 def _room_bytes(tape: Tape, call: LayerCall) -> float:

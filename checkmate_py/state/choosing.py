@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -78,6 +78,8 @@ class Space:
         window_bytes: What gradients take of that on their way out.
         update_bytes: What the update of one weight can take at the most.
         dense_share: How much of its room a step can fill, for the allocator's fragments.
+        slack_bytes: What it leaves besides while it can, so that the allocator never has to give
+            its cache back, for which the host would wait.
     """
 
     free_bytes: int
@@ -86,6 +88,7 @@ class Space:
     window_bytes: int
     update_bytes: int
     dense_share: float = 1
+    slack_bytes: int = 0
 
     def step_bytes(self, moved: Set[Item]) -> int:
         """A gradient that stays is counted as accumulated, and one that moves is fetched to be
@@ -93,7 +96,15 @@ class Space:
         largest = max((each.nbytes for each in moved if each.kind is Kind.GRADIENT), default=0)
         spare_bytes = largest + self.window_bytes if largest else 0
         left_bytes = self.free_bytes - (total(self.items) - total(moved)) - spare_bytes
-        return min(int(self.dense_share * left_bytes), left_bytes)
+        slack_bytes = self.slack_bytes if moved else 0
+        return min(int(self.dense_share * left_bytes), left_bytes) - slack_bytes
+
+    def with_slack(self, floor_bytes: int) -> "Space":
+        """Fragments come from what one layer makes and frees, which a step's floor shows."""
+        most = self.fitting(math.inf, Pattern())
+        for_step = self.room_bytes(most) - int(_RERUN_ROOMS[1] * floor_bytes)
+        for_update = self.step_bytes(most) - self.update_bytes
+        return replace(self, slack_bytes=max(min(floor_bytes // 2, for_step, for_update), 0))
 
     def room_bytes(self, moved: Set[Item]) -> int:
         """What the step has beside the new gradients that stay."""

@@ -296,13 +296,10 @@ class Placement:
 
     def _publish(self) -> None:
         """Tell the planner what is left for the step, and for offloading its activations."""
-        space, moved, pattern, request = (
-            self._space,
-            self.moved,
-            self._pattern,
-            self._planner.request,
-        )
+        space, moved = self._space, self.moved
+        pattern, request = self._pattern, self._planner.request
         assert space is not None and moved is not None
+        most = space.fitting(math.inf, pattern, moved)
         hosted = Hosted(
             self._capacity_bytes,
             max(space.step_bytes(moved), 1),
@@ -313,7 +310,7 @@ class Placement:
             stored_bytes=sum(each.nbytes * pattern.stores(each.kind) for each in moved),
             steps=pattern.steps,
             unhidden_ns=pattern.unhidden_ns(moved),
-            most_step_bytes=space.step_bytes(most := space.fitting(math.inf, pattern, moved)),
+            most_step_bytes=replace(space, slack_bytes=0).step_bytes(most),
         )
         offload = request.offload
         if request.hosted is None:
@@ -330,8 +327,11 @@ class Placement:
         now = replace(space, items=(*able,))
         now = replace(now, free_bytes=space.free_bytes - total(space.items) + total(now.items))
         lacking_bytes += int(_RELIEF_SHARE * self._capacity_bytes)
-        moved = now.fitting(now.room_bytes(before) + lacking_bytes, self._pattern, before)
-        if space.step_bytes(moved) <= space.step_bytes(before):
+        had_bytes, wanted_bytes = space.step_bytes(before), now.room_bytes(before) + lacking_bytes
+        moved = now.fitting(wanted_bytes, self._pattern, before)
+        if now.room_bytes(moved) < wanted_bytes:
+            self._space = space = replace(space, slack_bytes=0)
+        if space.step_bytes(moved) <= had_bytes:
             return None
         self._apply(moved)
         return space.step_bytes(moved)
@@ -356,6 +356,9 @@ class Placement:
         recorded_bytes = total(space.items, Kind.GRADIENT) - total(before, Kind.GRADIENT)
         pattern = Pattern(self._adviser.steps if self._updates else 1, plan.result.cost)
         floor_bytes = least_peak(plan.prepared.table.problem(plan.prices)) - recorded_bytes
+        if self._device.type == "cuda":  # where the host could not keep up with layers on the tape
+            floor_bytes = max(floor_bytes, self._adviser.profiles.needed_bytes() - recorded_bytes)
+            space = space.with_slack(floor_bytes)
         with progress.shown(), self._planner.warner.in_charge():
             moved = choosing.best(
                 space,
