@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .regions.sequential import checkpoint_sequential
     from .runtime.plan import Plan
     from .tracing.marks import mark_checkpoint
+    from .trainers import attach
 
 # These need torch, so they load on first use: the solvers and their command start without it.
 _HOMES = {
@@ -41,6 +42,7 @@ _HOMES = {
     "Verification": "api.verification",
     "allow_rerun": "ir.descriptions",
     "apply_regions": "regions.applying",
+    "attach": "trainers",
     "checkpoint_sequential": "regions.sequential",
     "frontier": "api.tradeoff",
     "mark_checkpoint": "tracing.marks",
@@ -70,6 +72,7 @@ __all__ = [
     "Verification",
     "allow_rerun",
     "apply_regions",
+    "attach",
     "checkpoint_sequential",
     "frontier",
     "mark_checkpoint",

@@ -589,12 +589,33 @@ def without_storage(
     return made
 
 
-@needs("_C._swap_tensor_impl")
 def swap(first: torch.Tensor, second: torch.Tensor) -> None:
     """Each object becomes the other tensor, but keeps its attributes. Unlike `swap_tensors`, it
     allows for weak references, views and autograd's own references."""
     first.__class__, second.__class__ = second.__class__, first.__class__
+    swap_contents(first, second)
+
+
+@needs("_C._swap_tensor_impl")
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Each keeps its class too."""
     core._swap_tensor_impl(first, second)
+
+
+_FREED = (
+    "this is a view of a frozen weight that now waits on the host. Keep a clone of it, or give a"
+    " budget at which the weights stay on the device"
+)
+_permit_reading = _find("_C._clear_storage_data_ptr_access_error_msg")  # torch 2.11 lacks it
+
+
+def set_readable(storage: torch.UntypedStorage, is_readable: bool) -> None:
+    """A kernel that read a storage whose memory has been freed would end the process."""
+    if not is_missing(_permit_reading):
+        if is_readable:
+            _permit_reading(storage._cdata)
+        else:
+            core._set_storage_data_ptr_access_error_msg(storage._cdata, _FREED)  # type: ignore[attr-defined]
 
 
 @needs("_C._data_address")

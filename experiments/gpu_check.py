@@ -3,7 +3,8 @@
 Each plan's predicted step time is set beside the measured one, and judged by no check.
 It runs the CUDA tests, then the seven models against eager and per-block checkpointing, then flash
 and cuDNN attention in bfloat16, then offload, then `"auto"` at a size that runs out of memory in
-eager, then real training code under `within` beside its own checkpointing. With `--device cpu` the
+eager, then real training code under `within` beside its own checkpointing, and last all of a
+Llama of 8B in 24 GiB. With `--device cpu` the
 same code runs at small sizes. On the CUDA stub it judges memory alone.
 """
 
@@ -297,10 +298,10 @@ def _accumulate(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> fl
     return loss.item()
 
 
-def check_pace(device: torch.device) -> dict[str, Any]:
-    """Run `experiments.pace`, whose times are reported and not judged.
+def run_experiment(name: str, device: torch.device) -> dict[str, Any]:
+    """Its times are reported and not judged.
 
-    It has a process of its own, since it sets up the allocator and a process group. That process
+    It has a process of its own, since it sets up the allocator or a process group. That process
     sees one card, or TRL would train on them all.
     """
     options, environment = ["--device", device.type], dict(os.environ)
@@ -313,14 +314,14 @@ def check_pace(device: torch.device) -> dict[str, Any]:
     else:
         options.append("--quick")
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "experiments.pace", *options, "--out", folder]
+        command = [sys.executable, "-m", f"experiments.{name}", *options, "--out", folder]
         done = subprocess.run(
             command, capture_output=True, text=True, check=False, cwd=harness.ROOT, env=environment
         )
-        record = Path(folder, "pace.json")
+        record = Path(folder, f"{name}.json")
         rows = json.loads(record.read_text()).get("rows", []) if record.exists() else []
     faults = [
-        f"{row['job']}, {row.get('budget', 'as it is')}: {row['error']}"
+        f"{', '.join(row[each] for each in ('job', 'budget') if each in row)}: {row['error']}"
         for row in rows
         if row["status"] == "failed"
     ]
@@ -354,7 +355,7 @@ def main() -> int:
     checks["vit, cuDNN attention"] = partial(in_bfloat16, "vit", SDPBackend.CUDNN_ATTENTION)
     checks |= {f"offload, {mode}": partial(offloaded, mode) for mode in ("graph", "live")}
     checks["out of memory"] = out_of_memory
-    checks["pace"] = check_pace
+    checks |= {name: partial(run_experiment, name) for name in ("pace", "whole")}
     card = torch.cuda.get_device_name(device) if cuda else None
     if _on_stub(device):
         card = "none: this is the CUDA stub, so no value or time was judged"

@@ -58,6 +58,7 @@ RUNS = {
         needs_cuda=True,
     ),
     "longest": Run(is_timed=False, needs_cuda=True),
+    "whole": Run(is_timed=False, needs_cuda=True),
     "records": Run(f"{_GRAPHS} --time-limit 20", is_timed=False),
 }
 

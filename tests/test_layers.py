@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import tomllib
 from collections import Counter
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import checkmate_py
 ROOT = Path(checkmate_py.__file__).parent
 # From the top down. Folders in one string may not import each other.
 LAYERS = [
-    "cli", "api", "runtime", "state", "live", "layers", "deferred", "report", "regions",
+    "cli", "trainers", "api", "runtime", "state", "live", "layers", "deferred", "report", "regions",
     "planning", "stored", "fusion",
     "capture lowering",
     "guards", "tracing", "passes", "offload", "costs", "ir", "solvers", "_inductor",
@@ -50,6 +51,12 @@ def test_no_import_runs_upward():
         if target[0] != module[0] and HEIGHTS[target[0]] >= HEIGHTS[module[0]]
     ]
     assert len(MODULES) > 100 and upward == []
+
+
+def test_a_wheel_would_have_every_folder():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
+    folders = {".".join(("checkmate_py", *module[:-1])) for module in MODULES}
+    assert set(project["tool"]["setuptools"]["packages"]) == folders
 
 
 def test_no_import_runs_in_a_circle():

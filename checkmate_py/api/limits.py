@@ -16,15 +16,12 @@ from ..budget import Budget
 from ..costs import threads
 from ..costs.table import Costs
 from ..errors import InputError
-from ..live.limit import Limit
-from ..live.watching import is_live
-from ..planning.plans import Planner
 from ..planning.request import Request
 from ..runtime.methods import accounted
 from ..runtime.plan import Plan, Shown
-from ..state import loading
 from ..stored import pickles
 from ..tracing.cleanup import call_inside
+from .control import Control
 from .solving import measure_cards, read_request
 
 P = ParamSpec("P")
@@ -35,15 +32,13 @@ class Within:
     """What `within` returns: a context manager and a decorator, to be used at every step."""
 
     def __init__(self, request: Request, optimizer: torch.optim.Optimizer | None = None) -> None:
-        self._planner = Planner(request)
-        self._limit, self._shown = Limit(self._planner), Shown()
+        self.control, self._shown = Control(request, optimizer), Shown()
         self._thread = threading.local()
-        self._placement = loading.place(self._limit.adviser, None, optimizer, None)
 
     @property
     def plan(self) -> Plan | None:
         """The plan last made or followed. It is None until a first backward has ended."""
-        return self._shown.plan(self._limit.adviser, "it is under within")
+        return self._shown.plan(self.control.limit.adviser, "it is under within")
 
     @torch.compiler.disable(recursive=False)
     def __enter__(self) -> "Within":
@@ -70,17 +65,12 @@ class Within:
 
     @contextlib.contextmanager
     def _applied(self) -> Iterator[None]:
-        applied: Any = self._prepared().applied()
+        applied: Any = self.control.prepared().applied()
         try:
             with accounted(), applied:
                 yield
         finally:
             applied.gen.close()
-
-    def _prepared(self) -> Limit:
-        if self._placement is not None and not is_live():
-            self._placement.prepare()
-        return self._limit
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         if isinstance(function, nn.Module) or not callable(function):
@@ -97,13 +87,13 @@ class Within:
         @functools.wraps(function)
         def limited(*args: P.args, **kwargs: P.kwargs) -> T:
             with accounted():
-                return call_inside(self._prepared().applied(), function, *args, **kwargs)
+                return call_inside(self.control.prepared().applied(), function, *args, **kwargs)
 
         return torch.compiler.disable(limited)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds one can be copied and pickled. The copy plans anew."""
-        return pickles.reduced("limit", self._planner.request.as_fields())
+        return pickles.reduced("limit", self.control.planner.request.as_fields())
 
 
 def restored(fields: dict[str, Any]) -> Within:
@@ -143,7 +133,7 @@ def within(
         "seed": seed,
     }
     options |= {"mode": "live", "exact": exact, "fuse": fuse}
-    request = read_request(budget, optimizer, plan, cache_dir, offload, **options)
+    request = read_request(budget, None, plan, cache_dir, offload, **options)
     if torch.cuda.is_initialized():
         present = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
         cards = list(filter(torch.cuda.memory_allocated, present))  # any other is left alone

@@ -151,11 +151,19 @@ def read_request(
     pool = read_offload(offload)
     if pool is None and given is not None and (link := given.prices.link):
         pool = Offload(link.capacity_bytes)
-    needs = optimizers.of(optimizer) if optimizer is not None and wanted.auto else None
-    if needs is not None and wanted.total is not None:
-        groups = optimizers.innermost(optimizer).param_groups
-        rest["weight_bytes"] = sum(each.nbytes for group in groups for each in group["params"])
-    return Request(wanted, cache_dir=folder, given=given, optimizer=needs, offload=pool, **rest)
+    request = Request(wanted, cache_dir=folder, given=given, offload=pool, **rest)
+    return with_optimizer(request, optimizer)
+
+
+def with_optimizer(request: Request, optimizer: object) -> Request:
+    """With what that has yet to take, where the budget depends on it."""
+    if optimizer is None or not request.budget.auto:
+        return request
+    request = replace(request, optimizer=optimizers.of(optimizer))
+    if request.budget.total is None:
+        return request
+    groups = optimizers.innermost(optimizer).param_groups
+    return replace(request, weight_bytes=sum(e.nbytes for each in groups for e in each["params"]))
 
 
 def measure_cards(request: Request, cards: Iterable[torch.device]) -> None:

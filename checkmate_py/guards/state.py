@@ -98,7 +98,7 @@ class Watcher:
         value = attributes.get(name, MISSING)
         if name.startswith("__") or value is not self._copies[id(attributes)][1].get(name, MISSING):
             return  # forward wrote this itself before reading it
-        if name in _torch.MODULE_HOOKS:
+        if name in _torch.MODULE_HOOKS and value is not MISSING:
             check_hooks(list(value.values()), f"submodule {owner!r}")
         read = partial(attributes.get, name, MISSING)
         self._watch_entry(read, f"{owner}.{name}", _MAX_DEPTH, self.guard.in_dicts)

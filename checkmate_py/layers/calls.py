@@ -252,7 +252,8 @@ class _Pending:
             return self._handing([], handed)
         backward, new_inputs = None, keeper.assigned()
         assigned = [*self._assigned(), *new_inputs.values()]
-        needs_eager = torch.is_grad_enabled() or torch.is_autocast_enabled(program.device.type)
+        minds_autocast = not any(program.graph) and torch.is_autocast_enabled(program.device.type)
+        needs_eager = torch.is_grad_enabled() or minds_autocast
         if not (needs_eager or assigned) and all(map(_is_plain, tangents)):
             self.guarded.arrival = program.arrival(sized, gradients)
             backward = program.backward(sized, self.guarded.arrival)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _inductor, _torch
+from ..capture.layouts import NoRoomError
 from ..capture.sandbox import capturing
 from ..capture.trace import capture
 from ..guards.guard import Invocation
@@ -33,6 +34,7 @@ class _Layer:
     programs: list[GuardedProgram] = field(default_factory=list)
     reason: str | None = None
     has_set_attributes: bool = False
+    refusals: int = 0  # for lack of room
 
 
 class LayerGraphs:
@@ -72,6 +74,10 @@ class LayerGraphs:
             if found is None:
                 with self._lock:
                     found = aside(self._add, module, layer, invocation, may_take=self._may_take)
+        except NoRoomError as error:  # a later call may have room
+            found = str(error)
+            layer.refusals += 1
+            layer.reason = found if layer.refusals >= _MOST_FAILURES else None
         except Exception as error:  # if the fault is the module's own, eager will raise it
             logging.getLogger("checkmate_py").debug("a layer has no graph", exc_info=error)
             found = layer.reason = getattr(error, "cause", None) or _in_words(error)

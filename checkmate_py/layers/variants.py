@@ -3,6 +3,10 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
 
 from ..errors import UnsupportedError
 from ..planning.fused import fused
@@ -22,12 +26,16 @@ _log = logging.getLogger("checkmate_py")
 class Variants:
     """The inexact programs that have been made from one exact one. Each serves all its sizes.
 
-    It `may_go_low` until a search for one that leaves most of the room free has failed.
+    Attributes:
+        may_go_low: No search for one that leaves most of the room free has failed.
+        has_had_tiles: Some call has needed them.
+        exact_bytes: What eager holds for the largest call that has done without.
     """
 
     def __init__(self) -> None:
-        self.may_go_low = True
+        self.may_go_low, self.has_had_tiles, self.exact_bytes = True, False, 0
         self._whole: Prepared | None = None
+        self._lent: dict[int, Tensor] = {}  # only while it measures, since FSDP takes them back
         self._made: list[InexactProgram] = []
         self._searched: set[tuple[object, ...]] = set()
 
@@ -37,20 +45,29 @@ class Variants:
         """`call` with a program that is fused if the request says so, that has `tiles` or has none,
         and that holds no more than `room_bytes`. Any kernel that it runs, it first makes room for.
         """
-        layer, exact = call.bound, call.bound.guarded.program
+        exact = call.bound.guarded.program
         assert isinstance(exact, ExactProgram)
+        weights = [*enumerate([*call.inputs, *call.bound.weights])][exact.inputs - exact.weights :]
+        plain = {at: each for at, each in weights if type(each) in (Tensor, nn.Parameter)}
+        made_up_bytes = max((each.nbytes for at, each in weights if at not in plain), default=0)
+        try:
+            self._lent.update(plain)
+            return self._find(
+                call, request, tiles, room_bytes, lambda nbytes: may_take(nbytes + made_up_bytes)
+            )
+        finally:
+            self._lent.clear()
 
-        def may_measure(nbytes: int) -> bool:
-            """On made-up weights, since FSDP lends the real ones only for a while."""
-            sources = [*call.inputs, *layer.weights][exact.inputs - exact.weights :]
-            return may_take(nbytes + max((each.nbytes for each in sources), default=0))
-
-        for program in self._programs(layer, request, tiles, room_bytes, may_measure):
+    def _find(
+        self, call: LayerCall, request: Request, tiles: bool, room_bytes: float, may_take: MayTake
+    ) -> LayerCall | None:
+        layer = call.bound
+        for program in self._programs(layer, request, tiles, room_bytes, may_take):
             sized = program.at(layer.sized.geometry)
             assert isinstance(sized, Sized)
             need = program.known_need(sized)
             if need is None or need.whole_bytes > room_bytes:
-                need = _measured(program, sized, room_bytes, may_measure)
+                need = _measured(program, sized, room_bytes, may_take)
             if need is not None and need.whole_bytes <= room_bytes:
                 guarded = GuardedProgram(program, layer.guarded.guard, {})
                 spared_bytes = layer.sized.hidden_bytes - sized.hidden_bytes
@@ -73,7 +90,8 @@ class Variants:
         self._searched.add(key)
         if (whole := self._whole) is None:
             step = replace(as_a_whole(exact.first), inputs=exact.inputs - exact.weights)
-            whole = self._whole = Prepared.of(step, False, {})
+            weights: Any = {at: partial(self._lent.get, at) for at in range(len(step.sources))}
+            whole = self._whole = Prepared.of(step, False, weights)
         search = TileSearch(whole, sized.sizes, replace(request, costs="estimate"))
         for form in search.without_reruns(int(room_bytes)) if tiles else [whole]:
             if request.fuse:

@@ -1,6 +1,7 @@
 """Decide which live steps to plan for, plan them, and keep the guides that result."""
 
 import contextlib
+import math
 import threading
 import warnings
 from collections import deque
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ..budget import format_bytes
+from ..costs.optimizer import Needs
 from ..errors import BudgetWarning
 from ..ir.sizes import Sizes
 from ..notices import Notice
@@ -24,6 +26,7 @@ _MOST_GUIDES = 16
 _RECENT_STEPS = 64
 _OFTEN = 4  # a step with blocks is planned if it was twice among so many
 _PLANS_WITHOUT_WAITING = 3
+_MOST_TRIES = 4  # on the tape, with blocks, without them, and with tiles
 
 
 class Adviser:
@@ -74,7 +77,12 @@ class Adviser:
             return self._ceiling()
         hosted = self.planner.request.hosted
         most_bytes = hosted.most_step_bytes if hosted else 0
-        return replace(self._ceiling(), relieve=self.relieve, relieved_bytes=most_bytes)
+        return replace(
+            self._ceiling(),
+            relieve=self.relieve,
+            relieved_bytes=most_bytes,
+            remark=f" {hosted.remark}" if hosted else "",
+        )
 
     def _ceiling(self) -> Ceiling:
         budget, last = self.planner.request.wanted, self.solution
@@ -84,10 +92,13 @@ class Adviser:
             return Ceiling(share=float(budget.share))
         if budget.auto and last is not None:  # it has headroom, so a step may still get through
             return Ceiling(last.budget_bytes, on_overflow="raise" if budget.total else "warn")
-        if budget.total is not None:
-            needs = self.planner.request.optimizer
-            held_bytes = self.planner.request.weight_bytes + (needs.held_bytes if needs else 0)
-            return Ceiling(total_bytes=budget.total, held_bytes=held_bytes)
+        if budget.auto:
+            needs = self.planner.request.optimizer or Needs("", (), ())
+            return Ceiling(
+                total_bytes=budget.total or math.inf,
+                held_bytes=self.planner.request.weight_bytes + needs.held_bytes,
+                coming_bytes=sum(needs.state),
+            )
         lowest = (min(each.solution.peak_bytes, each.solution.budget_bytes) for each in self.guides)
         return Ceiling(aim_bytes=max(lowest, default=0))
 
@@ -97,14 +108,40 @@ class Adviser:
         Its own audit would stop the capture of a layer."""
         takes_graphs, self.profiles.for_graphs = self.profiles.for_graphs, False
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "checkmate_py: this (first )?step has taken")
+            with self._excusing():
                 yield
         finally:
             self.wants_record = self._is_first = True
             self.profiles.for_graphs = takes_graphs
             self.has_only_tried = self.profiles.for_speed
+        self._raise_if_refused()
+
+    def try_out(self, step: Callable[[], None]) -> None:
+        """Run a `step` that undoes itself, until it has the plan that later ones would follow. If
+        it cannot fit, this raises and keeps no plan."""
+        try:
+            with self._excusing():
+                for _ in range(_MOST_TRIES):
+                    step()
+                    if not self.wants_record:
+                        break
+            self._raise_if_refused()
+        except BaseException:
+            self.solution = None
+            self.plan_again()
+            raise
+        self.steps = 0
+
+    @contextlib.contextmanager
+    def _excusing(self) -> Iterator[None]:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "checkmate_py: this (first )?step has taken")
+                yield
+        finally:
             self.warner.forget(BudgetWarning)
+
+    def _raise_if_refused(self) -> None:
         if self.guides and (refusal := self.guides[0].refusal):
             raise refusal.error()
 
@@ -147,11 +184,12 @@ class Adviser:
 
     def _breaks_up(self, step: LiveStep) -> bool:
         """The step has passed the budget with these blocks, as any plan would. Put those back on
-        the tape that can be."""
+        the tape that can be. Gives whether that changes anything: a layer that was only measured
+        has been on the tape already."""
         needless = [each for each in step.profiles if not each.is_opaque]
         for each in needless:
             each.fits = False
-        return bool(needless)
+        return not {each.profile for each in step.stretches}.issuperset(needless)
 
     def _turns_to_tiles(self, step: LiveStep, usage: StepUsage) -> bool:
         """No exact plan has fitted. Give tiles to the larger layers, if they could gain enough."""
@@ -170,6 +208,11 @@ class Adviser:
         given = planner.request.given
         if given and self._is_ready(step) and given.fingerprint != recorded.fingerprint(sizes):
             return None  # it may be that of the next step, whose blocks are off the tape
+        hosted, layouts = planner.request.hosted, recorded.step.sources
+        trained_bytes = sum(sizes(layouts[each].layout.nbytes) for each in recorded.step.trained)
+        self.profiles.gradient_bytes = max(
+            trained_bytes - (hosted.gradient_bytes if hosted else 0), 0
+        )
         self._plans += 1
         self._steps_to_wait = 2 ** max(self._plans - _PLANS_WITHOUT_WAITING, 0) - 1
         if was_a_share := planner.request.wanted.share is not None:
@@ -194,5 +237,7 @@ class Adviser:
         if is_beaten := may_go_lower and usage.peak_bytes < solution.peak_bytes:
             solution = replace(solution, budget_bytes=usage.floor_bytes or usage.peak_bytes)
         guide = Guide.of(solution, record, step.base, step.trail, step.backward)
+        if miss is not None and hosted is not None:
+            miss = miss.advising(hosted.remark)
         guide.fits, guide.refusal = miss is None and not is_beaten, miss if is_over else None
         return guide

@@ -41,7 +41,8 @@ _SIMILAR = 1.25  # a step that needs no more than this times its aim is not take
 class Ceiling:
     """What a step is held to. It may not pass `most_bytes`. Until that is known, it aims at a
     `share` of what eager would hold, or without one at the least that it can do with, but not below
-    `aim_bytes`. It then also stays within `total_bytes`, of which a CPU has `held_bytes` in use.
+    `aim_bytes`. It then also stays within `total_bytes`, of which a CPU has `held_bytes` in use,
+    and leaves the `coming_bytes` of the optimizer's state, as later steps will have to.
 
     `relieve` takes what a step lacks, and gives a higher ceiling if it could make room elsewhere.
     That is at most `relieved_bytes`.
@@ -53,8 +54,10 @@ class Ceiling:
     on_overflow: Literal["raise", "warn"] = "raise"
     total_bytes: float = math.inf
     held_bytes: int = 0
+    coming_bytes: int = 0
     relieve: Callable[[int], int | None] | None = None
     relieved_bytes: int = 0
+    remark: str = ""  # for an error
 
 
 @dataclass
@@ -104,7 +107,7 @@ class Enforcer:
 
     def restart(self, ceiling: Ceiling) -> None:
         self.ceiling, self.usage = ceiling, StepUsage()
-        self._free_bytes = _OF_WHAT_IS_FREE * (ceiling.total_bytes - ceiling.held_bytes)
+        self._free_bytes = self._share_of(ceiling.total_bytes - ceiling.held_bytes)
         self.is_timing, self._aim = False, self._aim_now()
 
     def offload_to(self, offload: Offload | None) -> None:
@@ -143,7 +146,12 @@ class Enforcer:
                 whole_bytes = available.on(card).whole_bytes
                 left_bytes = self.ceiling.total_bytes - torch.cuda.memory_reserved(card)
                 free_bytes = self.ledger.held_bytes + min(whole_bytes, left_bytes)
-                self._free_bytes = min(self._free_bytes, _OF_WHAT_IS_FREE * free_bytes)
+                self._free_bytes = min(self._free_bytes, self._share_of(free_bytes))
+
+    def _share_of(self, free_bytes: float) -> float:
+        """State that could not fit at all is the planner's to refuse, or to move."""
+        coming_bytes = self.ceiling.coming_bytes if self.ceiling.coming_bytes < free_bytes else 0
+        return _OF_WHAT_IS_FREE * (free_bytes - coming_bytes)
 
     def _first_call(
         self, traits: Traits, key: Key, call: Function, args: Any, kwargs: dict[str, Any]
@@ -323,7 +331,7 @@ class Enforcer:
                 f"the budget of {format_bytes(most)} is too small: forward needs"
                 f" {format_bytes(held_bytes)} ({held_bytes} bytes) with all dropped that can be"
                 f" recomputed{host}{users_line()}. Backward may need more. Raise the budget, use a"
-                ' smaller batch, or give "min" to learn what would do.',
+                f' smaller batch, or give "min" to learn what would do.{self.ceiling.remark}',
                 held_bytes,
             )
             raise usage.error()

@@ -114,8 +114,7 @@ def _as_block(tape: Tape, call: LayerCall, forward: Callable[[], Any], cleanup: 
     tape.may_defer &= rounding.wants_tiles(tape, call)  # its graph has said what it needs
     if not tape.profiles.for_speed:
         return forward()
-    if layer.guarded.program.casts and not tape.spares_the_host():
-        cause = "on a CPU only the tape can count the weights that autocast keeps"
+    if cause := _why_not_exact(tape, call):
         step.no_graph.setdefault(type(layer.module).__name__, cause)
         return forward()
     block = LayerBlock(tape, call)
@@ -132,6 +131,14 @@ def _as_block(tape: Tape, call: LayerCall, forward: Callable[[], Any], cleanup: 
         profile.eager_bytes = max(profile.eager_bytes, layer.sized.eager_bytes)
         block.remember(profile)
     return result
+
+
+def _why_not_exact(tape: Tape, call: LayerCall) -> str | None:
+    if not tape.profiles.for_exact_graphs:
+        return "backward runs under autocast"
+    if call.bound.guarded.program.casts and not tape.spares_the_host():
+        return "only the tape can count the weights that autocast keeps, until a GPU is in use"
+    return None
 
 
 def _may_be_refilled(tape: Tape, inputs: list[Tensor]) -> bool:

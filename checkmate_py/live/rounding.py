@@ -19,6 +19,7 @@ from .thinning import as_demands
 from .watching import off_tape
 
 _SMALL_SHARE = 1 / 4  # of the budget; tiles would gain little on a layer that holds no more
+_RISKY_SHARE = 1 / 2  # with a layer that holds more, the rest of the step may not fit
 # Of the budget. On a full GPU no cached block would hold a larger tensor, so that each step would
 # wait while the allocator gives its cache back.
 _AMONG_FRAGMENTS = 1 / 3
@@ -33,14 +34,19 @@ def inexact_form(tape: Tape, call: LayerCall) -> LayerCall | None:
     found = variant(tape, call, tiles=False) if tape.profiles.planner.request.fuse else None
     if found is None and wants_tiles(tape, call):
         found = variant(tape, call, tiles=True)
+        _variants_of(call).has_had_tiles |= found is not None
     return found
+
+
+def _variants_of(call: LayerCall) -> Variants:
+    exact = call.bound.guarded.program
+    assert isinstance(exact, ExactProgram)
+    return _variants.get(exact) or _variants.setdefault(exact, Variants())
 
 
 def variant(tape: Tape, call: LayerCall, tiles: bool) -> LayerCall | None:
     """With tiles or without, and fused if that was asked for. None if there is none that fits."""
-    exact = call.bound.guarded.program
-    assert isinstance(exact, ExactProgram)
-    variants, room_bytes = _variants.setdefault(exact, Variants()), _room_bytes(tape, call)
+    variants, room_bytes = _variants_of(call), _room_bytes(tape, call)
 
     def find(most_bytes: float, cleanup: Cleanup) -> LayerCall | None:
         off_tape(cleanup, _unchanged, _unchanged)  # measuring runs backwards of its own
@@ -74,15 +80,24 @@ def wants_tiles(tape: Tape, call: LayerCall) -> bool:
     room_bytes = max(_room_bytes(tape, call), tape.enforcer.ceiling.relieved_bytes)
     if request.exact or room_bytes == math.inf:
         return False
-    if request.known.needs_tiles:
-        return sized.eager_bytes > _SMALL_SHARE * room_bytes
-    if sized.eager_bytes <= room_bytes:
+    if sized.eager_bytes <= _SMALL_SHARE * room_bytes:
         return False
+    variants, may_round = _variants_of(call), request.exact is False and not request.budget.is_min
+    if request.known.needs_tiles:
+        return True
+    if variants.has_had_tiles or may_round:  # eager's bits are not worth any risk then
+        return sized.eager_bytes > _RISKY_SHARE * room_bytes
+    if sized.eager_bytes > variants.exact_bytes:  # its backward may come on top of all of those
+        room_bytes -= tape.profiles.gradient_bytes
     assert isinstance(exact, ExactProgram)
-    least_bytes = exact.least_bytes(sized)
-    if request.wanted.auto:  # to be wrong would end the job, so its inputs count twice
-        least_bytes += 2 * sum(each.nbytes for each in call.inputs)
-    return tape.profiles.prefers_inexact or least_bytes > room_bytes
+    if sized.eager_bytes > room_bytes:
+        least_bytes = exact.least_bytes(sized)
+        if request.wanted.auto:  # to be wrong would end the job, so its inputs count twice
+            least_bytes += 2 * sum(each.nbytes for each in call.inputs)
+        if tape.profiles.prefers_inexact or least_bytes > room_bytes:
+            return True
+    variants.exact_bytes = max(variants.exact_bytes, sized.eager_bytes)
+    return False
 
 
 def profile_of(tape: Tape, layer: BoundLayer) -> Profile:

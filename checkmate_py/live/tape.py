@@ -230,6 +230,8 @@ class Tape:
                 if Held.living:
                     self.copy_for_deferred_calls(_torch.storage_id(tensor))
                 if cell.value.number < 0 and not traits.reshapes:
+                    if self.profiles.before_write is not None:
+                        self.profiles.before_write(tensor)
                     for frame in self.frames_reading({_torch.storage_id(tensor)}):
                         frame.recipe.reads.before_edit(tensor)
                 contents.vacate(cell.value)

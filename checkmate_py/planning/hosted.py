@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ..budget import format_bytes
+
 
 @dataclass(frozen=True)
 class Hosted:
@@ -26,6 +28,14 @@ class Hosted:
     steps: int
     unhidden_ns: int
     most_step_bytes: int
+
+    @property
+    def remark(self) -> str:
+        """For an error that speaks of the step's budget, which the user never gave."""
+        return (
+            f"That budget is what the step has of {format_bytes(self.device_bytes)} for everything"
+            " on the device, so raise this total by as much."
+        )
 
     @property
     def host_bytes(self) -> int:

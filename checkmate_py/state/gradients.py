@@ -50,5 +50,5 @@ class _Sender:
 
 
 def bring_back(weight: Tensor) -> None:
-    if type(weight.grad) is OnHost:
+    if isinstance(weight.grad, OnHost):
         weight.grad = tensor.brought(weight.grad)

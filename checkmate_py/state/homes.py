@@ -85,7 +85,6 @@ class Home:
     Attributes:
         edits: Those that have been put off. They are made on each copy that is fetched.
         norm: The tensor's, if that was taken before it left.
-        writes: How often its values have changed.
     """
 
     def __init__(self, homes: Homes, lease: Lease, layout: Layout) -> None:
@@ -95,16 +94,45 @@ class Home:
         self._coming: Callable[[], Tensor] | None = None
         self.edits: list[Callable[[Tensor], Any]] = []
         self.norm: Tensor | None = None
-        self.writes = 0
+        self._writes = 0
+        self._shown: tuple[Tensor, int] | None = None  # what `on_the_cpu` gave, and its version
+
+    @property
+    def writes(self) -> int:
+        """How often its values have changed."""
+        self._take_in_edits()
+        return self._writes
+
+    def _take_in_edits(self) -> None:
+        """Those of the tensor that was shown, as by `state_dict()[name].copy_(...)`."""
+        if self._shown is None:
+            return
+        flat, version = self._shown
+        if _torch.version(flat) != version:
+            self._shown, self._coming, self.norm = (flat, _torch.version(flat)), None, None
+            self._writes += 1
+            with unseen():
+                self.fill(flat)
+        if _torch.use_count(flat.untyped_storage()) == 1:
+            self._shown = None
+
+    def _before_write(self) -> None:
+        """What has been shown, and is still held, stays as it is: it may be meant as a copy."""
+        self._take_in_edits()
+        if self._shown is not None and "lease" in vars(self._shown[0].untyped_storage()):
+            lease = self.homes.pool.lease(self.nbytes)
+            self._stored = Stored(lease, self.nbytes, self.layout, (False, False))
+        self._shown = None
+        self._writes += 1
 
     def store(self, flat: Tensor) -> None:
         """Start to replace its bytes. Nothing may write `flat` until that has finished."""
         self.finish()
+        self._before_write()
         with unseen():
             going = Copy(flat, self._stored, True)
         self._going, self._coming, self.edits, self.norm = going, None, [], None
         self.homes.leaving.append(self)
-        self.writes += 1
 
     def finish(self) -> None:
         if self._going is not None and self._going.flat is not None:
@@ -117,8 +145,11 @@ class Home:
     def put_off(self, edit: Callable[[Tensor], Any]) -> None:
         if len(self.edits) >= _MOST_EDITS:
             self._make_edits()
+        self._take_in_edits()
         self.edits, self.norm = [*self.edits, edit], None
-        self.writes += 1
+        self._writes += 1
+        if self._shown is not None:  # an edit of that could not be put in order with this one
+            self._make_edits()
 
     def _make_edits(self) -> None:
         self.store(self.take())
@@ -126,6 +157,7 @@ class Home:
 
     def prefetch(self) -> None:
         """Start the copy that `take` will need."""
+        self._take_in_edits()
         if self._coming is None:
             with unseen(), torch.inference_mode(False):
                 flat = torch.empty(self.nbytes, dtype=torch.uint8, device=self.layout.device)
@@ -137,6 +169,7 @@ class Home:
     def fetch_into(self, flat: Tensor) -> Callable[[], Tensor]:
         """Start to copy its bytes there. Call the result before they are read or freed."""
         self.finish()
+        self._take_in_edits()
         with unseen():
             return partial(self._arrive, Copy(flat, self._stored, False))
 
@@ -164,20 +197,28 @@ class Home:
     def fill(self, flat: Tensor) -> None:
         """From a tensor on the host."""
         for part, place in self._pieces(flat):
-            place.copy_(part)
+            if place.data_ptr() != part.data_ptr():
+                place.copy_(part)
 
     def on_the_cpu(self) -> Tensor:
-        """Its bytes as a plain tensor, which shares this memory if that is in one piece."""
+        """Its bytes as a plain tensor, which shares this memory if that is in one piece. Until the
+        next store, an edit of that tensor is an edit of these bytes."""
         if self.edits:
             self._make_edits()
         self.finish()
-        with unseen(), torch.inference_mode(False):
-            lease = self._stored.lease
-            shapeless = torch.empty(self.nbytes, dtype=torch.uint8, device="meta")
-            places = [place for _, place in self._pieces(shapeless)]
-            if (whole := lease.pool.in_one_piece(places)) is None:
-                return torch.cat(places)
-            start = whole.storage_offset()
-            storage = whole.untyped_storage()[start : start + self.nbytes]
-            vars(storage)["lease"] = lease
-            return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+        self._take_in_edits()
+        if self._shown is None:
+            with unseen(), torch.inference_mode(False):
+                self._shown = (flat := self._gathered()), _torch.version(flat)
+        return self._shown[0]
+
+    def _gathered(self) -> Tensor:
+        lease = self._stored.lease
+        shapeless = torch.empty(self.nbytes, dtype=torch.uint8, device="meta")
+        places = [place for _, place in self._pieces(shapeless)]
+        if (whole := lease.pool.in_one_piece(places)) is None:
+            return torch.cat(places)
+        start = whole.storage_offset()
+        storage = whole.untyped_storage()[start : start + self.nbytes]
+        vars(storage)["lease"] = lease
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)

@@ -81,7 +81,7 @@ class Placement:
         adviser.relieve = self._relieve
 
     def give_up(self) -> None:
-        """Another has taken its optimizer."""
+        """Move no more gradients."""
         for weight in self._weights.values():
             self._gradients.keep(weight)
 
@@ -98,6 +98,7 @@ class Placement:
 
     def prepare(self) -> None:
         """Call it before each step. Free memory is read again only if other weights are trained."""
+        self._stream.recover()
         trained = [id(each) for each in self._all_weights() if each.requires_grad]
         if trained != self._trained:
             space = self._survey()
@@ -150,7 +151,8 @@ class Placement:
         self._weights = {id(each): each for each in weights if each.requires_grad}
         taken = {} if optimizer is None else optimizers.by_weight(optimizer)[1]
         is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-        is_alone = is_alone or torch.distributed.get_world_size() == 1
+        if not is_alone:  # DDP's reducer takes each gradient's storage, even on one rank
+            self.give_up()
         trained_bytes = 0
         for key, weight in self._weights.items():
             nbytes = _local_bytes(weight)
@@ -164,7 +166,7 @@ class Placement:
         units = self._stream.units
         self._layers = [] if units or self._module is None else streaming.layers_of(self._module)
         for unit in units:
-            add(Kind.FROZEN, unit.module, [each.home.nbytes for each in unit.weights])
+            add(Kind.FROZEN, unit.module, [each.nbytes for each in unit.weights])
         for layer in self._layers:
             add(Kind.FROZEN, layer.module, [own[name].nbytes for own, name in layer.places])
         held_bytes = sum(map(_local_bytes, weights)) + trained_bytes + self._others_bytes(weights)
@@ -184,7 +186,7 @@ class Placement:
         states = [] if self._optimizer is None else list(self._optimizer.state.values())
         known = [*weights, *(each.grad for each in weights if each.is_leaf)]
         known += (each for state in states if isinstance(state, dict) for each in state.values())
-        here = (e for e in known if torch.is_tensor(e) and e.is_cuda and type(e) is not OnHost)
+        here = (e for e in known if torch.is_tensor(e) and e.is_cuda and not isinstance(e, OnHost))
         known_bytes = sum(map(_local_bytes, here))
         known_bytes += sum(each.nbytes for each in self._stream.units if each.stays)
         coming_bytes = sum(each.nbytes for each in buffers if not each.is_cuda)
@@ -245,7 +247,7 @@ class Placement:
             )
         return (
             "Trained weights stay on the device, and so do frozen ones outside the layers, all that"
-            " FSDP2 holds, and gradients on several ranks. Train fewer, or raise the budget."
+            " FSDP2 holds, and gradients under DDP. Train fewer, or raise the budget."
         )
 
     def _move_all(self, space: Space) -> None:

@@ -6,7 +6,7 @@ Any operator on it fetches it, runs that device's own kernel, and stores what wa
 import copy
 import sys
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
@@ -16,11 +16,11 @@ from .. import _torch
 from ..errors import UnsupportedError
 from ..ir import Layout, leaves, map_leaves, operators
 from ..ir.sizes import layout_of
-from .homes import Home, laid_out, norm_of, unseen
+from .homes import Home, laid_out, may_move, norm_of, unseen
 
 aten = _torch.aten
 
-_HOME, _IS_PARAMETER = "_checkmate_home", "_is_param"
+_HOME, _KIND, _IS_PARAMETER = "_checkmate_home", "_checkmate_kind", "_is_param"
 _BY_INDEX = "_foreach_", "_fused_", "_amp_foreach_"
 _SCALINGS = {
     *(aten.mul_.Tensor, aten.mul_.Scalar, aten._foreach_mul_.Tensor, aten._foreach_mul_.Scalar),
@@ -38,7 +38,7 @@ class OnHost(Tensor):
         kwargs = kwargs or {}
         if "c10d" in op.namespace or torch.Tag.inplace_view in op.tags:
             _refuse(str(op))
-        if op.is_view and type(args[0]) is OnHost:
+        if op.is_view and isinstance(args[0], OnHost):
             return _view(op, args, kwargs)
         if op.__name__.startswith(_BY_INDEX) and isinstance(args[0], list | tuple):
             return _a_few_at_a_time(op, args, kwargs)
@@ -53,10 +53,19 @@ class OnHost(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
-            _refuse("giving it data of another shape, dtype or device")
-        if value is not self:
-            self.detach().copy_(value)
+        """Its old values stay with whoever holds them. A weight that keeps its layout goes on
+        waiting, and anything else becomes the plain tensor that it was."""
+        if isinstance(value, OnHost):
+            _torch.swap_contents(self, at(home_of(value), layout_of(value)))
+            vars(self)[_HOME] = home_of(value)
+        elif _KIND in vars(self) and may_move(value) and layout_of(value) == layout_of(self):
+            vars(self)[_HOME] = home = home_of(self).homes.keep(value)
+            home.homes.settle()
+        else:
+            made = _as_it_was(self, value.detach())
+            _torch.swap(self, made)
+            for name in _HOME, _KIND, _IS_PARAMETER:
+                vars(self).pop(name, None)
 
     def data_ptr(self) -> int:
         """Torch's race detector asks only so as to tell tensors apart."""
@@ -74,10 +83,7 @@ class OnHost(Tensor):
         return f"OnHost({on_the_cpu(self)!r}, device='{self.device}')"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        plain = on_the_cpu(self)
-        plain = nn.Parameter(plain, False) if vars(self).get(_IS_PARAMETER) else plain
-        vars(plain).update(attributes_of(self))
-        return plain.__reduce_ex__(protocol)
+        return _as_it_was(self, on_the_cpu(self)).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         home = home_of(self)
@@ -85,11 +91,38 @@ class OnHost(Tensor):
             memo[id(home)] = home.homes.keep(laid_out(home.on_the_cpu(), home.layout))
         twin = memo[id(self)] = at(memo[id(home)], layout_of(self))
         vars(twin).update(copy.deepcopy(attributes_of(self), memo))
-        vars(twin)[_IS_PARAMETER] = vars(self).get(_IS_PARAMETER, False)
+        if _KIND in vars(self):
+            _pose_as(twin, vars(self)[_KIND])
         return twin
 
 
 _torch.allow_foreach(OnHost)
+
+
+def _pose_as(tensor: Tensor, kind: type) -> None:
+    vars(tensor).update({_KIND: kind, _IS_PARAMETER: True})
+    tensor.__class__ = OnHost if kind is nn.Parameter else _waiting_kind(kind)
+
+
+@cache
+def _waiting_kind(kind: type) -> type:
+    """Libraries know a quantized weight by its class, or by the name of that."""
+
+    def to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        if like.to(*args, **kwargs) is like:
+            return self
+        return _as_it_was(self, brought(self)).to(*args, **kwargs)
+
+    return type(kind.__name__, (OnHost, kind), {"to": to})
+
+
+def _as_it_was(waiting: Tensor, values: Tensor) -> Tensor:
+    """A tensor of these values, with the class and the attributes that `waiting` had."""
+    kind = vars(waiting).get(_KIND)
+    made: Tensor = values if kind is None else _torch.as_subclass(kind, values)
+    vars(made).update(attributes_of(waiting))
+    return made.requires_grad_() if waiting.requires_grad else made
 
 
 def at(home: Home, layout: Layout | None = None) -> OnHost:
@@ -105,18 +138,21 @@ def home_of(tensor: Tensor) -> Home:
 
 
 def attributes_of(tensor: Tensor) -> dict[str, Any]:
-    return {name: each for name, each in vars(tensor).items() if name not in (_HOME, _IS_PARAMETER)}
+    ours = _HOME, _KIND, _IS_PARAMETER
+    return {name: each for name, each in vars(tensor).items() if name not in ours}
 
 
 def send(weight: nn.Parameter, home: Home) -> None:
     """The very object that the user holds waits there from now on."""
+    kind = type(weight)
     _torch.swap(weight, at(home))
-    vars(weight).update({_HOME: home, _IS_PARAMETER: True})
+    vars(weight)[_HOME] = home
+    _pose_as(weight, kind)
 
 
 def on_the_cpu(tensor: Any) -> Any:
     """A plain tensor in place of one that waits. Anything else is left as it is."""
-    if type(tensor) is not OnHost:
+    if not isinstance(tensor, OnHost):
         return tensor
     flat = home_of(tensor).on_the_cpu()
     with unseen():
@@ -138,7 +174,7 @@ def _refuse(what: str) -> NoReturn:
 
 
 def _is_whole(tensor: Any) -> bool:
-    return type(tensor) is OnHost and layout_of(tensor) == home_of(tensor).layout
+    return isinstance(tensor, OnHost) and layout_of(tensor) == home_of(tensor).layout
 
 
 def _is_a_scaling(op: Any, args: Any) -> bool:
@@ -173,13 +209,13 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _fetched(op: Any, args: Any, kwargs: Any) -> Any:
-    waiting = {id(each): each for each in leaves((args, kwargs)) if type(each) is OnHost}
+    waiting = {id(each): each for each in leaves((args, kwargs)) if isinstance(each, OnHost)}
     flats = {home: home.take() for home in dict.fromkeys(map(home_of, waiting.values()))}
     with unseen():
         real = {key: laid_out(flats[home_of(e)], layout_of(e)) for key, e in waiting.items()}
     given, named = map_leaves(lambda each: real.get(id(each), each), (args, kwargs))
     result = op(*given, **named)
-    written = (e for e in operators.written_arguments(op, args, kwargs) if type(e) is OnHost)
+    written = (e for e in operators.written_arguments(op, args, kwargs) if isinstance(e, OnHost))
     for home in dict.fromkeys(map(home_of, written)):
         has_a_norm = home.norm is not None and _torch.backward_number() >= 0
         norm = norm_of(laid_out(flats[home], home.layout)) if has_a_norm else None
@@ -213,7 +249,7 @@ def _a_few_at_a_time(op: Any, args: Any, kwargs: Any) -> Any:
 def _groups(lists: list[Any], indices: list[int]) -> Iterator[list[int]]:
     group, nbytes = list[int](), 0
     for index in indices:
-        homes = [home_of(each[index]) for each in lists if type(each[index]) is OnHost]
+        homes = [home_of(each[index]) for each in lists if isinstance(each[index], OnHost)]
         nbytes += (own_bytes := sum(each.nbytes for each in homes))
         if group and homes and nbytes > homes[0].homes.window_bytes:
             yield group

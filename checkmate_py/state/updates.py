@@ -66,7 +66,7 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 class Updates:
-    """Takes over an optimizer's step, its saving and its loading. A new `host` takes its place."""
+    """Takes over an optimizer's step and its loading. A new `host` takes its place."""
 
     def __init__(self, optimizer: Optimizer, host: Host) -> None:
         self._optimizer, self.host, self._bare = optimizer, host, _bare_step(optimizer)
@@ -80,7 +80,6 @@ class Updates:
         _torch.say_that_steps_are_noted(step)
         vars(optimizer).update(step=MethodType(step, optimizer), **{_OURS: self})
         vars(optimizer)["load_state_dict"] = functools.wraps(load)(partial(self._load, load))
-        optimizer.register_state_dict_post_hook(_saved, prepend=True)
 
     @staticmethod
     def of(optimizer: Optimizer) -> "Updates | None":
@@ -147,17 +146,17 @@ class Updates:
 
     def _waiting(self, weight: Tensor, gradient: Tensor) -> list[Tensor]:
         state = self._optimizer.state.get(weight, {})
-        return [each for each in (gradient, *state.values()) if type(each) is OnHost]
+        return [each for each in (gradient, *state.values()) if isinstance(each, OnHost)]
 
     def _lend(self, weight: Tensor, gradient: Tensor) -> dict[str, Tensor]:
         """Gives the tensors of its state that it has replaced."""
-        weight.grad = tensor.brought(gradient) if type(gradient) is OnHost else gradient
+        weight.grad = tensor.brought(gradient) if isinstance(gradient, OnHost) else gradient
         return self.bring(weight)
 
     def bring(self, weight: Tensor) -> dict[str, Tensor]:
         state = self._optimizer.state.get(weight, {})
         waiting: dict[str, Tensor] = {
-            name: each for name, each in state.items() if type(each) is OnHost
+            name: each for name, each in state.items() if isinstance(each, OnHost)
         }
         for name, each in waiting.items():
             state[name] = tensor.brought(each)
@@ -166,7 +165,7 @@ class Updates:
     def _take_back(self, weight: Tensor, gradient: Tensor, version: int) -> None:
         """A fused kernel says that it writes the gradient, but does so only to unscale it."""
         used, weight.grad = weight.grad, None
-        if type(gradient) is OnHost and used is not None:
+        if isinstance(gradient, OnHost) and used is not None:
             groups = self._optimizer.param_groups
             is_edited = _torch.version(used) != version and not all(e.get("fused") for e in groups)
             if is_edited or getattr(self._optimizer, "grad_scale", None) is not None:
@@ -217,14 +216,3 @@ def _store(waiting: Tensor, values: Tensor) -> None:
         return
     with unseen():
         home_of(waiting).store(flat_of(values))
-
-
-def _saved(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    """What is saved names nothing of ours."""
-
-    def plain(state: Any) -> Any:
-        if isinstance(state, dict) and OnHost in map(type, state.values()):
-            return {name: tensor.on_the_cpu(each) for name, each in state.items()}
-        return state
-
-    return state_dict | {"state": {key: plain(each) for key, each in state_dict["state"].items()}}

@@ -1,5 +1,7 @@
 """Lightning, sentence-transformers, timm, and frozen weights that are quantized."""
 
+import pickle
+
 import bitsandbytes
 import lightning
 import pytest
@@ -19,7 +21,8 @@ from tests.frameworks.support import (
     texts,
     tokenizer,
 )
-from tests.support import mlp, peak_bytes, rows, solve_auto, within
+from tests.support import mlp, peak_bytes, rows, solve_auto
+from tests.trainers.support import attach, examples, llama, padded
 
 pytestmark = pytest.mark.filterwarnings("error:checkmate_py")
 
@@ -51,13 +54,50 @@ def test_lightning():
     def train(budget, peaks):
         task, trainer = Task(), lightning_trainer()
         if budget:
-            task.training_step = within(budget)(task.training_step)
+            attach(trainer, budget)
         measure(trainer.strategy, "optimizer_step", peaks)
         task.on_train_batch_start = lambda *_: task.zero_grad()
         trainer.fit(task, batches())
         return task
 
     assert_trains_alike(train, 0.5)
+
+
+class LanguageTask(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.validated = llama(vocab_size=32_000), []
+
+    def training_step(self, batch, index):
+        logits = self.net(batch["input_ids"]).logits
+        return nn.functional.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
+
+    def validation_step(self, batch, index):
+        self.validated.append(self.training_step(batch, index))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def test_lightning_with_a_real_vocabulary_and_validation(caplog):
+    loader = torch.utils.data.DataLoader(
+        examples([200, 180, 256, 90, 64, 99]), 2, collate_fn=padded
+    )
+
+    def train(budget, peaks):
+        task, trainer = LanguageTask(), lightning_trainer()
+        if budget:
+            attach(trainer, budget)
+            trainer = pickle.loads(pickle.dumps(trainer))  # as spawning does
+        measure(trainer.strategy, "optimizer_step", peaks)
+        measure(trainer.strategy, "validation_step", peaks)
+        task.on_train_batch_start = lambda *_: task.zero_grad()
+        trainer.fit(task, loader, loader)
+        task.losses = nn.Parameter(torch.stack(task.validated))
+        return task
+
+    assert_trains_alike(train, 0.15, 1e-4)
+    assert caplog.text.count("Extra time") == 1
 
 
 def test_a_planned_lightning_module_says_that_its_step_goes_round_the_plan():
@@ -88,7 +128,7 @@ def test_sentence_transformers(tmp_path):
             loss=losses.MultipleNegativesRankingLoss(model),
         )
         if budget:
-            trainer.compute_loss = within(budget)(trainer.compute_loss)
+            attach(trainer, budget)
         measure(trainer, "training_step", peaks)
         trainer.train()
         return model

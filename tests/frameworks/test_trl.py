@@ -8,7 +8,8 @@ import trl
 from datasets import Dataset
 
 from tests.frameworks.support import arguments, assert_trains_alike, measure, saved_llama, texts
-from tests.support import solve_auto, within
+from tests.support import solve_auto
+from tests.trainers.support import attach
 
 pytestmark = pytest.mark.filterwarnings("error:checkmate_py")
 
@@ -25,7 +26,7 @@ def llama(folder):
 
 def run(trainer, budget, peaks):
     if budget:
-        trainer.compute_loss = within(budget)(trainer.compute_loss)
+        attach(trainer, budget)
     measure(trainer, "training_step", peaks)
     trainer.train()
     return trainer.model

@@ -294,3 +294,15 @@ def test_the_budget_holds_on_a_card(loss, dtype):
         with_casts = torch.autocast("cuda", dtype, enabled=dtype is not None)(loss)
         assert peak_bytes(partial(step, net, with_casts, limit, x), "cuda") <= budget
     assert not limit.plan.exact
+
+
+def test_a_frozen_head_that_is_larger_than_the_budget_has_tiles():
+    head, x = torch.nn.Linear(512, 8192, bias=False).requires_grad_(False), torch.randn(256, 512)
+    limit, labels = within(head.weight.nbytes // 2), torch.arange(256)
+    with limit:
+        loss = torch.nn.functional.cross_entropy(head(x.requires_grad_()), labels)
+    (got,) = torch.autograd.grad(loss, x)
+    torch.testing.assert_close(
+        got, *torch.autograd.grad(torch.nn.functional.cross_entropy(head(x), labels), x)
+    )
+    assert not limit.plan.exact

@@ -99,10 +99,10 @@ def test_memory_is_flat_over_a_thousand_changing_steps():
             loss.backward()
         gc.collect()
         counts = sum(type(each) is torch.Tensor for each in gc.get_objects())
-        return counts, len(gc.get_objects()), len(limit._limit.adviser.guides)
+        return counts, len(gc.get_objects()), len(limit.control.limit.adviser.guides)
 
     (tensors, objects, guides), later = objects_after(400), objects_after(600)
-    plans = [each.solution for each in limit._limit.adviser.guides]
+    plans = [each.solution for each in limit.control.limit.adviser.guides]
     assert any(each.baseline_peak_bytes > each.budget_bytes for each in plans)
     # Each wait for another plan is twice as long as the last, and the oldest plans are dropped.
     assert later[0] <= tensors + 5 and later[2] - guides <= 2 and later[1] - objects < 3000

@@ -68,6 +68,33 @@ def test_the_lowest_exact_peak_is_met_with_eagers_bits():
     assert lowest.plan.exact and limit.plan.exact
 
 
+def lowest_exact_bytes():
+    peaks(wide(), lowest := within("min"), [2048] * 2)
+    return lowest.plan.budget_bytes
+
+
+def test_a_budget_just_below_the_lowest_exact_peak_has_tiles_from_the_second_step():
+    net, limit = wide(), within(budget := int(0.98 * lowest_exact_bytes()))
+    with pytest.warns(checkmate_py.BudgetWarning):
+        peaks(net, limit, [2048])
+    assert max(peaks(net, limit, [2048] * 3)) <= budget and not limit.plan.exact
+
+
+@pytest.mark.parametrize("first", [1024, 3000])
+def test_a_later_length_that_just_fails_to_fit_has_tiles_at_once(first):
+    budget = int(0.98 * lowest_exact_bytes())
+    assert max(peaks(wide(), within(budget), [first, first, 2048, 2048])) <= budget
+
+
+def test_tiles_hold_the_budget_with_backward_under_autocast():
+    net, limit, x = wide(), within(8 * MiB), rows(2048)
+    for _ in range(3):
+        net.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16):
+            assert peak_bytes(partial(plainly, net, limit, x, 0)) <= 8 * MiB
+    assert not limit.plan.exact
+
+
 def test_a_short_batch_between_long_ones_is_exact():
     net, limit = wide(), within(12 * MiB)
     eager = copy.deepcopy(net)

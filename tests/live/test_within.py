@@ -307,7 +307,10 @@ def test_a_saved_plan_and_a_cache_serve_another_limit(tmp_path):
     for options in {"plan": tmp_path / "plan.json"}, {"cache_dir": tmp_path / "cache"}:
         _, peaks = train(job, again := within("50%", **options))
         assert again.plan.solution.result.schedule == first.plan.solution.result.schedule
-        assert max(peaks) <= again.plan.budget_bytes and again._planner.request.known.searches == 0
+        assert (
+            max(peaks) <= again.plan.budget_bytes
+            and again.control.planner.request.known.searches == 0
+        )
 
 
 def test_a_changing_tape_is_seldom_planned_again():
@@ -316,7 +319,7 @@ def test_a_changing_tape_is_seldom_planned_again():
         with limit:
             loss = net(rows(length)).sum()
         loss.backward()
-    assert 1 <= limit._planner.request.known.searches <= 9
+    assert 1 <= limit.control.planner.request.known.searches <= 9
 
 
 def test_a_weight_that_is_edited_before_backward_is_an_error():

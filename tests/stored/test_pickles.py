@@ -56,7 +56,9 @@ def test_a_planned_module_comes_back_with_its_whole_request(planned):
 def test_a_limit_is_pickled_the_same_way():
     limit = support.within("3MiB", seed=3)
     assert ours_in(limit) == {"checkmate_py.stored.pickles restore"}
-    assert pickle.loads(pickle.dumps(limit))._planner.request == limit._planner.request
+    assert (
+        pickle.loads(pickle.dumps(limit)).control.planner.request == limit.control.planner.request
+    )
 
 
 def test_each_field_is_stored_or_is_known_not_to_be():

@@ -132,7 +132,7 @@ def test_a_plan_that_an_earlier_release_pickled_is_upgraded(plan):
     held = {name: value for name, value in vars(old).items() if name != "may_be_stale"}
     given, options = old_pickles.StoredPlan(**held), old_pickles.Options()
     limit = old_pickles.Within(old_pickles.Planner(budget=Budget(), options=options, _given=given))
-    assert limit._planner.request.given == as_version_4(old)
+    assert limit.control.planner.request.given == as_version_4(old)
 
 
 def edited(**changes):
