@@ -148,6 +148,13 @@ def bounded(parse: Callable[[str], _Number]) -> Callable[[str], _Number]:
     return parse_if_short
 
 
+def format_above(size: float, other: float) -> str:
+    """For a size that is set beside a smaller one, and must not read the same."""
+    text = format_bytes(size)
+    is_alike = size > other and text == format_bytes(other)
+    return f"{text} plus {format_bytes(size - other)}" if is_alike else text
+
+
 def format_bytes(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(size) < 1024:

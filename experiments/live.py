@@ -1,6 +1,7 @@
-"""What live mode costs: extra work beside the graph's, and the tape's time beside eager's."""
+"""What live mode costs: work beside the graph's, and time beside eager's and checkpointing's."""
 
 import argparse
+import copy
 import sys
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ import checkmate_py
 
 from . import harness, measuring, models, showing
 from .harness import Figures, Log
+from .overhead import AT_CHECKPOINTINGS_PEAK
 
 COLUMNS = harness.CHECK_COLUMNS
 draw, summarize = showing.draw_checks, showing.checks_table
@@ -64,7 +66,7 @@ def _rounds(modules: dict[str, Any], inputs: Any, count: int) -> measuring.Round
 def _at_half(name: str, args: argparse.Namespace) -> Figures:
     module, inputs, _ = models.build(name, harness.model_size(args), args.device)
     budget = int((0.9 if args.quick else 0.5) * measuring.step_peak_bytes(module, inputs))
-    eager, limit = _work(module, inputs).total, 1 if args.quick else 15
+    eager, limit = _work(module, inputs).total, 1 if args.quick else 5
     for mode in "graph", "live":
         options: Any = {"mode": mode, "costs": "estimate", "time_limit": limit}
         planned = checkmate_py.solve(module, budget, example_inputs=inputs, **options)
@@ -74,11 +76,48 @@ def _at_half(name: str, args: argparse.Namespace) -> Figures:
         yield f"extra work, {mode}", 100 * (_work(planned, inputs).total / eager - 1), "%"
 
 
-def _nothing_to_drop(name: str, args: argparse.Namespace) -> Figures:
-    module, inputs, _ = models.build(name, harness.model_size(args), args.device)
-    modules = {"eager": module, "live": checkmate_py.solve(module, _NO_LIMIT, mode="live")}
-    rounds = _rounds(modules, inputs, 2 if args.quick else 11)
-    yield "time with nothing to drop", rounds.ratio("live", "eager"), "over eager's"
+class _Limited(nn.Module):
+    def __init__(self, module: nn.Module, budget: int | str, **options: Any) -> None:
+        super().__init__()
+        self.inner, self.limit = module, checkmate_py.within(budget, time_limit=5, **options)
+
+    def forward(self, *inputs: Any) -> Any:
+        with self.limit:
+            return self.inner(*inputs)
+
+
+def _check_peak(module: nn.Module, inputs: Any, budget: int) -> None:
+    if (peak := measuring.step_peak_bytes(module, inputs, warm_up=False)) > budget:
+        raise AssertionError(f"it peaks at {peak} bytes, over its budget of {budget}")
+
+
+def _times(name: str, args: argparse.Namespace) -> Figures:
+    workload = models.build(name, harness.model_size(args), args.device)
+    module, inputs, _ = workload
+    modules = {"eager": module, "roomy": _Limited(module, _NO_LIMIT)}
+    if not args.quick:
+        modules["by hand"] = models.with_block_checkpoints(workload).module
+        budget = measuring.step_peak_bytes(modules["by hand"], inputs)
+        modules["tight"] = _Limited(module, budget)
+    rounds = _rounds(modules, inputs, 2 if args.quick else 9)
+    yield "time with nothing to drop", rounds.ratio("roomy", "eager"), "over eager's"
+    if not args.quick:
+        _check_peak(modules["tight"], inputs, budget)
+        yield AT_CHECKPOINTINGS_PEAK, rounds.ratio("tight", "by hand"), "over checkpointing's"
+
+
+def _fused(name: str, args: argparse.Namespace) -> Figures:
+    """The peer compiles each block, and checkpoints that."""
+    workload = models.build(name, harness.model_size(args), args.device)
+    peer = copy.deepcopy(workload.module)
+    for block in (each for each in peer.modules() if type(each).__name__ in workload.blocks):
+        compiled = torch.compile(block.forward, dynamic=False)
+        block.forward = partial(checkpoint, compiled, use_reentrant=False)
+    budget = measuring.step_peak_bytes(peer, workload.inputs)
+    ours = _Limited(workload.module, budget, fuse=True)
+    rounds = _rounds({"peer": peer, "ours": ours}, workload.inputs, 9)
+    _check_peak(ours, workload.inputs, budget)
+    yield "fused time", rounds.ratio("ours", "peer"), "over compiled checkpointing's"
 
 
 def _save_products(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
@@ -113,13 +152,14 @@ def _per_operator(name: str, args: argparse.Namespace) -> Figures:
 
 _CHECKS = {
     "work": (_at_half, models.NAMES),
-    "tax": (_nothing_to_drop, models.NAMES),
+    "time": (_times, models.NAMES),
+    "fused": (_fused, ("llama", "vit")),
     "operator": (_per_operator, ("llama", "gpt2", "resnet50")),
 }
 
 
 def measure(args: argparse.Namespace, log: Log) -> None:
-    for key in args.checks or _CHECKS:
+    for key in args.checks or [e for e in _CHECKS if not (args.quick and e == "fused")]:
         check, names = _CHECKS[key]
         for name in args.models or (("llama",) if args.quick else names):
             with log.attempt(check=key, model=name):

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from ..budget import format_bytes
+from ..budget import format_above, format_bytes
 from ..costs.optimizer import Needs
 from ..errors import BudgetWarning
 from ..ir.sizes import Sizes
@@ -226,8 +226,9 @@ class Adviser:
         if was_a_share and is_over:
             may_tile = not planner.request.exact and step.layer_bytes > solution.budget_bytes
             outlook = "Later steps try tiles" if may_tile else "No plan meets it"
+            taken = format_above(usage.peak_bytes, solution.budget_bytes)
             message = (
-                f"checkmate_py: this first step has taken {format_bytes(usage.peak_bytes)}, and"
+                f"checkmate_py: this first step has taken {taken}, and"
                 f" shows that the budget comes to {format_bytes(solution.budget_bytes)}, so it was"
                 f" over it. {outlook if miss else 'Later steps will not be'}."
             )

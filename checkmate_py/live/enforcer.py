@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 
 from .. import _torch
-from ..budget import format_bytes
+from ..budget import format_above, format_bytes
 from ..costs import available, store
 from ..errors import BudgetError, BudgetWarning
 from ..notices import Notice, Warner
@@ -310,9 +310,10 @@ class Enforcer:
         user's own."""
         if self.usage.overrun is not None:
             (cause, line), peak = self.usage.overrun, self.usage.peak_bytes
+            most = self.ceiling.most_bytes
             message = (
-                f"checkmate_py: this step has taken {format_bytes(peak)}, which is over the"
-                f" budget of {format_bytes(self.ceiling.most_bytes)}: {cause}{line}."
+                f"checkmate_py: this step has taken {format_above(peak, most)}, which is over the"
+                f" budget of {format_bytes(most)}: {cause}{line}."
             )
             self.warner.warn(Notice(BudgetWarning, f"over budget: {cause}", message, peak))
 
@@ -329,8 +330,8 @@ class Enforcer:
             usage.error = partial(
                 BudgetError,
                 f"the budget of {format_bytes(most)} is too small: forward needs"
-                f" {format_bytes(held_bytes)} ({held_bytes} bytes) with all dropped that can be"
-                f" recomputed{host}{users_line()}. Backward may need more. Raise the budget, use a"
+                f" {format_above(held_bytes, most)} ({held_bytes} bytes) with all dropped that can"
+                f" be recomputed{host}{users_line()}. Backward may need more. Raise the budget, use a"
                 f' smaller batch, or give "min" to learn what would do.{self.ceiling.remark}',
                 held_bytes,
             )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..deferred.operands import Held
 from ..errors import UnsupportedError
 from ..planning.plans import Planner
 from ..tracing import marks, writes
@@ -127,6 +128,9 @@ class Limit:
                 tape = session.tape
                 if tape.deferred:
                     forcing.settle(tape, self.counts_outside)
+                    for each in Held.living if tape.profiles.has_met_fsdp else ():
+                        if each.is_weight:  # it may now be copy-on-write, and FSDP will free it
+                            _WHILE_PENDING.hold(each.tensor.untyped_storage())
                 if tape.saves and tape.saves_only_meta and not tape.contents.has_read_weights:
                     raise devices.unsupported("meta")  # that is the step, and not work on the side
                 tape.contents.step.check_forward()

@@ -46,8 +46,8 @@ def _call_module(call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> 
         tape.survey.before_module(module)
     outer = tape.scopes.enter(module)
     try:
+        tape.profiles.has_met_fsdp |= _torch.has_fsdp_hooks(module)
         if tape.survey is None and tape.takes_layers() and _tape_for_blocks():
-            tape.profiles.has_met_fsdp |= _torch.has_fsdp_hooks(module)
             return layers.call_module(tape, call, module, args, kwargs)
         return call(module, *args, **kwargs)
     finally:
@@ -124,6 +124,7 @@ def _without_hooks(disable: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]
 def resize(original: Any, storage: torch.UntypedStorage, nbytes: int, /) -> Any:
     watch = watch_in_force()
     if watch is None or (tape := watch.find()) is None or storage.nbytes() == nbytes:
+        _unshare(storage)
         return original(storage, nbytes)
     caller: Any = sys._getframe(2)
     while caller.f_globals.get("__name__") == "torch.storage":
@@ -132,9 +133,16 @@ def resize(original: Any, storage: torch.UntypedStorage, nbytes: int, /) -> Any:
     with tape.lock, _torch.modes_off(), _torch.function_modes_off():
         tape.copy_for_deferred_calls(_torch.key_of(storage))
         tape.contents.before_resize(storage, nbytes, is_fsdps)
+        _unshare(storage)
         result = original(storage, nbytes)
         tape.contents.after_resize(storage)
     return result
+
+
+def _unshare(storage: torch.UntypedStorage) -> None:
+    """A storage that is resized while it is copy-on-write fails at its next write."""
+    if storage.nbytes() and storage.device.type in ("cpu", "cuda"):
+        storage.data_ptr()
 
 
 def _clone_storage(clone: Any, storage: torch.UntypedStorage, /) -> torch.UntypedStorage:

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..budget import format_bytes
+from ..budget import format_above, format_bytes
 from ..costs import available
 from ..errors import BudgetWarning, CheckmateError
 from ..notices import Notice, Warner
@@ -164,7 +164,7 @@ class Pool:
         if (free := host_bytes() - _SPARED_BYTES) < (length if is_pinned else asked):
             had = max(free, 0) + (asked - missing if is_pinned else 0)
             raise CheckmateError(
-                f"offload needs {format_bytes(asked)} more of host memory, and only"
+                f"offload needs {format_above(asked, had)} more of host memory, and only"
                 f" {format_bytes(had)} is available. {advice}"
             )
         try:

@@ -24,7 +24,8 @@ def advice(plan: Solution) -> str:
     call, where = run.call.first or run.call, _place(run.call.scope)
     operator = "the outputs' gradients" if call.op is boundary else f"{call.label} in {where}"
     own = {*call.made, *(ref.buffer for ref in call.refs)}
-    outputs = {ref.buffer for ref in step.outputs} | set(step.tangents.values())
+    outputs = {ref.buffer for ref in step.outputs if ref.layout.shape}  # a loss may hold more
+    outputs |= {each for each in step.tangents.values() if each.layout.shape}
     sources = (each for index, each in enumerate(step.sources) if step.is_weight(index))
     weights = [plan.sizes.layout(each.layout).shape for each in sources]
     weights = [shape for each in weights if len(each) > 1 for shape in (each, each[::-1])]

@@ -1,5 +1,7 @@
 """`plan`, which every entry point calls, and a `Planner` that calls it step after step."""
 
+from dataclasses import replace
+
 from ..errors import BehaviorWarning, SpeedWarning
 from ..ir.sizes import Sizes
 from ..notices import Notice, Warner
@@ -37,7 +39,7 @@ def plan(prepared: Prepared, sizes: Sizes, request: Request) -> Solution | Miss:
         why = why if job.fuses else "it runs live, and none of its layers has a graph that fits"
         message = f"checkmate_py runs this step unfused, since {why}."
         found = found.noting(Notice(SpeedWarning, "unfused", message))
-    return found
+    return found if request.given else replace(found, asked=request.solver)
 
 
 class Planner:

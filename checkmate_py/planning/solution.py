@@ -49,6 +49,7 @@ class Solution:
         derive: Gives its prices, if they follow from those at another size with little measuring.
         searches: How many times a solver was called on to make it.
         notices: What the user should be warned of.
+        asked: The solver that the user named, unless the plan was given.
     """
 
     prepared: Prepared
@@ -66,6 +67,7 @@ class Solution:
     searches: int = 0
     notices: tuple[Notice, ...] = ()
     hosted: Hosted | None = None
+    asked: str = ""
 
     @property
     def peak_bytes(self) -> int:

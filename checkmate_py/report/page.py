@@ -28,6 +28,10 @@ div { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .15rem 1.2rem .15rem 0; text-align: left; vertical-align: top }
 th, .figures td { white-space: nowrap }
+.summary { width: 100%; table-layout: fixed }
+.summary th { width: 6.5rem; padding-right: .5rem }
+.summary td { padding-right: 0 }
+p, .summary td { overflow-wrap: anywhere }
 tbody th { font-weight: 600 }
 .figures :is(thead, tfoot) { font-weight: 600 }
 .figures thead { border-bottom: 1px solid #9aa0a6 }
@@ -66,7 +70,7 @@ def render(plan: Solution, title: str) -> str:
 </head>
 <body>
 <h1>Memory plan for {title}</h1>
-<table>{summary}</table>
+<table class="summary">{summary}</table>
 <h2>Will it fit the card?</h2>
 {_card(plan)}
 <h2>The step</h2>

@@ -31,7 +31,7 @@ def rows(solution: Solution, reason: str | None = None) -> dict[str, str]:
         "Extra time": f"{solution.overhead:+.1%}, from {timed} operator times",
         **({"Step time": step_time} if (step_time := pace.in_brief(solution)) else {}),
         "Gap": f"{result.gap:.2%} to the proved {bound} ({result.status})",
-        "Solver": "none: no search was needed" if result.solver == "none" else result.solver,
+        "Solver": _solver(solution),
         "Recomputed": _reruns(solution),
         **blocks.rows(solution),
         **({"Tiles": tiles.in_brief(solution)} if is_tiled else {}),
@@ -65,12 +65,22 @@ def rows(solution: Solution, reason: str | None = None) -> dict[str, str]:
         )
     if advice := outputs_advice(solution):
         found["Outputs"] = advice.replace(": ", ":\n", 1)
-    if not step.results.issuperset(step.tangents.values()):
+    if any(each.layout.shape for each in step.tangents.values() if each not in step.results):
         found["Note"] = (
             "a loss computed outside the module is not counted; on large logits it\n"
             "can double the peak, so compute it in forward"
         )
     return found
+
+
+def _solver(solution: Solution) -> str:
+    """An integer solver starts from what the heuristics find, and may be spared or outdone."""
+    methods, asked = solution.result.solver, solution.asked
+    if methods == "none":
+        return "none: no search was needed"
+    if asked in ("cpsat", "cbc") and asked not in methods.split("+"):
+        return f"{asked}, whose best schedule came from {methods}"
+    return methods
 
 
 def _lost_to_blocks(solution: Solution) -> int:

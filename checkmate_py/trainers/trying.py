@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import logging
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from torch import nn
 
 from ..api.control import Control
 from ..api.limits import Within
-from ..errors import BudgetError, CheckmateError
+from ..errors import BudgetError, BudgetWarning, CheckmateError, CheckmateWarning
 from ..planning.solution import Miss
 from . import longest, undoing
 from .telling import Teller
@@ -39,7 +40,7 @@ def try_longest_batches(trainer: Any, loader: Any, limit: Within, teller: Teller
         teller.say(f"the longest training batch{_described(batch)} fits the budget.")
         for each in tries.evaluation_batches():
             tries.check("evaluation", each, tries.evaluate)
-    except CheckmateError:
+    except (CheckmateError, CheckmateWarning):
         raise
     except Exception as error:
         text = f"the longest batch could not be tried: {type(error).__name__}: {error}"
@@ -120,11 +121,14 @@ class _Tries:
 
     def _length_that_fits(self, batch: Batch, failed: int, run: Callable[[Batch], None]) -> str:
         fitted = 0
-        with self._control.searching_for_at_most(_SEARCH_SECONDS):
+        with self._control.searching_for_at_most(_SEARCH_SECONDS), warnings.catch_warnings():
+            warnings.simplefilter("error", BudgetWarning)
             while failed > max(_CLOSE_ENOUGH * fitted, fitted + 1, _SHORTEST):
                 length = (fitted + failed) // 2
                 try:
                     fits = _miss_of(partial(run, longest.cut(batch, length))) is None
+                except BudgetWarning:  # it is not sure to
+                    fits = False
                 except Exception as error:  # as when an image's tokens are cut off
                     return f" A shorter one could not be tried ({type(error).__name__}: {error})."
                 fitted, failed = (length, failed) if fits else (fitted, length)

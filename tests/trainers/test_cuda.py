@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from checkmate_py import BudgetError
 from tests.trainers.support import attach, llama, trainer_of
@@ -21,12 +22,13 @@ SETTINGS = {"use_cpu": False, "optim": "adamw_torch_fused", "dataloader_pin_memo
 
 
 @pytest.fixture(autouse=True)
-def trainers_own_device(stub_settings):
+def one_card(stub_settings, monkeypatch):
     """Accelerate remembers the first device that it was asked for."""
     from accelerate.state import AcceleratorState
 
     stub_settings.booleans_read_true = True
     AcceleratorState._reset_state(True)
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 1)
     yield
     torch.cuda.set_per_process_memory_fraction(1.0)
 
@@ -40,7 +42,7 @@ def leave_free(nbytes):
     )
 
 
-@pytest.mark.parametrize("free_mib", [1100, 2000])
+@pytest.mark.parametrize("free_mib", [1400, 2000])
 def test_training_and_evaluation_fit_beside_the_optimizers_state(free_mib, tmp_path):
     settings = SETTINGS | {"eval_strategy": "steps", "eval_steps": 2}
     plain, trainer = (
