@@ -28,6 +28,13 @@ def _claims(rows: Mapping[str, list[Row]]) -> Iterator[str]:
             row[key] for row in rows.get(name, ()) if key in row and wanted.items() <= row.items()
         ]
 
+    if found := column("pace", "over_own", job="trl_lora"):
+        worst = max(column("pace", "over_own", budget="same peak"))
+        yield (
+            "In a model of an H100, which is no measurement, TRL's LoRA step on a Llama of 1B takes "
+            f"**{found[0]:.2f}** of the time that it takes with TRL's defaults, at the same peak. "
+            f"With more memory it takes {found[-1]:.2f}. The worst of five such jobs takes {worst:.2f}."
+        )
     if found := column("overhead", "value", check=AT_CHECKPOINTINGS_PEAK):
         yield (
             "At the peak of per-block `torch.utils.checkpoint`, an exact plan's time over that "

@@ -61,6 +61,10 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
 
     monkeypatch.setattr(Result, "__init__", note)
     scope = {"__name__": "example"}
+    if page.name == "README.md":
+        from tests.trainers.support import llama, trainer_of
+
+        scope["trainer"] = trainer_of(llama(), tmp_path, [16] * 4)
     for example in EXAMPLE.findall(page.read_text("utf-8")):
         exec(compile(example, str(page), "exec"), scope)
     reruns = (len(each.schedule) > len(set(each.schedule)) for each in results if each.schedule)

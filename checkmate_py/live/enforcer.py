@@ -331,8 +331,8 @@ class Enforcer:
                 BudgetError,
                 f"the budget of {format_bytes(most)} is too small: forward needs"
                 f" {format_above(held_bytes, most)} ({held_bytes} bytes) with all dropped that can"
-                f" be recomputed{host}{users_line()}. Backward may need more. Raise the budget, use a"
-                f' smaller batch, or give "min" to learn what would do.{self.ceiling.remark}',
+                f" be recomputed{host}{users_line()}. Backward may need more. Raise the budget,"
+                f' use a smaller batch, or give "min" to learn what would do.{self.ceiling.remark}',
                 held_bytes,
             )
             raise usage.error()

@@ -3,7 +3,7 @@
 python -m tests.cuda_stub.run [--card 24GiB] [--devices N] script.py [ARGUMENT ...]
 python -m tests.cuda_stub.run [--card 24GiB] [--devices N] -m pytest [ARGUMENT ...]
 
-docs/cuda.md says what it shows, and what it cannot.
+docs/contributing.md says what it shows, and what it cannot.
 """
 
 import argparse

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
-import sentence_transformers as st
 import torch
 import torch.distributed as dist
 from datasets import Dataset
@@ -35,34 +34,23 @@ def test_the_recipes_run(tmp_path, monkeypatch, process_group):
 
         return noted
 
-    def dataset(*columns):
-        return Dataset.from_dict({each: texts(4, 16, seed) for seed, each in enumerate(columns)})
-
-    monkeypatch.setattr(checkmate_py, "within", noting(checkmate_py.within))
+    monkeypatch.setattr(checkmate_py, "attach", noting(checkmate_py.attach))
     monkeypatch.setattr(checkmate_py, "solve", noting(checkmate_py.solve))
     name = saved_llama(tmp_path / "model")
-    encoder = st.SentenceTransformer(name, device="cpu")
     scope = {
         "name": name,
-        "budget": "1GiB",
         "settings": arguments(tmp_path) | {"max_steps": 1},
         "tokens": [{"input_ids": row, "labels": row} for row in torch.randint(10, (4, 16))],
         "net": torch.nn.Linear(8, 8),
         "batch": torch.randn(4, 8),
-        "texts": dataset("text"),
-        "pairs": dataset("prompt", "chosen", "rejected"),
-        "prompts": dataset("prompt"),
-        "reward": lambda completions, **_: [float(len(each)) for each in completions],
+        "texts": Dataset.from_dict({"text": texts(4, 16)}),
         "task": Task(),
         "loader": batches(),
-        "encoder": encoder,
-        "sentences": dataset("anchor", "positive"),
-        "contrastive_loss": st.sentence_transformer.losses.MultipleNegativesRankingLoss(encoder),
     }
     recipes = EXAMPLE.findall(RECIPES.read_text("utf-8"))
     for recipe in recipes:
         if "DistributedDataParallel" in recipe:
             process_group()
         exec(compile(recipe, str(RECIPES), "exec"), scope)
-    modes = ["live" if "within" in recipe else "graph" for recipe in recipes]
+    modes = ["live" if "attach" in recipe else "graph" for recipe in recipes]
     assert [each.plan.mode for each in made] == modes
