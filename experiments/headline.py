@@ -31,9 +31,10 @@ def _claims(rows: Mapping[str, list[Row]]) -> Iterator[str]:
     if found := column("pace", "over_own", job="trl_lora"):
         worst = max(column("pace", "over_own", budget="same peak"))
         yield (
-            "In a model of an H100, which is no measurement, TRL's LoRA step on a Llama of 1B takes "
-            f"**{found[0]:.2f}** of the time that it takes with TRL's defaults, at the same peak. "
-            f"With more memory it takes {found[-1]:.2f}. The worst of five such jobs takes {worst:.2f}."
+            "In a model of an H100, which is no measurement, TRL's LoRA step on a Llama of 1B "
+            f"takes **{found[0]:.2f}** of the time that it takes with TRL's defaults, at the same "
+            f"peak. With more memory it takes {found[-1]:.2f}. The worst of five such jobs takes "
+            f"{worst:.2f}."
         )
     if found := column("overhead", "value", check=AT_CHECKPOINTINGS_PEAK):
         yield (
