@@ -750,8 +750,9 @@ def is_builtin_node(node: Any) -> bool:
 
 
 @needs("Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks")
-def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    kinds = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [hook for each in kinds if each for hook in each.values()]
 
 
 _HOOKS = operator.attrgetter("_backward_hooks"), operator.attrgetter("_post_accumulate_grad_hooks")

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import time
 from functools import partial
 from typing import Any
 
@@ -22,7 +21,7 @@ from .showing import Row, grouped
 MODELS = ("mobilenet_v2", "unet")
 COLUMNS = (
     "model", "budget_bytes", "limit", "max_overhead", "batch_size", "baseline_batch_size",
-    "overhead", "peak_bytes", "baseline_peak_bytes", "baseline_next_peak_bytes", "search_seconds",
+    "overhead", "peak_bytes", "baseline_peak_bytes", "baseline_next_peak_bytes",
 )  # fmt: skip
 PUBLISHED = {"mobilenet_v2": 5.1, "unet": 3.8}  # Jain et al., MLSys 2020; simulated
 ONE_FORWARD, UNLIMITED = "one forward pass", "none"
@@ -41,7 +40,6 @@ def _search(name: str, limit: str, args: argparse.Namespace) -> Row:
     workload, budget = models.build(name, size, args.device), args.budget or _BUDGETS[size]
     module, make_inputs = workload.module, partial(models.inputs, name, size, args.device)
     max_overhead = _forward_share(workload) if limit == ONE_FORWARD else None
-    start = time.perf_counter()
     found = checkmate_py.max_batch_size(
         module,
         make_inputs,
@@ -50,7 +48,7 @@ def _search(name: str, limit: str, args: argparse.Namespace) -> Row:
         costs="estimate",
         time_limit=3 if args.quick else 30,
     )
-    seconds, eager = time.perf_counter() - start, found.baseline_batch_size
+    eager = found.baseline_batch_size
     planned = checkmate_py.solve(module, budget, plan=found.plan)
     peak = measuring.step_peak_bytes(planned, make_inputs(found.batch_size))
     fits = measuring.step_peak_bytes(module, make_inputs(eager)) if eager else 0
@@ -65,7 +63,6 @@ def _search(name: str, limit: str, args: argparse.Namespace) -> Row:
         "peak_bytes": peak,
         "baseline_peak_bytes": fits,
         "baseline_next_peak_bytes": one_more,
-        "search_seconds": seconds,
     } | ({} if confirmed else {"status": "failed", "error": "real steps do not confirm it"})
 
 
@@ -102,7 +99,7 @@ def draw(figure: Figure, rows: list[Row]) -> None:
 
 def summarize(rows: list[Row]) -> list[Any]:
     header = "Model", "Limit on extra time", "Eager", "Ours", "Gain", "Checkmate's", "Extra cost"
-    return [(*header, "Real peak (MiB)", "Search (s)")] + [
+    return [(*header, "Real peak (MiB)")] + [
         (
             row["model"],
             row["limit"],
@@ -114,7 +111,6 @@ def summarize(rows: list[Row]) -> list[Any]:
             else "",
             f"{row['overhead']:+.0%}",
             f"{row['peak_bytes'] / MIB:.1f}",
-            f"{row['search_seconds']:.0f}",
         )
         for row in rows
     ]

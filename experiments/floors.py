@@ -34,7 +34,7 @@ def _lowest(name: str, args: argparse.Namespace, log: Log) -> None:
     wide = [each.double() if each.is_floating_point() else each for each in inputs]
     true, row = measuring.results(copy.deepcopy(module).double(), wide), Row(model=name)
     row["eager_bytes"] = measuring.step_peak_bytes(module, inputs, warm_up=False)
-    options: Row = {"costs": "estimate", "time_limit": 2 if args.quick else 30}
+    options: Row = {"costs": "estimate", "time_limit": 2 if args.quick else 10}
     distances = []
     for kind, exact in ("exact", True), ("tiled", False):
         twin = copy.deepcopy(module)

@@ -52,6 +52,10 @@ def add_model_arguments(made: argparse.ArgumentParser, default: Sequence[str]) -
         "--models", nargs="+", choices=models.NAMES, help=f"default: {' '.join(default)}"
     )
     made.add_argument("--size", choices=models.SIZES, help="default: suite")
+    add_device_argument(made)
+
+
+def add_device_argument(made: argparse.ArgumentParser) -> None:
     devices = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
     made.add_argument("--device", choices=devices, default="cpu")
 

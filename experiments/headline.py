@@ -4,8 +4,8 @@ import statistics
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 
-from .overhead import AT_CHECKPOINTINGS_PEAK
 from .showing import Row
+from .times import AT_CHECKPOINTINGS_PEAK, GRAPH, WITHIN
 
 
 def markdown(rows: Mapping[str, list[Row]]) -> str:
@@ -36,16 +36,19 @@ def _claims(rows: Mapping[str, list[Row]]) -> Iterator[str]:
             f"peak. With more memory it takes {found[-1]:.2f}. The worst of five such jobs takes "
             f"{worst:.2f}."
         )
-    if found := column("overhead", "value", check=AT_CHECKPOINTINGS_PEAK):
+    graph, within = (
+        column("times", "value", check=AT_CHECKPOINTINGS_PEAK.format(way))
+        for way in (GRAPH, WITHIN)
+    )
+    if graph:
         yield (
-            "At the peak of per-block `torch.utils.checkpoint`, an exact plan's time over that "
-            f"step's is {_mean(found)}."
+            "At the peak of per-block `torch.utils.checkpoint`, the time over that step's is "
+            f"{_mean(graph)} with `solve`, and {_mean(within)} with `within`, which `attach` uses."
         )
-    if found := column("fusion", "over_compile"):
+    if found := column("peers", "time_over_compile"):
         yield (
             "With `fuse=True`, the time over `torch.compile`'s, at its peak with an "
-            f"`activation_memory_budget` of 0.5, is {_mean(found)}. "
-            f"Over eager's, at half its peak, it is {_mean(column('fusion', 'half'))}."
+            f"`activation_memory_budget` of 0.5, is {_mean(found)}."
         )
     if found := column("long", "time_over_peer", at_the_peak_of="chunked loss"):
         yield (

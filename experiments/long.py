@@ -112,8 +112,7 @@ def main() -> int:
     parser.add_argument("--jobs", nargs="+", choices=long_models.JOBS, help="default: all")
     parser.add_argument("--peers", nargs="+", choices=PEERS, help="default: all")
     parser.add_argument("--size", choices=models.SIZES, help="default: suite")
-    devices = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
-    parser.add_argument("--device", choices=devices, default="cpu")
+    harness.add_device_argument(parser)
     parser.add_argument("--rounds", type=harness.positive(int), default=7, help="of timing")
     return harness.run(parser.parse_args(), COLUMNS, measure, draw, summarize)
 

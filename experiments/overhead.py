@@ -1,4 +1,4 @@
-"""What a planned module costs beyond its kernels, and how well a plan's time is predicted."""
+"""What a planned module costs beyond its kernels."""
 
 import argparse
 import gc
@@ -6,43 +6,28 @@ import itertools
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+from torch.utils.flop_counter import flop_registry
 
 import checkmate_py
 from checkmate_py.runtime.planned import runner_of
 
-from . import harness, measuring, models, showing
+from . import harness, measuring, models, showing, work
 from .harness import Figures, Log
 from .measuring import MIB
 
 COLUMNS = harness.CHECK_COLUMNS
-AT_CHECKPOINTINGS_PEAK = "time at checkpointing's peak"
 _NO_LIMIT = "1000%"
 draw, summarize = showing.draw_checks, showing.checks_table
-
-
-def _tax_and_prediction(name: str, args: argparse.Namespace) -> Figures:
-    workload = models.build(name, "tiny" if args.quick else args.size or "suite", args.device)
-    module, inputs, _ = workload
-    modules: dict[str, Any] = {"eager": module}
-    modules["plain"] = checkmate_py.solve(module, _NO_LIMIT, example_inputs=inputs)
-    if not args.quick:
-        modules["by hand"] = models.with_block_checkpoints(workload).module
-        budget = measuring.step_peak_bytes(modules["by hand"], inputs, False)
-        modules["ours"] = checkmate_py.solve(module, budget, example_inputs=inputs, time_limit=10)
-    peaks = {key: measuring.step_peak_bytes(each, inputs) for key, each in modules.items()}
-    rounds = measuring.Rounds(modules, inputs, 2 if args.quick else 11)
-    if not args.quick:
-        if peaks["ours"] > budget:
-            raise AssertionError(f"it peaks at {peaks['ours']} bytes, over its budget of {budget}")
-        yield AT_CHECKPOINTINGS_PEAK, rounds.ratio("ours", "by hand"), "over checkpointing's"
-        yield "predicted overhead there", 100 * modules["ours"].plan.overhead, "%"
-        yield "measured overhead there", rounds.ratio("ours", "plain").scaled(100, 1), "%"
-    yield "time with no reruns", rounds.ratio("plain", "eager"), "over eager's"
-    yield "peak with no reruns", peaks["plain"] / peaks["eager"], "over eager's"
 
 
 def _dispatch(name: str, args: argparse.Namespace) -> Figures:
@@ -52,6 +37,39 @@ def _dispatch(name: str, args: argparse.Namespace) -> Figures:
         {"eager": module, "planned": planned}, inputs, 3 if args.quick else 60
     )
     yield "time at tiny shapes", rounds.ratio("planned", "eager"), "over eager's"
+
+
+def _save_products(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    is_saved = op.overloadpacket in flop_registry
+    return CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _per_operator(name: str, args: argparse.Namespace) -> Figures:
+    """At tiny shapes the time is all overhead."""
+    module, inputs, _ = models.build(name, "tiny", args.device)
+    contexts = partial(create_selective_checkpoint_contexts, _save_products)
+
+    class Selective(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.inner = module
+
+        def forward(self, *given: Any) -> Any:
+            return checkpoint(module, *given, use_reentrant=False, context_fn=contexts)
+
+    options: Any = {"mode": "live", "costs": "estimate", "time_limit": 1 if args.quick else 5}
+    modules = {
+        "eager": module,
+        "selective checkpointing": Selective(),
+        "the tape, keeping all": checkmate_py.solve(module, "1000GiB", **options),
+        "the tape, at its lowest peak": checkmate_py.solve(module, "min", "anneal", **options),
+    }
+    for each in 3 * list(modules.values()):  # a live step is planned from those before it
+        measuring.train_step(each, inputs)
+    rounds = measuring.Rounds(modules, inputs, 3 if args.quick else 40)
+    operators = work.counted(module, inputs).operators
+    for key in list(modules)[1:]:
+        yield key, rounds.extra_seconds(key, "eager").scaled(1e6 / operators), "µs"
 
 
 class _SmallNetwork(nn.Sequential):
@@ -117,18 +135,6 @@ def _many_lengths(_: str, args: argparse.Namespace) -> Figures:
     yield f"resident growth over {len(lengths)} lengths", (resident[1] - resident[0]) / MIB, "MiB"
 
 
-def _floor(name: str, args: argparse.Namespace) -> Figures:
-    module, inputs, _ = models.build(
-        name, "tiny" if args.quick else args.size or "suite", args.device
-    )
-    limit = 2 if args.quick else 30
-    planned = checkmate_py.solve(
-        module, "min", example_inputs=inputs, costs="estimate", time_limit=limit
-    )
-    lowest, eager = (measuring.step_peak_bytes(each, inputs, False) for each in (planned, module))
-    yield "lowest peak", lowest / eager, "over eager's"
-
-
 def _resident_bytes() -> int:
     import psutil
 
@@ -137,26 +143,25 @@ def _resident_bytes() -> int:
 
 
 _CHECKS = {
-    "tax": (_tax_and_prediction, models.NAMES),
     "dispatch": (_dispatch, ("gpt2", "densenet121")),
+    "operator": (_per_operator, ("llama", "gpt2", "resnet50")),
     "call": (_per_call, ("4-layer MLP",)),
     "lengths": (_new_lengths, ("gpt2",)),
     "growth": (_many_lengths, ("gpt2 of width 16",)),
-    "floor": (_floor, models.NAMES),
 }
 
 
 def measure(args: argparse.Namespace, log: Log) -> None:
     for key in args.checks or _CHECKS:
         check, names = _CHECKS[key]
-        for name in names[:1] if args.quick else (names is models.NAMES and args.models) or names:
+        for name in names[:1] if args.quick else names:
             with log.attempt(check=key, model=name):
                 log.add_figures(name, check(name, args))
 
 
 def main() -> int:
     parser = harness.parser("overhead", __doc__)
-    harness.add_model_arguments(parser, models.NAMES)
+    harness.add_device_argument(parser)
     parser.add_argument("--checks", nargs="+", choices=_CHECKS, help="default: all")
     return harness.run(parser.parse_args(), COLUMNS, measure, draw, summarize)
 

@@ -2,12 +2,16 @@
 
 import argparse
 import copy
+import os
 import sys
+import tempfile
 import time
 import types
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from matplotlib.figure import Figure
@@ -24,7 +28,8 @@ from .showing import Row, grouped
 MODELS = ("resnet50", "llama")
 COLUMNS = (
     "model", "method", "setting", "peak_bytes", "stated_peak_bytes", "step_seconds",
-    *measuring.spread_columns("time_over_eager"), "setup_seconds", "differs_in",
+    *measuring.spread_columns("time_over_eager", "time_over_compile"), "setup_seconds",
+    "differs_in",
 )  # fmt: skip
 OURS, FUSED, COMPILE = "checkmate_py", "checkmate_py, fuse=True", "torch.compile"
 _STYLES = {
@@ -35,8 +40,7 @@ _STYLES = {
     OURS: ("o", "tab:blue"),
     FUSED: ("o", "tab:purple"),
 }
-_COMPILE_BUDGETS = (1.0, 0.5, 0.2)
-_FUSED_BUDGETS = ("min", "50%", "100%")
+_COMPILE_BUDGETS = (0.5, 1.0)  # a fused plan gets the peak of the first
 _COSTLY = ("convolution", "mm", "addmm", "bmm")
 _KINDS = ("loss", "gradient", "buffer", "random state")
 
@@ -100,39 +104,45 @@ def _planned(workload: models.Workload, plan: checkmate_py.Plan) -> nn.Module:
 
 
 def _variants(
-    name: str, workload: models.Workload, args: argparse.Namespace, log: Log
+    name: str, workload: models.Workload, args: argparse.Namespace, log: Log, rows: list[Row]
 ) -> Iterator[_Variant]:
-    """Each is a copy, since a step moves the buffers on."""
+    """Each is a copy, since a step moves the buffers on. `rows` grows as they are measured."""
     selective = partial(create_selective_checkpoint_contexts, _keep_costly)
     blocks = partial(models.with_block_checkpoints, workload)
     yield {"method": "eager"}, partial(copy.deepcopy, workload.module)
     yield {"method": "per-block checkpoint"}, lambda: blocks().module
     yield {"method": "selective checkpoint"}, lambda: blocks(context_fn=selective).module
     backend = args.backend or ("aot_eager" if args.quick else "inductor")
-    for share in _COMPILE_BUDGETS[1:2] if args.quick else _COMPILE_BUDGETS:
+    for share in _COMPILE_BUDGETS[:1] if args.quick else _COMPILE_BUDGETS:
         labels: Row = {"method": COMPILE, "setting": f"{backend} at {share}"}
         yield labels, partial(compiled, workload, share, backend)
     plans: list[checkmate_py.Plan] = []
     start = time.perf_counter()
     with log.attempt(model=name, method=OURS):
-        options: Row = {"points": 3, "time_limit": 4} if args.quick else {"points": 5}
+        options: Row = {"points": 3, "time_limit": 4} if args.quick else {"points": 4}
         plans += checkmate_py.frontier(workload.module, workload.inputs, **options)
     whole = {"method": OURS, "setup_seconds": time.perf_counter() - start}
     for index, plan in enumerate(plans, start=1):
         labels = {"setting": f"point {index}", "stated_peak_bytes": plan.peak_bytes}
         yield whole | labels, partial(_planned, workload, plan)
-    for budget in () if args.quick else _FUSED_BUDGETS:
-        yield {"method": FUSED, "setting": budget}, partial(fused, workload, budget, time_limit=15)
+    for peer in [row for row in rows if row["method"] == COMPILE][:1]:
+        labels = {"method": FUSED, "setting": f"at the peak of {peer['setting']}"}
+        yield labels, partial(fused, workload, peer["peak_bytes"], time_limit=15)
 
 
-def _compare(name: str, args: argparse.Namespace, log: Log) -> None:
+def _cache_in(folder: Path) -> Any:
+    return mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder))
+
+
+def _compare(name: str, args: argparse.Namespace, log: Log, caches: Path) -> None:
     size = harness.model_size(args)
     workload = models.build(name, size, args.device, batch=32 if size == "tiny" else None)
     rows: list[Row] = []
     inputs, modules = workload.inputs, {}
     want = measuring.results(workload.module, inputs)
-    for labels, make in _variants(name, workload, args, log):
-        with log.attempt(model=name, **labels):
+    for labels, make in _variants(name, workload, args, log, rows):
+        cache = caches / ("ours" if labels["method"] == FUSED else "theirs")
+        with log.attempt(model=name, **labels), _cache_in(cache):
             start = time.perf_counter()
             module = make()
             row: Row = {"model": name, "setup_seconds": time.perf_counter() - start} | labels
@@ -151,13 +161,16 @@ def _compare(name: str, args: argparse.Namespace, log: Log) -> None:
     rounds = measuring.Rounds(modules, inputs, args.rounds)
     for index, row in enumerate(rows):
         ratio = rounds.ratio(index, 0).columns("time_over_eager")
+        if row["method"] == FUSED:
+            peer = [each["method"] for each in rows].index(COMPILE)
+            ratio |= rounds.ratio(index, peer).columns("time_over_compile")
         log.add(**row, step_seconds=rounds.seconds(index), **ratio)
 
 
 def measure(args: argparse.Namespace, log: Log) -> None:
     for name in args.models or (("unet",) if args.quick else MODELS):
-        with log.attempt(model=name):
-            _compare(name, args, log)
+        with log.attempt(model=name), tempfile.TemporaryDirectory() as caches:
+            _compare(name, args, log, Path(caches))
 
 
 def draw(figure: Figure, rows: list[Row]) -> None:
@@ -187,13 +200,16 @@ def draw(figure: Figure, rows: list[Row]) -> None:
 
 
 def summarize(rows: list[Row]) -> list[Any]:
-    header = "Model", "Method", "Peak (MiB)", "Time over eager's", "Differs in"
+    times = "Time over eager's", "Over torch.compile's"
+    header = "Model", "Method", "Peak (MiB)", *times, "Set-up (s)", "Differs in"
     return [header] + [
         (
             row["model"],
             ", ".join(filter(None, (row["method"], row.get("setting")))),
             f"{row['peak_bytes'] / MIB:.0f}",
             showing.with_spread(row, "time_over_eager"),
+            showing.with_spread(row, "time_over_compile"),
+            f"{row['setup_seconds']:.0f}",
             row["differs_in"],
         )
         for row in rows
@@ -203,7 +219,7 @@ def summarize(rows: list[Row]) -> list[Any]:
 def main() -> int:
     parser = harness.parser("peers", __doc__)
     harness.add_model_arguments(parser, MODELS)
-    parser.add_argument("--rounds", type=harness.positive(int), default=9, help="of timing")
+    parser.add_argument("--rounds", type=harness.positive(int), default=7, help="of timing")
     parser.add_argument("--backend", choices=("inductor", "aot_eager"), help="for torch.compile")
     return harness.run(parser.parse_args(), COLUMNS, measure, draw, summarize)
 

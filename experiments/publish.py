@@ -12,6 +12,7 @@ import re
 import shlex
 import subprocess
 import sys
+import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -38,17 +39,19 @@ class Run(NamedTuple):
 
 
 RUNS = {
-    "fusion": Run("--against llama resnet50 vit", "The fused step's time over its peers'"),
-    "overhead": Run("--checks tax dispatch call lengths growth", "Planned steps' times"),
+    "times": Run(plot="Step times over checkpointing's and eager's"),
     "peers": Run(plot="Measured peak against measured step time"),
     "long": Run(plot="Peak against step time on long sequences"),
-    "live": Run(plot="A live step's time over eager's"),
     "pace": Run(needs_cuda=True),
+    "overhead": Run(),
     "scaling": Run(plot="Planning time and memory"),
-    "batch_size": Run(plot="The largest batch"),
-    "solvers": Run("--time-limit 5", "Cost and solve time against budget"),
-    "automatic": Run("--time-limit 3", is_timed=False, needs_cuda=True),
+    "solvers": Run(
+        "--models resnet50 densenet121 unet llama --time-limit 5",
+        "Cost and solve time against budget",
+    ),
     "zoo": Run(is_timed=False),
+    "batch_size": Run(plot="The largest batch", is_timed=False),
+    "automatic": Run("--cards 0.5 --time-limit 3", is_timed=False, needs_cuda=True),
     "approximation": Run(f"{_GRAPHS} --time-limit 5", "Cost over the optimum", is_timed=False),
     "floors": Run(is_timed=False),
     "offload": Run(
@@ -76,8 +79,10 @@ def _run(name: str, args: argparse.Namespace, is_alone: bool) -> bool:
     print("python", *words, file=sys.stderr, flush=True)
     command = [sys.executable, *(args.graphs if each == _GRAPHS else each for each in words)]
     environment = os.environ | ({} if is_alone else {"OMP_NUM_THREADS": "1"})
+    start = time.monotonic()
     if subprocess.call([*command, "--out", args.out], cwd=ROOT, env=environment):
         return False
+    print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
     record = json.loads((args.out / f"{name}.json").read_text("utf-8"))
     record["command"] = shlex.join(["python", *words])
     folder = args.out if args.quick else PUBLISHED

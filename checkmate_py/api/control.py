@@ -12,6 +12,7 @@ from ..live.watching import is_live
 from ..planning.plans import Planner
 from ..planning.request import Request
 from ..state import loading
+from ..state.placement import Placement
 from .solving import with_optimizer
 
 
@@ -20,10 +21,13 @@ class Control:
 
     def __init__(self, request: Request, optimizer: Optimizer | None) -> None:
         self._first = request
+        self._placement: Placement | None = None
         self.restart(optimizer)
 
     def restart(self, optimizer: Optimizer | None) -> None:
         """Forget all that has been learnt, since the model and the optimizer may be new."""
+        if self._placement is not None:
+            self._placement.give_up()
         self.planner, self._unread = Planner(with_optimizer(self._first, optimizer)), optimizer
         self.limit = Limit(self.planner)
         self._placement = loading.place(self.limit.adviser, None, optimizer, None)

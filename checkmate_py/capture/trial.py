@@ -87,7 +87,7 @@ def _differentiate(
     weights = [each.variable for each in nodes if hasattr(each, "variable")]
     inner = (each for each in nodes if not hasattr(each, "variable"))
     is_own = all(_torch.node_number(each) in own for each in inner)
-    if not weights or not is_own or any(map(_torch.has_gradient_hooks, weights)):
+    if not weights or not is_own or _torch.any_gradient_hooks(weights):
         return
     del nodes
     for weight in weights:  # a custom backward may set it

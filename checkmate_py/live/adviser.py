@@ -26,7 +26,7 @@ _MOST_GUIDES = 16
 _RECENT_STEPS = 64
 _OFTEN = 4  # a step with blocks is planned if it was twice among so many
 _PLANS_WITHOUT_WAITING = 3
-_MOST_TRIES = 4  # on the tape, with blocks, without them, and with tiles
+_MOST_TRIES = 5  # for a share's size, on the tape, with blocks, without them, and with tiles
 
 
 class Adviser:
@@ -122,7 +122,10 @@ class Adviser:
         try:
             with self._excusing():
                 for _ in range(_MOST_TRIES):
+                    was_a_share = self.planner.request.wanted.share is not None
                     step()
+                    if was_a_share and self.guides and self.guides[0].refusal:
+                        self.plan_again()  # only with a size can a wide result be put off
                     if not self.wants_record:
                         break
             self._raise_if_refused()

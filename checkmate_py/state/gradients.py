@@ -49,6 +49,10 @@ class _Sender:
             home.norm, weight.grad = norm, tensor.at(home)
 
 
+def has_users_hooks(weight: Tensor) -> bool:
+    return any(type(each) is not _Sender for each in _torch.gradient_hooks(weight))
+
+
 def bring_back(weight: Tensor) -> None:
     if isinstance(weight.grad, OnHost):
         weight.grad = tensor.brought(weight.grad)

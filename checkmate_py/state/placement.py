@@ -59,7 +59,15 @@ class Placement:
         self._module, self._optimizer, offload = module, optimizer, self._planner.request.offload
         assert offload is not None
         self._offload, self._host_bytes = offload, offload.capacity_bytes(device)
-        self.homes = Homes(Pool(device, self._host_bytes), 0)
+        taken_over = None if optimizer is None else Updates.of(optimizer)
+        earlier = None if taken_over is None else taken_over.host
+        if isinstance(earlier, Placement):
+            earlier.give_up()
+        if earlier is not None and earlier.homes.pool.device == device:
+            self.homes = earlier.homes  # the optimizer's state waits there
+            self.homes.pool.limit_bytes = self._host_bytes
+        else:
+            self.homes = Homes(Pool(device, self._host_bytes), 0)
         self._gradients, self._stream = Gradients(self.homes), Stream()
         self._updates: Updates | None = None
         self.moved: Moved | None = None
@@ -73,9 +81,7 @@ class Placement:
         if module is not None:
             self._stream = Stream.of(module)
         if optimizer is not None and updates.treats_each_weight_alone(optimizer):
-            self._updates = Updates.of(optimizer) or Updates(optimizer, self)
-            if isinstance(earlier := self._updates.host, Placement) and earlier is not self:
-                earlier.give_up()
+            self._updates = taken_over or Updates(optimizer, self)
             self._updates.host = self
         self._planner.request = replace(self._planner.request, may_move=True)
         adviser.relieve = self._relieve

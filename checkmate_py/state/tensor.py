@@ -77,7 +77,10 @@ class OnHost(Tensor):
         return on_the_cpu(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.clone().numpy(force=force)
+        """On a CPU torch's would share its memory, so an edit of this copy must not pass."""
+        array = self.clone().numpy(force=force)
+        array.flags.writeable = self.is_cuda
+        return array
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"OnHost({on_the_cpu(self)!r}, device='{self.device}')"

@@ -55,6 +55,8 @@ def _described(batch: Batch) -> str:
 class _Tries:
     def __init__(self, trainer: Any, control: Control) -> None:
         self._trainer, self._control = trainer, control
+        # A share would be of the shorter batch's peak.
+        self._has_a_size = control.planner.request.wanted.share is None
 
     @contextlib.contextmanager
     def _undone(self, *others: object) -> Iterator[None]:
@@ -107,8 +109,7 @@ class _Tries:
         if (miss := _miss_of(partial(run, batch))) is None:
             return
         advice = ""
-        has_a_size = self._control.planner.request.wanted.share is None
-        if (shape := longest.tokens_shape(batch)) is not None and has_a_size:
+        if (shape := longest.tokens_shape(batch)) is not None and self._has_a_size:
             advice = " Run it on one process to learn what length would fit."
             if self._trainer.args.world_size == 1:  # others could wait in a collective for ever
                 advice = self._length_that_fits(batch, shape[1], run)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .. import _torch
 from ..api.control import Control
 from ..ir import streams
+from ..state.gradients import has_users_hooks
 from ..tracing import writes
 from ..tracing.restoring import restored
 
@@ -28,7 +29,7 @@ def modules_of(holder: object) -> list[nn.Module]:
 def can_undo(holder: object) -> bool:
     """A lazy weight would draw its values, and a gradient's hook may be an optimizer's step."""
     weights = (weight for each in modules_of(holder) for weight in each.parameters())
-    return not any(nn.parameter.is_lazy(e) or _torch.has_gradient_hooks(e) for e in weights)
+    return not any(nn.parameter.is_lazy(e) or has_users_hooks(e) for e in weights)
 
 
 @contextlib.contextmanager

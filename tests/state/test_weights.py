@@ -190,3 +190,13 @@ def test_an_error_says_how_the_steps_budget_comes_from_the_total():
     optimizer = adamw((net := Net()).parameters())
     with pytest.raises(checkmate_py.BudgetError, match=r"has of 9\.7 MiB for everything"):
         hosted(net, optimizer, 1.6, exact=True)(rows(8000, WIDTH))
+
+
+def test_an_edit_through_numpy_is_refused():
+    net = Net(is_frozen=True)
+    optimizer = adamw([each for each in net.parameters() if each.requires_grad])
+    update(hosted(net, optimizer, 0.6), optimizer)
+    weight = next(each for each in net.parameters() if isinstance(each, OnHost))
+    with pytest.raises(ValueError, match="read-only"):
+        weight.detach().numpy()[:] = 0
+    assert weight.numpy().tolist() == weight.tolist()

@@ -67,6 +67,22 @@ def test_a_card_that_is_too_small_is_refused_before_any_update(tmp_path):
     assert not trainer.optimizer.state
 
 
+@pytest.mark.parametrize("keeps_its_optimizer", [True, False])
+def test_a_total_holds_in_a_second_run(keeps_its_optimizer, tmp_path, caplog):
+    sizes = SIZES | {"vocab_size": 4096, "intermediate_size": 4096, "num_hidden_layers": 4}
+    trainer = trainer_of(llama(**sizes), tmp_path, [64] * 4, **SETTINGS)  # 128 MiB of weights
+    gc.collect()
+    total_bytes = torch.cuda.memory_allocated() + 200 * MiB
+    attach(trainer, f"{total_bytes // MiB}MiB total", offload="1GiB")
+    for _ in range(2):
+        torch.cuda.reset_peak_memory_stats()
+        trainer.train()
+        assert torch.cuda.max_memory_allocated() <= total_bytes
+        if not keeps_its_optimizer:
+            trainer.optimizer = trainer.lr_scheduler = None
+    assert caplog.text.count("tokens, fits") == 2
+
+
 UNDER_FSDP2 = """
 import os, sys, torch
 from torch.testing._internal.distributed.fake_pg import FakeStore

@@ -217,3 +217,17 @@ def test_no_framework_is_imported():
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "checkmate_py.trainers" in imported
     assert not {"transformers", "accelerate", "lightning", "trl", "datasets"} & {*imported}
+
+
+def test_a_share_below_the_logits_takes_tiles(tmp_path):
+    trainer = trainer_of(llama(), tmp_path, LENGTHS)
+    limit, peaks = attach(trainer, "30%"), note_peaks(trainer, "training_step")
+    trainer.train()
+    assert max(peaks) <= limit.plan.budget_bytes < 1.1 * 2 * 256 * WORDS * 4
+
+
+def test_a_share_that_is_too_low_is_given_no_length(tmp_path):
+    trainer = trainer_of(llama(), tmp_path, LENGTHS)
+    attach(trainer, "30%", exact=True)
+    with pytest.raises(BudgetError, match=r"no update has been made\. A lower per_device"):
+        trainer.train()
