@@ -53,7 +53,7 @@ def _update(net: Any, optimizer: Any, tokens: torch.Tensor, steps: int) -> None:
 def _check_results(device: str) -> None:
     """Atomic additions can make two plain runs on a GPU differ, so that much is allowed."""
 
-    def trained(is_hosted: bool) -> dict[str, torch.Tensor]:
+    def trained(is_hosted: bool) -> measuring.Results:
         net = _llama(_SMALL, torch.float32, device)
         optimizer = torch.optim.AdamW(net.parameters(), fused=True)
         if is_hosted:

@@ -92,8 +92,8 @@ def _draw_memory(axes: Axes, plan: Solution, history: History) -> None:
     axes.tick_params(axis="x", length=0)
     axes.set(xlim=(0, 2), ylabel=name, title="Memory over the step, operator by operator")
     entries = len(axes.get_legend_handles_labels()[0])
-    below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.08)}  # where no line can cross it
-    axes.legend(ncols=entries if entries <= 3 else 2, frameon=False, **below)
+    below, columns = (0.5, -0.08), entries if entries <= 3 else 2  # where no line can cross it
+    axes.legend(loc="upper center", bbox_to_anchor=below, ncols=columns, frameon=False)
 
 
 def _draw_matrix(axes: Axes, matrix: np.ndarray, history: History, title: str) -> None:

@@ -28,9 +28,10 @@ div { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .15rem 1.2rem .15rem 0; text-align: left; vertical-align: top }
 th, .figures td { white-space: nowrap }
+.figures td:first-child { white-space: normal }
 .summary { width: 100%; table-layout: fixed }
 .summary th { width: 6.5rem; padding-right: .5rem }
-.summary td { padding-right: 0 }
+.summary td { padding-right: 0; white-space: pre-line }
 p, .summary td { overflow-wrap: anywhere }
 tbody th { font-weight: 600 }
 .figures :is(thead, tfoot) { font-weight: 600 }
@@ -39,6 +40,11 @@ tbody th { font-weight: 600 }
 .figures tbody tr:nth-child(even) { background: #f4f6f8 }
 .figures tr > :nth-child(n+2):nth-child(-n+5) { text-align: right }
 summary { cursor: pointer; margin: 1rem 0; color: #1f66b3 }
+@media (max-width: 30rem) {
+  .figures { font-size: 12px }
+  .figures :is(th, td) { padding-right: .5rem }
+  .figures th { white-space: normal }
+}
 """
 
 
