@@ -27,6 +27,7 @@ _CPU = torch.device("cpu")
 _WRAPPED_NUMBERS_BYTES = 64  # Python's numbers reach a kernel as small tensors
 _TRANSPOSING_BYTES = 60 * 60 * 16  # a transposed copy that is large enough goes through a buffer
 _MOST_SCORES, _SCORE_BYTES = 256 * 512, 16  # each thread of attention holds a block of them
+_STAGED_BYTES, _MOST_STAGING_BYTES = 8, 136 * 2**20  # for each element, and on 132 multiprocessors
 # Workspace over the bytes read and made. A convolution may unfold its input, and a sort its keys.
 _USUAL_GUESS, _LARGE_GUESS, _MARGIN = 2.0, 10.0, 1.25
 
@@ -92,6 +93,8 @@ class FirstCall:
         workspace = int(self._share() * (self._read_bytes + made)) + self._extra_bytes()
         if self.device.type == "cpu":
             workspace = max(workspace, self._unfolded_bytes(made)) + self._fixed_bytes()
+        else:
+            workspace = max(workspace, self._staging_bytes())
         self._guessed_bytes = made + workspace + self.trial_bytes
 
     @property
@@ -171,6 +174,18 @@ class FirstCall:
         plane_bytes = (image.nbytes if is_transposed else result_bytes) // channels
         # Each group is unfolded in its turn. Its tensors may be copied too.
         return plane_bytes * (weight.numel() // channels) + self._read_bytes + made_bytes
+
+    def _staging_bytes(self) -> int:
+        """A card sums long columns through a buffer, which short ones do not foretell."""
+        if torch.Tag.reduction not in self._traits.op.tags or len(self._args) < 2:
+            return 0
+        tensor, dims = self._args[:2]
+        dims = [dims] if type(dims) is int else dims
+        if not isinstance(dims, list | tuple) or not dims or tensor.dim() < 2:
+            return 0
+        if any(tensor.stride(each) == 1 and tensor.size(each) > 1 for each in dims):
+            return 0
+        return min(_STAGED_BYTES * tensor.numel(), _MOST_STAGING_BYTES) + self._extra_bytes()
 
     def _fixed_bytes(self) -> int:
         """Workspace on the CPU that is no share of a call's size, so that calls of other sizes do

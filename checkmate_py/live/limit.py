@@ -313,7 +313,10 @@ class _Session:
                 if step.record is not None:
                     step.record.turn()
                 self._limit.adviser.learn(step, tape.enforcer)
-            tape.enforcer.warn_if_over()
+            budget = self._limit.adviser.planner.request.budget
+            # Evaluation may use what "auto" has left free for the gradients.
+            if tape.saves or step.has_inner_backward or not budget.auto or budget.total:
+                tape.enforcer.warn_if_over()
         finally:
             self._first_node, tape.forward_token = None, Token()
             self._close_if_idle(tape)

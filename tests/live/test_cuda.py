@@ -37,6 +37,7 @@ def attention():
     return nn.Sequential(*(block() for _ in range(6))), (64, 256, 128)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("half", [False, True])
 @pytest.mark.parametrize("build", [layers, convolutions, attention])
 def test_each_step_holds_the_budget_and_never_waits(build, half, stub_settings):
@@ -188,6 +189,7 @@ def attend(x: torch.Tensor, takes_pointer: bool) -> torch.Tensor:
 attend.register_autograd(lambda ctx, gradient: (gradient, None))
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("takes_pointer", [False, True])
 def test_a_kept_tensor_is_copied_for_a_custom_operator_within_the_budget(takes_pointer):
     """Nothing says that it only reads, so there is a copy. Torch's own would count as a wait."""
@@ -250,3 +252,23 @@ checkmate_py.within("1GiB", offload=True)
 assert not torch.cuda.memory_reserved(0)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_room_is_made_for_a_sum_of_long_columns_after_one_of_short_ones(dtype):
+    def step(count):
+        x = torch.zeros(count, 520, device="cuda", dtype=dtype, requires_grad=True)
+        budget = 10 * max(x.nbytes, 2**23)
+
+        def work():
+            with within(budget):
+                y = x
+                for _ in range(16):
+                    y = y.sin()
+                loss = y.sum(0).sum()
+            loss.backward()
+
+        assert peak_bytes(work, x.device) <= budget
+
+    step(8)
+    step(16384)

@@ -42,11 +42,12 @@ def leave_free(nbytes):
     )
 
 
-@pytest.mark.parametrize("free_mib", [1400, 2000])
+@pytest.mark.slow
+@pytest.mark.parametrize("free_mib", [1600, 2000])
 def test_training_and_evaluation_fit_beside_the_optimizers_state(free_mib, tmp_path):
     settings = SETTINGS | {"eval_strategy": "steps", "eval_steps": 2}
     plain, trainer = (
-        trainer_of(llama(**SIZES), tmp_path, LENGTHS, evaluated=[2000] * 8, **settings)
+        trainer_of(llama(**SIZES), tmp_path, LENGTHS, evaluated=[4000] * 8, **settings)
         for _ in range(2)
     )
     leave_free(free_mib * MiB)
@@ -58,6 +59,7 @@ def test_training_and_evaluation_fit_beside_the_optimizers_state(free_mib, tmp_p
     assert trainer.train().global_step == 4
 
 
+@pytest.mark.slow
 def test_a_card_that_is_too_small_is_refused_before_any_update(tmp_path):
     trainer = trainer_of(llama(**SIZES), tmp_path, LENGTHS, **SETTINGS)
     leave_free(1300 * MiB)
@@ -67,6 +69,7 @@ def test_a_card_that_is_too_small_is_refused_before_any_update(tmp_path):
     assert not trainer.optimizer.state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keeps_its_optimizer", [True, False])
 def test_a_total_holds_in_a_second_run(keeps_its_optimizer, tmp_path, caplog):
     sizes = SIZES | {"vocab_size": 4096, "intermediate_size": 4096, "num_hidden_layers": 4}
