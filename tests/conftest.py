@@ -13,6 +13,15 @@ def pytest_collection_finish():
     gc.freeze()  # or each capture and each full collection walks all of torch and transformers
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in (each for each in items if each.get_closest_marker("slow_but_first")):
+        if (key := (item.function, bool(item.get_closest_marker("cuda")))) in seen:
+            item.add_marker(pytest.mark.slow)
+        seen.add(key)
+
+
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("each_device"):
         devices = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

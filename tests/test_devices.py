@@ -87,6 +87,7 @@ class Attention(nn.Module):
         )
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.cuda
 @pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
 def test_fused_attention_draws_its_dropout_once(backend):

@@ -145,6 +145,7 @@ def test_it_comes_once_at_the_users_line(cause, kind, base, words, monkeypatch):
     assert warning.filename == __file__ and lines[warning.lineno - 1].endswith("# here")
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize(("cause", "kind"), [case[:2] for case in CASES])
 def test_it_is_filtered_by_its_kind_alone(cause, kind, monkeypatch):
     other = BudgetWarning if kind is SpeedWarning else SpeedWarning

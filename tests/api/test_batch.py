@@ -24,6 +24,7 @@ def found():
     return largest(BUDGET)
 
 
+@pytest.mark.slow
 def test_a_real_step_fits_and_one_more_sample_does_not(found):
     planned = checkmate_py.solve(support.mlp(), BUDGET, plan=found.plan)
     assert support.step_peak(planned, make_inputs(found.batch_size)) <= BUDGET
@@ -31,6 +32,7 @@ def test_a_real_step_fits_and_one_more_sample_does_not(found):
         support.solve(support.mlp(), BUDGET, make_inputs(found.batch_size + 1), exact=True)
 
 
+@pytest.mark.slow
 def test_the_baseline_is_eagers_largest(found):
     eager = found.baseline_batch_size
     fits, over = (support.step_peak(support.mlp(), make_inputs(n)) for n in (eager, eager + 1))
@@ -40,6 +42,7 @@ def test_the_baseline_is_eagers_largest(found):
     assert f"{found.batch_size}, " in str(found).splitlines()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_a_limit_on_the_overhead_holds(found):
     limited = largest(BUDGET, 0.15)

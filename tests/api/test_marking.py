@@ -54,6 +54,7 @@ def test_vision_models_give_eagers_results_at_a_lower_peak(build, shape, solver)
     assert whole_step_peak(applied, x) < 0.95 * whole_step_peak(model, x)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_the_measured_peak_fits_and_a_looser_budget_reruns_less(solver, device):

@@ -82,6 +82,7 @@ def test_every_solver_gives_eagers_results_within_the_budget(solver):
     assert step_peak(planned, rows()) <= planned.plan.peak_bytes <= planned.plan.budget_bytes
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("budget", ["100%", "75%", "min"])
 @pytest.mark.parametrize("net", ["mlp", "convnet"])
 def test_the_predicted_peak_is_the_allocators(net, budget):

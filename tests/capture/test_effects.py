@@ -146,6 +146,7 @@ HONOURED = {
 }
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("name", HONOURED)
 def test_the_effect_is_repeated(name):
     assert_like_eager(HONOURED[name], (rows(),), three_steps, "min", time_limit=0.5)

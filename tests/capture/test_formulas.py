@@ -44,6 +44,7 @@ def data(zeros=0, dtype=torch.float32):
     return x.to(dtype)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("zeros", [0, 1, 3])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ def activate(self, y):
     return {"cfg": self.cfg}
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("make", [*OBJECTS.values(), with_a_cycle], ids=[*OBJECTS, "cycle"])
 def test_an_object_of_the_modules_stays_itself(make):
     planned = solve(Net(activate, cfg=make()), "1GiB")

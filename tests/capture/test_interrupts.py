@@ -129,6 +129,7 @@ def swallow():
     spin()
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("pause", [spin, torch.no_grad()(spin), lambda: time.sleep(20), swallow])
 def test_a_stuck_forward_is_stopped(pause):
     capture(Net(), Invocation.of((rows(),), {}))

@@ -63,6 +63,7 @@ def has_dense_mask(plan):
     return any(node.kwargs.get("attn_mask") is not None for node in calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_padded_and_full_batches_of_any_length_give_eagers_bits(name):
     batches = [batch(16), batch(16, 3), batch(12), batch(14, 5), batch(18), batch(16, 1)]
@@ -152,6 +153,7 @@ def test_a_meta_model_asks_a_real_mask_and_takes_a_meta_one_for_padded(device):
     assert has_dense_mask(plan) == (device == "meta")
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.skipif(not counters.LOADED, reason="only the stub counts waits")
 def test_on_a_card_the_guards_wait_no_more_than_eager(stub_settings):
@@ -173,6 +175,7 @@ def test_on_a_card_the_guards_wait_no_more_than_eager(stub_settings):
     assert planned.plan.mode == "graph" and len(answers(planned)) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:checkmate_py")
 def test_ordinary_training_stays_a_graph():
     def first(count, given):

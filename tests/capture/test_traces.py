@@ -80,6 +80,7 @@ PLANNERS = {
 }
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("name", PLANNERS)
 def test_planning_never_runs_a_custom_operator(name):
     op, runs = operator(torch.sin)

@@ -49,6 +49,7 @@ def test_a_failure_is_one_line(path, capsys, suffix, budget, cause):
     assert cause in printed.err and printed.err.count("\n") == 1 and not printed.out
 
 
+@pytest.mark.slow
 def test_torch_is_never_imported(path):
     program = (
         "import sys; from checkmate_py.cli import main;"

@@ -8,6 +8,7 @@ from experiments import harness, pace, pace_jobs, showing
 pytest.importorskip("peft")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_job_keeps_to_both_budgets_and_one_without_its_library_is_skipped(
     device, monkeypatch, capsys, stub_settings, brief_annealing

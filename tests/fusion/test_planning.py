@@ -184,6 +184,7 @@ def test_a_module_on_the_meta_device_is_planned_with_nothing_compiled(interprete
     assert groups(plan) and not interpreted
 
 
+@pytest.mark.slow
 def test_compile_asks_for_fusion_and_torch_compile_leaves_the_plan_as_it_is():
     planned, x = solve(Gated(), "1GiB", tokens()), tokens()
     planned.compile(backend="eager")

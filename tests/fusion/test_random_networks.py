@@ -30,6 +30,7 @@ def test_views_edits_and_draws(seed):
     assert groups(planned.plan) and step_peak(planned, x) <= planned.plan.peak_bytes
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("seed", seeds(len(decoders.LOSSES), quick=4))
 def test_decoders_and_their_losses(seed):
     _, module, args = decoders.case(seed)
@@ -43,6 +44,7 @@ def test_decoders_under_the_defaults(seed):
     check(module, args, ["min", "1GiB"][seed % 2], time_limit=0.5, **DEFAULTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", slow_except([0, 3, 5], 0))
 def test_the_bodies_of_tiles(seed):
     _, module, _ = decoders.case(seed)

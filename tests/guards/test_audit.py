@@ -269,6 +269,7 @@ UNCOVERED = {
 }
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("words", UNCOVERED)
 def test_what_cannot_be_watched_is_reported(words):
     assert words in captured(Scaled(UNCOVERED[words])).finding

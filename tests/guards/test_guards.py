@@ -72,6 +72,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_to_the_module_is_honoured(change):
     def use(module, x):
@@ -95,6 +96,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("call", CALLS)
 def test_another_kind_of_call_is_honoured(call):
     def use(module, x):

@@ -129,6 +129,7 @@ def test_a_recurrent_state_needs_no_new_capture():
     assert len(runner_of(planned).graphs._entries) == 2
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_a_recurrent_layer_keeps_its_dropout_at_new_sizes(kind):
     def use(module):

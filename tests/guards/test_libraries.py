@@ -99,6 +99,7 @@ def swapped(holder, name, value):
         yield
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("mode", ["auto", "graph"])
 @pytest.mark.parametrize("change", TORCH_CHANGES)
 def test_a_change_to_torch_is_honoured(change, mode):

@@ -64,6 +64,7 @@ def parts():
     return nn.Sequential(mlp(5), nn.Linear(32, 48)), mlp(5, 48)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("restores", [True, False])
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_inside_forward_is_made_in_each_step(name, restores):
@@ -82,6 +83,7 @@ def test_a_change_inside_forward_is_made_in_each_step(name, restores):
     assert seen_in(lambda: planned(x).backward()) == want
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_round_forward_is_guarded_and_holds_for_its_reruns(name):
     def step(module):

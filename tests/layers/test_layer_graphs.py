@@ -125,6 +125,7 @@ class RandomLayer(nn.Module):
         return values[-1] + values[-2] * values[-3] + values[-4] + x
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("seed", range(8))
 def test_random_layers_with_shared_inputs(seed, no_replay):
     choices = random.Random(seed)

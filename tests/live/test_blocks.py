@@ -43,6 +43,7 @@ def test_a_checkpoint_of_kernels_that_take_pointers_stays_in_force(counts):
     assert counts["reruns"] and "8 of Layer (your checkpoint)" in str(limit.plan)
 
 
+@pytest.mark.slow_but_first
 @each_kind
 def test_blocks_leave_the_tape_as_graphs(kind, as_on_a_gpu):
     limit = assert_trains_like_eager(KINDS[kind]())
@@ -111,12 +112,14 @@ def late_backward_under_autocast(net, limit, x, step):
     return loss
 
 
+@pytest.mark.slow_but_first
 @each_kind
 def test_a_backward_under_autocast(kind, as_on_a_gpu):
     assert_trains_like_eager(KINDS[kind](), late_backward_under_autocast, "8MiB", (256,) * 4)
     assert as_on_a_gpu["graphs"]
 
 
+@pytest.mark.slow_but_first
 @each_kind
 @pytest.mark.parametrize(
     "job", [under_autocast, twice_backward, two_views, some_gradients, steps_from_hooks]
@@ -126,6 +129,7 @@ def test_other_ways_to_train(job, kind, as_on_a_gpu):
     assert as_on_a_gpu["off the tape"]
 
 
+@pytest.mark.slow_but_first
 @each_kind
 def test_a_double_backward_that_comes_late_adds_in_another_order(kind, as_on_a_gpu):
     assert_trains_like_eager(KINDS[kind](), late_penalty, "40MiB", (256,) * 4, tolerance=1e-5)
@@ -193,6 +197,7 @@ def through_numpy(net):
         weight.detach().numpy()[...] *= 0.9
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("change", [to_eval, rescale, assign_data, through_numpy])
 def test_a_layer_is_rerun_as_forward_ran_it(change, as_on_a_gpu):
     def job(net, limit, x, step):
@@ -207,6 +212,7 @@ def test_a_layer_is_rerun_as_forward_ran_it(change, as_on_a_gpu):
     assert as_on_a_gpu["reruns"]
 
 
+@pytest.mark.slow_but_first
 @each_kind
 def test_an_edit_through_data_raises_before_any_gradient(kind, as_on_a_gpu):
     net, limit, x = KINDS[kind](), within("5MiB"), rows(256)
@@ -301,6 +307,7 @@ def test_a_rerun_finds_a_hook_that_takes_keywords_and_a_child_that_is_gone(as_on
     assert as_on_a_gpu["reruns"]
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("how", ["a branch", "a new child"])
 @pytest.mark.parametrize("late", ["statistics", "a power iteration"])
 def test_a_module_that_a_checkpoint_first_calls_late_moves_its_buffers_once(late, how, as_on_a_gpu):
@@ -324,6 +331,7 @@ def test_a_module_that_a_checkpoint_first_calls_late_moves_its_buffers_once(late
     assert as_on_a_gpu["off the tape"]
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("holder", ["an object", "a number", "a list", "an attribute"])
 def test_a_result_is_not_made_again_from_a_value_that_has_since_been_replaced(holder, as_on_a_gpu):
     """Nothing that the layer saves depends on it, so torch's own checkpoint is right."""
@@ -349,6 +357,7 @@ def test_a_result_is_not_made_again_from_a_value_that_has_since_been_replaced(ho
     assert ("it ends by reading" in str(limit.plan)) == (holder != "an attribute")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ending",
     [
@@ -409,6 +418,7 @@ def test_a_checkpoint_that_edits_a_buffer_stays_on_the_tape_and_is_named(as_on_a
     assert "total.add_(1))" in str(limit.plan)
 
 
+@pytest.mark.slow_but_first
 @each_kind
 def test_a_failed_step_leaves_nothing_behind(kind, as_on_a_gpu):
     call = nn.Module.__call__
@@ -431,6 +441,7 @@ def test_a_failed_step_leaves_nothing_behind(kind, as_on_a_gpu):
     assert nn.Module.__call__ is call and not any("forward" in vars(m) for m in net.modules())
 
 
+@pytest.mark.slow_but_first
 @each_kind
 def test_a_limit_keeps_no_model_alive(kind, as_on_a_gpu):
     net, limit = KINDS[kind](), within("5MiB")
@@ -442,6 +453,7 @@ def test_a_limit_keeps_no_model_alive(kind, as_on_a_gpu):
     assert weight() is None and limit.plan is not None
 
 
+@pytest.mark.slow_but_first
 @each_kind
 @pytest.mark.filterwarnings("error:checkmate_py")
 def test_a_saved_plan_with_blocks_is_used_again(kind, as_on_a_gpu, tmp_path, monkeypatch):
@@ -499,6 +511,7 @@ class RandomBlocks(nn.Module):
         return values[-1].square().mean()
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.filterwarnings("ignore::checkmate_py.BudgetWarning")  # bundles are counted twice here
 @pytest.mark.parametrize("seed", seeds(30, quick=5))
 def test_random_networks_in_blocks(seed, as_on_a_gpu):

@@ -54,6 +54,7 @@ def two_views(net, limit, x, step):
     (first * second).backward()
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("share", [1.1, 2])
 @pytest.mark.parametrize("job", [plainly, under_autocast, twice_backward, two_views])
 @pytest.mark.parametrize("kind", KINDS)
@@ -63,6 +64,7 @@ def test_the_peak_of_checkpointing_is_met_off_the_tape(kind, job, share, counts)
     assert counts["off the tape"] >= (4 * 8 if share == 2 else 8) and counts["graphs"]
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_budget_with_no_room_for_a_whole_block_is_met_on_the_tape(kind):
     budget = int(0.9 * by_hand())
@@ -75,6 +77,7 @@ def test_kernels_that_take_pointers_are_rerun_in_their_checkpoint(counts):
     assert max(peaks(net, within(budget))) <= budget and counts["off the tape"]
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("kind", KINDS)
 def test_gradients_that_were_accumulated_at_first_are_allowed_for(kind):
     net, budget = KINDS[kind](width=256).cuda(), int(1.5 * by_hand())
@@ -84,6 +87,7 @@ def test_gradients_that_were_accumulated_at_first_are_allowed_for(kind):
     assert max(found + peaks(net, limit, lengths=[4096] * 2)) <= budget
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.filterwarnings("ignore:checkmate_py. this first step")
 @pytest.mark.parametrize("budget", ["50%", "min"])
 @pytest.mark.parametrize("kind", KINDS)
@@ -93,6 +97,7 @@ def test_a_budget_that_is_not_a_size(kind, budget):
     assert max(found[1:]) <= limit.plan.budget_bytes
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("change", ["a hook", "a flag"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_block_that_is_set_to_do_more_is_measured_again(kind, change):
@@ -112,6 +117,7 @@ def test_a_block_that_is_set_to_do_more_is_measured_again(kind, change):
     assert max(peaks(net, within(budget), job, [4096] * 4)) <= budget
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("kind", ["layers", "checkpoints"])
 def test_a_gradient_that_forward_begins_to_take_late_is_taken_on_the_tape(kind, create_graph):
@@ -145,6 +151,7 @@ def test_a_change_at_one_length_has_every_checkpoint_measured_again_at_the_other
     assert max(peaks(net, within(budget), job, lengths)) <= budget
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("grows", ["a buffer", "a factor", "a field"])
 def test_a_checkpoint_is_measured_again_when_what_it_reads_grows(grows):
     def attend(layer, x, factor, batch):
@@ -182,6 +189,7 @@ def test_a_first_step_under_auto_stays_within_the_free_memory():
     assert limit.plan.peak_bytes <= 1.6 * needed
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("disturbed", [0, 3])
 def test_another_threads_draw_never_gives_a_graph_other_masks(disturbed, monkeypatch):
     """A draw from inside the call stands for the other thread's."""
@@ -202,6 +210,7 @@ def test_another_threads_draw_never_gives_a_graph_other_masks(disturbed, monkeyp
             peaks(net, limit, lengths=[4090])
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("kind", KINDS)
 def test_with_room_to_spare_nothing_is_rerun(kind, counts):
     peaks(KINDS[kind](width=256).cuda(), within("4GiB"))

@@ -39,6 +39,7 @@ def assert_each_step_fits(kinds, budget, step=step):
     assert [(at, kinds[at], peak) for at, peak in enumerate(peaks) if peak > budget] == []
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("kib", [900, 1100])
 @pytest.mark.parametrize("other", KINDS[1:])
 def test_a_step_fits_beside_steps_that_begin_alike(other, kib):
@@ -46,6 +47,7 @@ def test_a_step_fits_beside_steps_that_begin_alike(other, kib):
     assert_each_step_fits(kinds, kib * 1024)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("seed", range(3))
 def test_steps_of_several_kinds_in_any_order(seed):
     chance = random.Random(seed)
@@ -88,6 +90,7 @@ def hook_on_a_node(net, x, limit, is_changed):
     loss.backward()
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize(
     "job", [other_gradient, larger_loss_outside, gradients_retained_outside, hook_on_a_node]
 )

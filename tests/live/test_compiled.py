@@ -88,6 +88,7 @@ def with_checkpoints(net, x, use_reentrant=False):
     return x.square().mean()
 
 
+@pytest.mark.slow
 def test_a_compiled_loss_keeps_its_memory_and_its_bits():
     @torch.compile(fullgraph=True)
     def cross_entropy(logits):
@@ -99,6 +100,7 @@ def test_a_compiled_loss_keeps_its_memory_and_its_bits():
     assert_holds(build, lambda net, x: cross_entropy(net(x.bfloat16())), 1.1)
 
 
+@pytest.mark.slow
 def test_compiled_layers_are_rerun_with_their_draws_and_move_their_statistics_once():
     limit = assert_holds(compiled_layers, plainly, 0.6)
     assert recomputed(limit.plan)
@@ -136,6 +138,7 @@ def test_a_block_runs_its_compiled_code_compiled_both_times():
     assert differences(want, got) == [] and max(peaks) <= budget
 
 
+@pytest.mark.slow
 def test_a_graph_break_compiles_nothing_of_ours():
     def broken(layer, x):
         x = layer(x)
@@ -196,6 +199,7 @@ def test_a_compiled_backward_inside_forward_writes_over_what_it_saved():
     assert differences(train(lambda: mlp(12), loss_of, FREE)[0], got) == []
 
 
+@pytest.mark.slow
 def test_layers_that_cannot_be_rerun_run_uncompiled_once_they_fill_the_budget():
     calls = []
 
@@ -264,6 +268,7 @@ class Trainer:
         return self.net(x).sum()
 
 
+@pytest.mark.slow
 def test_a_whole_model_runs_compiled_once_a_step_has_shown_room():
     trainer, limit = Trainer(mlp(3)), within("1GiB")
     loss = limit(torch.compile(trainer.loss))
@@ -274,6 +279,7 @@ def test_a_whole_model_runs_compiled_once_a_step_has_shown_room():
     assert trainer.seen == [False, True, False]
 
 
+@pytest.mark.slow
 def test_a_whole_model_with_checkpoints_runs_as_written():
     class Checkpointed(nn.Module):
         def __init__(self):
@@ -339,6 +345,7 @@ def test_other_threads_and_the_users_stance_are_left_alone():
     assert found == [2, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.parametrize(("loss_of", "share"), [(plainly, 0.6), (with_checkpoints, 1.1)])
 def test_compiled_layers_on_a_card(loss_of, share):
@@ -346,6 +353,7 @@ def test_compiled_layers_on_a_card(loss_of, share):
     assert_holds(lambda: compiled_layers(256), loss_of, share, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 def test_flex_attention_in_checkpoints():
     attend = torch.compile(flex_attention)

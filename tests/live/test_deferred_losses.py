@@ -133,6 +133,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_loss_is_tiled_as_it_stands(name):
     assert_is_tiled(LOSSES[name])
@@ -192,6 +193,7 @@ READERS = (
 )
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("seed", range(16))
 def test_random_losses_are_as_near_to_float64_as_eagers(seed):
     def loss(net, x):
@@ -229,6 +231,7 @@ def in_two_entries(net, limit, x):
     step(net, lambda *_: entropy(logits, x), limit, x)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("copies", [2.2, 3.3, 4.2])
 @pytest.mark.parametrize(
     "job",
@@ -256,6 +259,7 @@ def with_logits(net, x):
     return {"loss": entropy(logits := net(x), x), "logits": logits}
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("mode", ["auto", "live"])
 def test_nobody_needs_outputs(mode, tmp_path):
     module, x = Function(with_logits, Net()), tokens()
@@ -283,6 +287,7 @@ def test_a_loss_outside_the_planned_module():
     assert peak <= BUDGET
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.cuda
 @pytest.mark.parametrize("loss", [shifted, with_a_teacher, of_a_pair, as_trainer_smooths])
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])

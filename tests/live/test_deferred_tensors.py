@@ -47,6 +47,7 @@ def logits_of(net, limit):
     return step(net, lambda net, x: (entropy(z := net(x), x), z), limit, tokens())[1]
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
 def test_it_has_the_old_values_after_the_optimizers_step(read):
     seen = []
@@ -126,6 +127,7 @@ def with_a_gradient_of_a_small_result(net, x):
     return loss, *torch.autograd.grad(loss, totals, retain_graph=True)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize(
     "loss",
     [

@@ -61,6 +61,7 @@ def limited(net, budget, how):
     return planned, planned
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("how", ["within", "solve"])
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_fsdp2_holds_the_budget_from_the_first_step(how, dtype):

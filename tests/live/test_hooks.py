@@ -72,12 +72,14 @@ def inside(loss_of):
     return job
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("job", [stepping, inside])
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_budget_holds(name, job):
     assert_holds(job(LOSSES[name]), 0.65)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("budget", ["min", "auto"])
 @pytest.mark.parametrize("name", ["cached", "midway"])
 def test_a_budget_that_is_no_size(name, budget):
@@ -133,6 +135,7 @@ def test_a_hook_that_cannot_fit_raises_before_any_gradient():
     assert all(each.grad is None for each in net.parameters())
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("end", ["backward", "failure", "nothing"])
 @pytest.mark.parametrize("loss_of", [cached, midway])
 def test_nothing_stays_patched(loss_of, end):
@@ -158,6 +161,7 @@ def test_nothing_stays_patched(loss_of, end):
         gc.enable()
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.cuda
 @pytest.mark.parametrize("is_inside", [False, True])
 @pytest.mark.parametrize("name", ["cached", "midway", "hands on"])

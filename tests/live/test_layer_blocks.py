@@ -41,6 +41,7 @@ def eager_bytes(net, length=1024):
     return peak_bytes(lambda: own(x).backward())
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("share", [0.35, 0.6, 0.85])
 @pytest.mark.parametrize("kind", ["layers", "checkpoints", "residual", "statistics"])
 def test_the_bits_and_the_budget_hold_as_layers_are_thinned(kind, share, counts):
@@ -99,6 +100,7 @@ def test_statistics_that_the_tape_has_read_are_rerun_as_they_were(counts):
     assert counts["graphs"]
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("budget", ["3MiB", "5MiB"])
 def test_a_bias_that_forward_edits_afterwards_is_rerun_as_it_was(budget, counts):
     def job(net, limit, x, step):
@@ -184,6 +186,7 @@ class RandomResidual(nn.Module):
         return self.last(x + self.parts(x * memory))
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("seed", range(8))
 def test_random_layers_at_random_budgets(seed, counts):
     net = Stack(kind=RandomResidual, seed=seed)

@@ -42,6 +42,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("is_inside", [False, True])
 @pytest.mark.parametrize("form", FORMS)
 def test_products_with_a_sparse_matrix(form, is_inside):
@@ -81,6 +82,7 @@ SPARSE_EDITS = {
 }
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("is_inside", [False, True])
 @pytest.mark.parametrize("is_compressed", [False, True])
 @pytest.mark.parametrize("edit", SPARSE_EDITS)
@@ -125,6 +127,7 @@ def through_views(view, net, x):
     return z.abs().sum()
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("name", VIEWS)
 def test_conjugate_and_negative_views(name):
     job = stepping(lambda net, x: through_views(VIEWS[name], net, x))
@@ -140,6 +143,7 @@ VIEW_EDITS = {
 }
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("is_inside", [False, True])
 @pytest.mark.parametrize("origin", ["input", "weight", "forward"])
 @pytest.mark.parametrize("edit", VIEW_EDITS)

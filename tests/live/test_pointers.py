@@ -45,6 +45,7 @@ class Sine(torch.autograd.Function):
         return x, None
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("how", VIEWS)
 def test_a_kernel_in_an_autograd_function(how):
     def loss_of(net, x):
@@ -57,6 +58,7 @@ def test_a_kernel_in_an_autograd_function(how):
     assert calls == (["forward"] * 2 + ["backward"] * 2) * 6
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("how", VIEWS)
 def test_a_write_to_what_an_earlier_operator_has_read(how):
     def loss_of(net, x):
@@ -71,6 +73,7 @@ def test_a_write_to_what_an_earlier_operator_has_read(how):
     assert_holds(stepping(loss_of), 0.7)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("how", VIEWS)
 def test_a_write_to_a_saved_tensor_that_no_operator_reads_again(how):
     def loss_of(net, x):

@@ -40,6 +40,7 @@ def peaks(net, limit, lengths, device="cpu"):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"norm": nn.BatchNorm1d}, {"way": "checkpoint"}])
 def test_tiles_meet_a_budget_that_nothing_exact_does(options):
     limit = like_eager(wide(**options), budget=12 * MiB)
@@ -61,6 +62,7 @@ def test_tiles_hold_the_budget_on_a_card(budget):
     assert not limit.plan.exact
 
 
+@pytest.mark.slow
 def test_the_lowest_exact_peak_is_met_with_eagers_bits():
     lowest = within("min")
     peaks(wide(), lowest, [2048] * 2)
@@ -80,12 +82,14 @@ def test_a_budget_just_below_the_lowest_exact_peak_has_tiles_from_the_second_ste
     assert max(peaks(net, limit, [2048] * 3)) <= budget and not limit.plan.exact
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("first", [1024, 3000])
 def test_a_later_length_that_just_fails_to_fit_has_tiles_at_once(first):
     budget = int(0.98 * lowest_exact_bytes())
     assert max(peaks(wide(), within(budget), [first, first, 2048, 2048])) <= budget
 
 
+@pytest.mark.slow
 def test_tiles_hold_the_budget_with_backward_under_autocast():
     net, limit, x = wide(), within(8 * MiB), rows(2048)
     for _ in range(3):

@@ -27,6 +27,7 @@ def from_a_worker():
     return tensor, tensor.numpy()
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("when", ["never", "before backward", "in backward"])
 @pytest.mark.parametrize("make", [from_numpy, from_shared_memory, from_a_worker])
 def test_a_batch_that_every_layer_reads(make, when):

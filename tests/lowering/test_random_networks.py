@@ -65,12 +65,14 @@ class RandomNetwork(nn.Module):
         return values[-1], self.second_output and values[self.second_output]
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("mode", ["graph", "live"])
 @pytest.mark.parametrize("seed", seeds(30, quick=8))
 def test_a_random_network(seed, mode):
     check_a_random_network(seed, mode=mode)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("seed", seeds(18, quick=3))
 def test_a_random_network_under_the_defaults(seed):
     check_a_random_network(seed, **DEFAULTS)
@@ -136,6 +138,7 @@ BLOCKS = [
 ]
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.each_device
 @pytest.mark.filterwarnings("ignore:checkmate_py. backward brought")
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ def network():
     return net, rows(ROWS, WIDTH).cuda()
 
 
+@pytest.mark.slow_but_first
 @MODES
 @pytest.mark.parametrize("lags", [False, True])
 def test_a_step_holds_both_pools_and_never_waits(mode, lags, stub_settings):

@@ -41,6 +41,7 @@ UNIT = X.nbytes
 MODES = pytest.mark.parametrize("mode", ["graph", "live"])
 
 
+@pytest.mark.slow_but_first
 @MODES
 @pytest.mark.parametrize("seed", range(5))
 def test_random_networks_give_eagers_bits_within_both_pools(seed, mode):
@@ -103,6 +104,7 @@ def some_gradients_and_a_lost_forward(module, x):
     return last, train_step(module, x)
 
 
+@pytest.mark.slow_but_first
 @MODES
 @pytest.mark.parametrize("use", [twice_backward, two_forwards, some_gradients_and_a_lost_forward])
 def test_other_uses_of_autograd(use, mode):
@@ -111,6 +113,7 @@ def test_other_uses_of_autograd(use, mode):
     assert pool_of(planned).size_bytes and not pool_of(planned).held_bytes
 
 
+@pytest.mark.slow
 def test_a_backward_for_other_outputs_stays_within_the_size():
     def forward(trunk, first, second, x):
         x = torch.dropout(trunk(x), 0.1, True)

@@ -142,6 +142,7 @@ STRIDED = {
 }
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("kind", STRIDED)
 @pytest.mark.parametrize("first", [nn.LogSigmoid, lambda: nn.BatchNorm1d(6), nn.ReLU6])
 def test_results_have_the_strides_that_eager_gives_them(kind, first):

@@ -53,6 +53,7 @@ def test_a_footprint_is_the_simulated_peak_of_the_shapes(offload):
     assert footprint.peak_bytes(plan.prepared.table, schedule, plan.sizes) == expected
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.cuda
 @pytest.mark.parametrize("exact", [True, False])
 def test_a_card_measures_few_kernels_and_gets_the_same_bytes(monkeypatch, exact):

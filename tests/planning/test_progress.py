@@ -88,6 +88,7 @@ def run(code, **environment):
     return done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("environment", [{}, {"TQDM_DISABLE": "1"}])
 def test_the_process_is_left_as_it_was_and_tqdms_switch_works(environment):
     code = """

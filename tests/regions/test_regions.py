@@ -154,6 +154,7 @@ def test_a_stateful_model_gives_eagers_results(labels, use):
     assert_applies_like_eager(labelled(stateful(), labels), (rows(16, requires_grad=True),), use)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("seed", range(24))
 def test_edits_in_place_give_eagers_results_under_any_regions(seed):
     gm = traced_edits()

@@ -72,6 +72,7 @@ def optimizer_in_backward(module, x):
     return [train_step(module, x) for _ in range(2)]
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("budget", ["100%", "min"])
 @pytest.mark.parametrize(
     "use",

@@ -188,6 +188,7 @@ RNNS = {
 }
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("name", RNNS)
 def test_recurrent_layers_run_on_cudnn(name, autocast):
@@ -348,6 +349,7 @@ def test_an_idle_thread_costs_no_second_draw_after_the_first_step():
     assert counts[1] == alone
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.filterwarnings("ignore:checkmate_py. backward brought")
 @pytest.mark.parametrize("output", [0, 1])
 def test_attention_with_dropout_is_rerun_only_if_nothing_else_fits(output):

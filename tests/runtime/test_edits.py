@@ -101,6 +101,7 @@ def assert_same(make, editor, mode, **options):
     return planned
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("mode", ["auto", "live"])
 @pytest.mark.parametrize("make", [with_teacher, with_norms])
 @pytest.mark.parametrize(
@@ -112,6 +113,7 @@ def test_an_edit_of_weights(editor, make, mode):
         assert planned.plan.mode == "graph"
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("mode", ["auto", "live"])
 @pytest.mark.parametrize("make", [with_teacher, with_norms])
 @pytest.mark.parametrize("editor", [assigned, through_numpy, through_earlier_arrays])
@@ -133,6 +135,7 @@ def test_a_refilled_slice_of_an_array(mode):
     assert_same(with_teacher, editor, mode, make_input=make_input)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("mode", ["auto", "graph", "live"])
 @pytest.mark.parametrize("make", [with_teacher, with_norms])
 @pytest.mark.parametrize("editor", [through_data, through_earlier_data])

@@ -124,6 +124,7 @@ def effects():
     return dict(locals())
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("forward", [scaled, branching])
 @pytest.mark.parametrize("name", effects())
 def test_an_effect_happens_once_for_each_call(name, forward):

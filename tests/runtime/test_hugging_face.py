@@ -71,6 +71,7 @@ def llama():
     return transformers.LlamaForCausalLM(config)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_its_own_gradient_checkpointing_and_cache_work(reentrant):
     tokens, seen = torch.randint(64, (8, 64)), []

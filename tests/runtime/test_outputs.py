@@ -95,6 +95,7 @@ def penalized(loss, late, early):
     (loss + slope.square().sum()).backward()
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.each_device
 @pytest.mark.parametrize(
     "backward",

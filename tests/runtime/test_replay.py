@@ -93,6 +93,7 @@ def test_the_choice_of_attention_is_the_first_forwards():
     like_eager(Function(attend, mlp(4)), use, budget="95%")
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("norm", [parametrizations.spectral_norm, nn.utils.spectral_norm])
 def test_spectral_norm_with_another_forward_before_the_penalty(norm):
     def use(module, x):

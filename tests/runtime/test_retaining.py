@@ -47,6 +47,7 @@ def has_gradients(module):
     return any(each.grad is not None for each in module.parameters())
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("is_size", [True, False])
 @pytest.mark.parametrize("share", ["60%", "125%"])
 def test_a_backward_for_each_of_two_losses_keeps_to_the_budget(share, is_size):

@@ -67,6 +67,7 @@ def second_forwards(monkeypatch):
     return calls
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("share", ["50%", "150%"])
 @pytest.mark.parametrize(
     ("use", "count"),
@@ -92,6 +93,7 @@ def test_every_step_keeps_to_a_size_with_eagers_bits(use, count, share):
     assert_like_eager(module, batches, steps, size, example_inputs=(rows(),))
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("make", [solve, solve_auto])
 def test_outputs_that_feed_the_next_call_are_counted(make):
     module, x, gradient = noisy(), rows(), rows()

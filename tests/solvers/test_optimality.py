@@ -54,6 +54,7 @@ def extreme():
     return list(cases(random_problem(seed, 7 + seed % 2, **EXTREME) for seed in seeds))
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("solver", slow_except(SOLVERS, "cpsat", "chen_sqrt", "chen_greedy"))
 def test_plans_fit_and_bounds_hold(solver, ordinary, extreme):
     for problem, budget, optimum in ordinary + extreme:
@@ -73,6 +74,7 @@ def test_plans_fit_and_bounds_hold(solver, ordinary, extreme):
             assert optimum is None or result.cost <= optimum
 
 
+@pytest.mark.slow_but_first
 @BACKENDS
 @pytest.mark.parametrize("merged", [False, True], ids=["exact", "refined"])
 def test_the_program_alone_finds_the_optimum(backend, merged, ordinary):
@@ -103,6 +105,7 @@ def test_any_cuts_give_a_bound(ordinary):
         assert optimum is None or (search.lower_bound <= optimum and not search.impossible)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_min_is_the_cheapest_plan_at_the_lowest_peak(solver):
     for problem in [*map(random_problem, range(15)), *map(with_late_reruns, range(8))]:

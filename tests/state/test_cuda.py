@@ -41,6 +41,7 @@ def update(net, optimizer, steps=1, width=WIDTH):
     optimizer.zero_grad()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_frozen", "share", "steps"), [(0, 1.7, 1), (0, 1.7, 2), (1, 0.6, 1)])
 def test_the_total_holds_and_the_host_never_waits(is_frozen, share, steps, stub_settings):
     stub_settings.device_lags = True
@@ -58,6 +59,7 @@ def test_the_total_holds_and_the_host_never_waits(is_frozen, share, steps, stub_
         assert counted.bytes_to_device == pytest.approx(hosted.fetched_bytes, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_frozen", "share"), [(False, 1.7), (True, 0.6)])
 def test_the_weights_are_the_plain_runs(is_frozen, share):
     seen = []

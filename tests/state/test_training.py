@@ -36,6 +36,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_each_optimizer_gives_its_own_bits(make):
     if make is optim.Adagrad:  # it makes its state at once, which then moves before the first step
@@ -44,6 +45,7 @@ def test_each_optimizer_gives_its_own_bits(make):
         assert assert_trains_alike(1.6, make).plan.solution.hosted.gradient_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_frozen_weights_come_layer_by_layer(checkpoints):
     planned = assert_trains_alike(0.6, is_frozen=True, checkpoints=checkpoints)
@@ -81,6 +83,7 @@ def with_a_closure(net, optimizer):
     return optimizer.step(closure)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "make"),
     [
@@ -94,6 +97,7 @@ def test_the_loop_stays_as_it_is(job, make):
     assert_trains_alike(1.6, make, job)
 
 
+@pytest.mark.slow
 def test_only_what_must_move_does():
     roomy, some, tight = (assert_trains_alike(share, updates=2).plan for share in (8, 4.5, 1.6))
     assert roomy.mode == "graph" and not roomy.host_peak_bytes and "within a total" in str(roomy)
@@ -103,6 +107,7 @@ def test_only_what_must_move_does():
     assert any("an update of 2 steps" in each.get_text() for each in legend.get_texts())
 
 
+@pytest.mark.slow
 def test_a_longer_batch_sends_more_to_the_host():
     counts = iter([32, 32, 700] * 2)
     assert_trains_alike(3, job=lambda net, optimizer: update(net, optimizer, next(counts), 1))
@@ -120,6 +125,7 @@ def test_within_takes_a_total_too():
     assert limit.plan.host_peak_bytes > weight_bytes(net)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize("saved_with_us", [False, True])
 def test_a_run_resumes_with_us_and_without(saved_with_us, is_frozen):
@@ -151,6 +157,7 @@ def test_a_module_with_its_weights_on_the_host_can_be_copied_and_pickled():
     assert type(twins[1].layers[4].up.weight) is nn.Parameter
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("call", range(1, 12, 3))
 def test_ctrl_c_in_an_update_loses_nothing(call, monkeypatch):
     """Each weight has had all of the update or none of it."""

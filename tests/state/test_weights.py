@@ -35,6 +35,7 @@ def interrupt(*_):
     raise KeyboardInterrupt
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("in_backward", [False, True])
 def test_after_ctrl_c_the_weights_can_be_merged_and_saved(in_backward):
     def job(net, used, optimizer):
@@ -53,6 +54,7 @@ def test_after_ctrl_c_the_weights_can_be_merged_and_saved(in_backward):
     assert_alike(job)
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("share", [0.6, 0.9])
 def test_an_edit_through_the_state_dict_takes_effect(share):
     def job(net, used, optimizer):
@@ -136,6 +138,7 @@ def rewrapping():
     return net
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("build", [rewrapping, WithTables, InPlace])
 def test_forward_may_edit_a_weight_return_a_view_of_it_or_edit_a_result(build):
     assert_alike(lambda *_: None, build, 0.8)

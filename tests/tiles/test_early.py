@@ -50,6 +50,7 @@ def scaled(module):
     return loss
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize(
     ("loss", "is_early"),
     [

@@ -135,6 +135,7 @@ def case(seed):
     return rng, module, (torch.randint(CLASSES, shape), torch.randint(CLASSES, shape))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(len(LOSSES), quick=2))
 def test_tiles_differ_from_eager_by_rounding_and_keep_to_their_peak(seed):
     rng, module, args = case(seed)
@@ -145,6 +146,7 @@ def test_tiles_differ_from_eager_by_rounding_and_keep_to_their_peak(seed):
         assert step_peak(following(plan, copy.deepcopy(module)), *args) <= plan.peak_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(len(LOSSES), quick=1))
 def test_the_lowest_plan_under_the_defaults(seed):
     _, module, _ = case(seed)

@@ -189,6 +189,7 @@ def looped_steps(name):
     return list(found.values())
 
 
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("name", CASES)
 def test_each_split_gives_the_whole_operators_result(name):
     args, step = captured(name)

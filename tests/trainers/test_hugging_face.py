@@ -36,6 +36,7 @@ def note_peaks(trainer, name):
     return peaks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 def test_training_and_evaluation_hold_a_budget_below_their_logits(smoothing, tmp_path, caplog):
     runs, budget = [], 5 * MiB
@@ -98,6 +99,7 @@ def test_the_try_leaves_no_trace(tmp_path, caplog):
     assert differences(*runs) == [] and "tokens, fits" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_batch_that_cannot_fit_is_refused_before_any_update_with_a_length_that_does(tmp_path):
     trainer = trainer_of(llama(), tmp_path, LENGTHS)
     before, _ = weights(trainer), attach(trainer, 12 * MiB, exact=True)
@@ -113,6 +115,7 @@ def test_a_batch_that_cannot_fit_is_refused_before_any_update_with_a_length_that
     assert 0.8 * 12 * MiB < max(peaks) <= 12 * MiB
 
 
+@pytest.mark.slow
 def test_so_is_an_evaluation_batch(tmp_path):
     trainer = trainer_of(llama(), tmp_path, [16] * 4, evaluated=[128] * 8, eval_strategy="epoch")
     attach(trainer, 12 * MiB, exact=True)
@@ -121,6 +124,7 @@ def test_so_is_an_evaluation_batch(tmp_path):
     assert trainer.state.global_step == 0
 
 
+@pytest.mark.slow
 def test_a_share_is_taken_of_the_longest_batch(tmp_path):
     plain, trainer = (trainer_of(llama(vocab_size=WORDS), tmp_path, LENGTHS) for _ in range(2))
     limit, peaks = attach(trainer, "50%"), note_peaks(plain, "training_step")
@@ -142,6 +146,7 @@ def test_a_run_resumes_with_its_state_on_the_host(tmp_path):
     assert differences(*runs) == [] and limit.plan.solution.hosted.state_bytes
 
 
+@pytest.mark.slow
 def test_a_step_that_has_no_compute_loss_is_limited_as_a_whole(tmp_path):
     class Own(transformers.Trainer):
         def training_step(self, model, inputs, num_items_in_batch=None):
@@ -219,6 +224,7 @@ def test_no_framework_is_imported():
     assert not {"transformers", "accelerate", "lightning", "trl", "datasets"} & {*imported}
 
 
+@pytest.mark.slow
 def test_a_share_below_the_logits_takes_tiles(tmp_path):
     trainer = trainer_of(llama(), tmp_path, LENGTHS)
     limit, peaks = attach(trainer, "30%"), note_peaks(trainer, "training_step")
