@@ -194,7 +194,7 @@ def test_a_first_step_under_auto_stays_within_the_free_memory():
 def test_another_threads_draw_never_gives_a_graph_other_masks(disturbed, monkeypatch):
     """A draw from inside the call stands for the other thread's."""
     net, run = Stack(width=256).cuda(), BoundLayer.run
-    limit = within(int((2.5 if disturbed else 1.5) * by_hand()))  # the first is rerun as a whole
+    limit = within(int((2.5 if disturbed else 1.15) * by_hand()))  # the first is rerun as a whole
     peaks(net, limit, lengths=[4096] * 2)
 
     def run_and_draw(layer, *inputs, keeper):
