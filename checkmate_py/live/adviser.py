@@ -26,6 +26,8 @@ _MOST_GUIDES = 16
 _RECENT_STEPS = 64
 _OFTEN = 4  # a step with blocks is planned if it was twice among so many
 _PLANS_WITHOUT_WAITING = 3
+_ALIKE = 1.05  # the most by which eager's peaks differ in two records of one step
+_WATCHING_NS = 150_000  # what an operator gains by leaving a CPU's tape, rewrites included
 _MOST_TRIES = 5  # for a share's size, on the tape, with blocks, without them, and with tiles
 
 
@@ -54,6 +56,7 @@ class Adviser:
         self.profiles = Profiles(planner, has_blocks)
         self.guides: list[Guide] = []
         self.solution: Solution | None = None
+        self._on_tape: Solution | None = None  # of the last planned step that stayed there
         self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_STEPS)
         self._plans, self._steps_to_wait, self._is_first = 0, 0, True
         self._has_left = self.has_only_tried = False
@@ -64,6 +67,7 @@ class Adviser:
         """The budget has changed."""
         with self._lock:
             self.guides, self._plans, self._steps_to_wait, self.steps = [], 0, 0, 0
+            self._on_tape = None
             self.wants_record = self._is_first = True
             self.profiles.fit_to(self.ceiling().most_bytes)
 
@@ -164,6 +168,8 @@ class Adviser:
                 self.wants_record = is_wanted and self._steps_to_wait <= 0
                 if self.wants_record and step.record is not None:
                     guide = self._plan(step, usage, enforcer.offloading.offload)
+                    if guide and not enforcer.ledger.on_card:
+                        self._weigh_the_graphs(step, guide)
             if guide is not None:
                 others = (each for each in self.guides if each is not guide)
                 self.guides, self.solution = [guide, *others][:_MOST_GUIDES], guide.solution
@@ -184,6 +190,18 @@ class Adviser:
             each.fits &= each.needed_bytes <= most_bytes
         is_ready = any(each.fits and each.is_steady and each.after_bytes for each in step.profiles)
         return is_ready and step.spares_the_host and not self._has_left
+
+    def _weigh_the_graphs(self, step: LiveStep, guide: Guide) -> None:
+        """Layers go back on a CPU's tape if its finer plan gains more than watching them costs."""
+        coarse = guide.solution
+        if not step.has_left_the_tape:
+            self._on_tape = coarse if guide.fits else None
+        elif (fine := self._on_tape) is not None and step.is_exact:
+            sizes = fine.baseline_peak_bytes, coarse.baseline_peak_bytes
+            calls = len(fine.prepared.step.calls) - len(coarse.prepared.step.calls)
+            gain_ns = (coarse.overhead - fine.overhead) * fine.result.cost / (1 + fine.overhead)
+            if max(sizes) <= _ALIKE * min(sizes) and gain_ns > max(calls, 1) * _WATCHING_NS:
+                self.profiles.no_exact_graphs = "the tape's finer plan is faster"
 
     def _breaks_up(self, step: LiveStep) -> bool:
         """The step has passed the budget with these blocks, as any plan would. Put those back on

@@ -123,7 +123,8 @@ class BlockCall:
         run.read = [*map(run.signature.tensors.__getitem__, profile.reads)]
         run.read += profile.living_weights()
         if self._kind is Kind.CHECKPOINT:
-            if profile.takes_graphs and tape.profiles.for_graphs and tape.profiles.for_exact_graphs:
+            profiles = tape.profiles
+            if profile.takes_graphs and profiles.for_graphs and not profiles.no_exact_graphs:
                 run.script = Script(tape.profiles.graphs)
             frame.most_saves = max(profile.saves.values())
             frame.profile_bytes = profile.demand.workspace_bytes

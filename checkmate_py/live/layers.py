@@ -134,8 +134,8 @@ def _as_block(tape: Tape, call: LayerCall, forward: Callable[[], Any], cleanup: 
 
 
 def _why_not_exact(tape: Tape, call: LayerCall) -> str | None:
-    if not tape.profiles.for_exact_graphs:
-        return "backward runs under autocast"
+    if tape.profiles.no_exact_graphs:
+        return tape.profiles.no_exact_graphs
     if call.bound.guarded.program.casts and not tape.spares_the_host():
         return "only the tape can count the weights that autocast keeps, until a GPU is in use"
     return None

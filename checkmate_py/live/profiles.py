@@ -103,7 +103,7 @@ class Profiles:
         for_memory: Whether one that it cannot rerun may be.
         enforcers: Those of the limit's tapes.
         for_graphs: Whether a layer may run as a graph.
-        for_exact_graphs: Whether one could give eager's bits in backward.
+        no_exact_graphs: Why none does so with eager's bits, or nothing.
         gradient_bytes: Of the new gradients that the last planned step held.
         has_met_fsdp: Some module has had FSDP's hooks, so any weight may be only lent.
         brief: The custom functions that run too few operators to be worth a block.
@@ -116,7 +116,7 @@ class Profiles:
         self.for_speed = has_blocks and not planner.request.budget.is_min
         self.for_graphs, self._was_under_autocast = True, cast(bool | None, None)
         self.graphs, self.has_met_fsdp = LayerGraphs(self.may_take), False
-        self.sweeps, self.for_exact_graphs, self.gradient_bytes = Sweeps(), True, 0
+        self.sweeps, self.no_exact_graphs, self.gradient_bytes = Sweeps(), "", 0
         self.before_write: Callable[[Tensor], None] | None = None
         self.enforcers: weakref.WeakSet[Enforcer] = weakref.WeakSet()
         self.brief: weakref.WeakSet[type] = weakref.WeakSet()
@@ -144,7 +144,8 @@ class Profiles:
         """Gives whether what earlier backwards took still holds. Autocast changes eager's
         backward, and a graph has its own."""
         was, self._was_under_autocast = self._was_under_autocast, is_under_autocast
-        self.for_exact_graphs &= not is_under_autocast
+        if is_under_autocast:
+            self.no_exact_graphs = "backward runs under autocast"
         if has_changed := was not in (None, is_under_autocast):
             self._known.clear()
         return not has_changed

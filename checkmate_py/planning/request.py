@@ -136,4 +136,5 @@ class Request:
     def for_lowest(self, tiles: bool) -> "Request":
         """For a new search for the lowest peak, with `tiles` or without."""
         fresh = replace(self, cache_dir=None, given=None, hosted=None, known=Known())
-        return replace(fresh, budget=Budget(), exact=not tiles)
+        exact = None if self.fuse and not tiles else not tiles  # "min" tiles only if told to
+        return replace(fresh, budget=Budget(), exact=exact)

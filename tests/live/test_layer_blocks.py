@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from checkmate_py.layers.calls import BoundLayer
+from checkmate_py.live import adviser
 from tests.live.blocks import KINDS, Stack, assert_trains_like_eager, plainly
 from tests.support import differences, peak_bytes, rows, snapshot, solve, within
 
@@ -201,3 +202,11 @@ def test_random_layers_at_random_budgets(seed, counts):
             assert not found or peak <= budget
         found.append(seen)
     assert differences(*found) == [] and counts["reruns"]
+
+
+@pytest.mark.parametrize(("watching_ns", "stays"), [(0, False), (10**9, True)])
+def test_layers_go_back_on_the_tape_if_its_plan_is_faster(watching_ns, stays, counts, monkeypatch):
+    monkeypatch.setattr(adviser, "_WATCHING_NS", watching_ns)
+    net = NETS["layers"]()
+    limit = assert_trains_like_eager(net, plainly, int(0.35 * eager_bytes(net)), [1024] * 4)
+    assert counts["off the tape"] and ("Blocks" in str(limit.plan)) == stays

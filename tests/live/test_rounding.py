@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import checkmate_py
+from checkmate_py import BudgetError
 from checkmate_py.costs import measure
 from checkmate_py.live import rounding
 from tests.live.blocks import Layer, Stack, assert_trains_like_eager, plainly
@@ -187,3 +188,12 @@ def test_layers_are_fused_from_the_first_step(options):
 def test_a_step_with_no_layer_to_fuse_says_so():
     with pytest.warns(checkmate_py.SpeedWarning, match="none of its layers has a graph"):
         plainly(lambda x: nn.Linear(32, 1)(x).sum(), within("1GiB", fuse=True), rows(8), 0)
+
+
+def test_a_fused_step_that_no_plan_fits_is_refused_for_its_budget():
+    layer, x = nn.Linear(512, 512), rows(4, 512)
+    loss_of = within("200KiB", fuse=True)(lambda: layer(x).sum())
+    with pytest.warns(UserWarning, match="over the budget"):
+        loss_of().backward()
+    with pytest.raises(BudgetError):
+        loss_of().backward()
