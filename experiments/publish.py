@@ -41,6 +41,7 @@ class Run(NamedTuple):
 RUNS = {
     "times": Run(plot="Step times over checkpointing's and eager's"),
     "peers": Run(plot="Measured peak against measured step time"),
+    "fusion": Run(),
     "long": Run(plot="Peak against step time on long sequences"),
     "pace": Run(needs_cuda=True),
     "overhead": Run(),

@@ -1,14 +1,11 @@
 """Step times of a whole graph and of `within`, beside eager's and checkpointing's."""
 
 import argparse
-import copy
 import sys
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import checkmate_py
 
@@ -32,7 +29,7 @@ class _Limited(nn.Module):
             return self.inner(*inputs)
 
 
-def _warm(module: nn.Module, budget: int | str, inputs: Any, **options: Any) -> nn.Module:
+def under_within(module: nn.Module, budget: int | str, inputs: Any, **options: Any) -> nn.Module:
     """A live step is planned from those before it."""
     limited = _Limited(module, budget, **options)
     for _ in range(3):
@@ -40,21 +37,21 @@ def _warm(module: nn.Module, budget: int | str, inputs: Any, **options: Any) -> 
     return limited
 
 
-def _check_peak(module: nn.Module, inputs: Any, budget: int) -> None:
+def check_peak(module: nn.Module, inputs: Any, budget: int) -> None:
     if (peak := measuring.step_peak_bytes(module, inputs, warm_up=False)) > budget:
         raise AssertionError(f"it peaks at {peak} bytes, over its budget of {budget}")
 
 
-def _plain(name: str, args: argparse.Namespace) -> Figures:
+def _figures(name: str, args: argparse.Namespace) -> Figures:
     workload = models.build(name, harness.model_size(args), args.device)
     module, inputs, _ = workload
     by_hand = models.with_block_checkpoints(workload).module
     budget = measuring.step_peak_bytes(module if args.quick else by_hand, inputs)
     solve = partial(checkmate_py.solve, module, example_inputs=inputs, time_limit=5)
-    tight = {GRAPH: solve(budget), WITHIN: _warm(module, budget, inputs)}
-    roomy = {GRAPH: solve(_NO_LIMIT), WITHIN: _warm(module, _NO_LIMIT, inputs)}
+    tight = {GRAPH: solve(budget), WITHIN: under_within(module, budget, inputs)}
+    roomy = {GRAPH: solve(_NO_LIMIT), WITHIN: under_within(module, _NO_LIMIT, inputs)}
     for each in tight.values():
-        _check_peak(each, inputs, budget)
+        check_peak(each, inputs, budget)
     modules = {"eager": module, "by hand": by_hand}
     modules |= {f"{way}, tight": each for way, each in tight.items()} | roomy
     rounds = measuring.Rounds(modules, inputs, args.rounds)
@@ -68,35 +65,15 @@ def _plain(name: str, args: argparse.Namespace) -> Figures:
         yield f"{way} with nothing to drop", rounds.ratio(way, "eager"), "over eager's"
 
 
-def _fused(name: str, args: argparse.Namespace) -> Figures:
-    """The peer compiles each block, and checkpoints that."""
-    workload = models.build(name, harness.model_size(args), args.device)
-    peer = copy.deepcopy(workload.module)
-    for block in (each for each in peer.modules() if type(each).__name__ in workload.blocks):
-        compiled = torch.compile(block.forward, dynamic=False)
-        block.forward = partial(checkpoint, compiled, use_reentrant=False)
-    budget = measuring.step_peak_bytes(peer, workload.inputs)
-    ours = _warm(workload.module, budget, workload.inputs, fuse=True)
-    _check_peak(ours, workload.inputs, budget)
-    rounds = measuring.Rounds({"peer": peer, "ours": ours}, workload.inputs, args.rounds)
-    yield "within with fuse=True", rounds.ratio("ours", "peer"), "over compiled checkpointing's"
-
-
-_CHECKS = {"plain": (_plain, models.NAMES), "fused": (_fused, ("llama", "vit"))}
-
-
 def measure(args: argparse.Namespace, log: Log) -> None:
-    for key in args.checks or (["plain"] if args.quick else _CHECKS):
-        check, names = _CHECKS[key]
-        for name in args.models or (("llama",) if args.quick else names):
-            with log.attempt(check=key, model=name):
-                log.add_figures(name, check(name, args))
+    for name in args.models or (("llama",) if args.quick else models.NAMES):
+        with log.attempt(model=name):
+            log.add_figures(name, _figures(name, args))
 
 
 def main() -> int:
     parser = harness.parser("times", __doc__)
     harness.add_model_arguments(parser, models.NAMES)
-    parser.add_argument("--checks", nargs="+", choices=_CHECKS, help="default: all")
     parser.add_argument("--rounds", type=harness.positive(int), default=7, help="of timing")
     return harness.run(parser.parse_args(), COLUMNS, measure, draw, summarize)
 

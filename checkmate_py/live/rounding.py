@@ -31,11 +31,13 @@ def inexact_form(tape: Tape, call: LayerCall) -> LayerCall | None:
     """None if the layer is to give eager's bits."""
     step = tape.contents.step
     step.layer_bytes = max(step.layer_bytes, call.bound.sized.eager_bytes)
-    found = variant(tape, call, tiles=False) if tape.profiles.planner.request.fuse else None
-    if found is None and wants_tiles(tape, call):
-        found = variant(tape, call, tiles=True)
-        _variants_of(call).has_had_tiles |= found is not None
-    return found
+    request = tape.profiles.planner.request
+    for tiles in (True, False) if request.known.needs_tiles else (False, True):
+        is_wanted = wants_tiles(tape, call) if tiles else request.fuse
+        if is_wanted and (found := variant(tape, call, tiles)) is not None:
+            _variants_of(call).has_had_tiles |= tiles
+            return found
+    return None
 
 
 def _variants_of(call: LayerCall) -> Variants:
