@@ -197,3 +197,12 @@ def test_a_fused_step_that_no_plan_fits_is_refused_for_its_budget():
         loss_of().backward()
     with pytest.raises(BudgetError):
         loss_of().backward()
+
+
+@pytest.mark.slow
+def test_once_a_step_has_missed_a_fused_layer_takes_tiles_though_it_would_fit_alone():
+    limit = within(64 * MiB, fuse=True)
+    planner = limit.control.planner
+    planner.request = planner.request.with_tiles()
+    peaks(wide(), limit, [2048] * 2)
+    assert "4 of Wide (a fused graph with tiles)" in str(limit.plan)
