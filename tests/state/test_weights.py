@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import nn
 
 import checkmate_py
-from checkmate_py import _torch
 from checkmate_py.state.tensor import OnHost
 from tests.state.training import WIDTH, Layer, Net, adamw, hosted, update
 from tests.support import rows
@@ -155,7 +154,7 @@ def test_a_loss_may_start_inside_a_layer():
 
 
 @pytest.mark.skipif(
-    not hasattr(_torch.core, "_clear_storage_data_ptr_access_error_msg"), reason="an older torch"
+    not hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg"), reason="an older torch"
 )
 def test_a_view_that_a_layer_keeps_raises_when_it_is_read():
     optimizer = adamw((net := Net(is_frozen=True)).parameters())
