@@ -177,11 +177,13 @@ class FirstCall:
 
     def _staging_bytes(self) -> int:
         """A card sums long columns through a buffer, which short ones do not foretell."""
-        if torch.Tag.reduction not in self._traits.op.tags or len(self._args) < 2:
+        if torch.Tag.reduction not in (op := self._traits.op).tags:
             return 0
-        tensor, dims = self._args[:2]
-        dims = [dims] if type(dims) is int else dims
-        if not isinstance(dims, list | tuple) or not dims or tensor.dim() < 2:
+        names = (each.name for each in _torch.schema(op).arguments)
+        given = dict(zip(names, self._args, strict=False)) | self._kwargs
+        tensor, dims = self._args[0], given.get("dim")
+        dims = [dims] if isinstance(dims, int) else dims
+        if not dims or tensor.dim() < 2:
             return 0
         if any(tensor.stride(each) == 1 and tensor.size(each) > 1 for each in dims):
             return 0

@@ -272,3 +272,12 @@ def test_room_is_made_for_a_sum_of_long_columns_after_one_of_short_ones(dtype):
 
     step(8)
     step(16384)
+
+
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_a_norms_order_is_not_taken_for_a_dimension(order):
+    x = torch.zeros(72, 40 + order, device="cuda", requires_grad=True)
+    with within("1GiB"):
+        loss = torch.linalg.vector_norm(x.sin(), order, dim=0).sum()
+    loss.backward()
+    assert x.grad.shape == x.shape
