@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..api.control import Control
+from ..guards.undoing import differs, refill
 from ..ir import streams
 from ..state.gradients import has_users_hooks
 from ..tracing import writes
@@ -72,13 +73,12 @@ def _restore_contents(value: Any, stack: contextlib.ExitStack, depth: int) -> It
 
 def _refill(container: Any, keys: list[Any], items: list[Any]) -> None:
     """One that has not changed is left alone, since it may forbid edits."""
-    is_dict = isinstance(container, dict)
-    now = container.values() if is_dict else container
-    if len(now) == len(items) and list(map(id, now)) == list(map(id, items)):
-        return
-    container.clear()
-    fill = container.extend if isinstance(container, list | deque) else container.update
-    fill(dict(zip(keys, items, strict=True)) if is_dict else items)
+    if not isinstance(container, dict):
+        if differs(container, items):
+            refill(container, items)
+    elif differs(container.values(), items):
+        container.clear()
+        container.update(dict(zip(keys, items, strict=True)))
 
 
 def _reshard(modules: list[nn.Module]) -> None:
