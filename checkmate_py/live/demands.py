@@ -20,6 +20,7 @@ from ..costs.kernel import indexed
 from ..costs.rates import Work
 from ..ir import draws, leaves, map_leaves, operators, tensors_in
 from ..ir.sizes import layout_of
+from ..ir.step import argument
 from .keys import plain
 from .traits import Traits
 
@@ -179,9 +180,7 @@ class FirstCall:
         """A card sums long columns through a buffer, which short ones do not foretell."""
         if torch.Tag.reduction not in (op := self._traits.op).tags:
             return 0
-        names = (each.name for each in _torch.schema(op).arguments)
-        given = dict(zip(names, self._args, strict=False)) | self._kwargs
-        tensor, dims = self._args[0], given.get("dim")
+        tensor, dims = self._args[0], argument(op, self._args, self._kwargs, "dim")
         dims = [dims] if isinstance(dims, int) else dims
         if not dims or tensor.dim() < 2:
             return 0
