@@ -20,6 +20,9 @@ def read_graph(path: str | os.PathLike[str]) -> Graph:
 
     The result's `.problem` is a `Problem` whose operator i is the node `.ids[i]`.
 
+    Other spellings are accepted: `edges` for `links`, `name` for `id`, "0" and "1" for `source` and
+    `target`, and `cost_cpu` and `cost_ram`, or `duration` and `out_cost`, for `cost` and `size`.
+
     Raises:
         InputError: The file has a fault. The message is one line, and names the file.
     """

@@ -1,4 +1,9 @@
-"""What each operator is, beyond its schema. Every other module asks `describe`."""
+"""What each operator is, beyond its schema. Every other module asks `describe`.
+
+One of torch's operators needs a line in `_TORCHS` with only the fields that differ; `grouped.py` is
+a full example. A function of ours that a pass puts in a step needs a line in `_OURS`, or it is
+never rerun. Rules for valid indices and masks are in `filling.py`.
+"""
 
 import functools
 import re

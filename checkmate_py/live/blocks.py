@@ -1,4 +1,4 @@
-"""Let a call stand on the tape as one operator: a *block*. docs/internals.md has the design.
+"""Let a call stand on the tape as one operator: a *block*.
 
 A call is first *surveyed*: it runs on the tape like any code. If it may be a block, what the tape
 has noted of it is then replaced by one operation, which runs its Python again. Once its backward

@@ -1,8 +1,13 @@
-"""Keep the user's `torch.compile` in force under a limit. docs/internals.md has the design.
+"""Keep the user's `torch.compile` in force under a limit.
 
 In forward, each graph that Inductor has compiled stands on the tape as one operator, which can be
 rerun like any other. In backward it runs as written. Its generated module takes its buffers through
 the dispatcher meanwhile, so that the tape makes room for each.
+
+A graph with atomic additions, a collective, a custom operator that is not allowed, sizes that
+depend on values, or a large input that it edits runs only once. When those nearly fill the budget,
+later layers run uncompiled. So does a call that covers much of the model, until a step has shown
+room for it, unless it has a checkpoint round it or inside, or uses `flex_attention`.
 """
 
 import contextlib

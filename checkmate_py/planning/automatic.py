@@ -1,4 +1,10 @@
-"""`budget="auto"`: the largest budget at which training does not run the device out of memory."""
+"""`budget="auto"`: the largest budget at which training does not run the device out of memory.
+
+Each plan is rehearsed on a model of torch's allocator: three steps, with and without accumulation,
+keeping a step's outputs and dropping them, and with up to 4% less memory. Before torch 2.14 several
+orders of segments are tried. A loss outside the module is taken to hold four float32 copies of the
+outputs. The budget moves until its plan gets through, in at most seven searches.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -3,6 +3,10 @@
 The solvers minimize a sum, so they are given a weighted mean of each call's two times. A mean is
 never above the longer of the two, so what bounds it from below bounds the step too. The weight
 starts on the side that binds with no reruns, and moves only if the plan is then bound by the other.
+
+With a host pool only the card's times count, since they say which copies are hidden. If the host
+binds that plan, the step is also searched without the pool. A saved plan holds only the card's
+times, so where it was bound by a timed host it loses its bound.
 """
 
 from dataclasses import dataclass, replace

@@ -33,6 +33,11 @@ def apply_regions(gm: GraphModule) -> GraphModule:
 
     It shares the parameters, buffers and submodules of `gm`, which is left as it was. The labels
     are `node.meta["activation_checkpoint"]` and `node.meta["activation_offload"]`.
+
+    The result survives `deepcopy` and `recompile()`. Offload never moves weights, and on the CPU it
+    saves no RAM. Editing an input or a weight between forward and backward raises. Regions run as
+    plain code under `torch.func`, and uncompiled under `torch.compile`. They refuse cuDNN's RNNs
+    with dropout.
     """
     require_graph_module(gm, "apply_regions")
     return with_spans(gm, copy.deepcopy(gm.graph))

@@ -1,4 +1,25 @@
-"""Say how a call of a planned module runs, and why. docs/internals.md has this as one page."""
+"""Say how a call of a planned module runs, and why.
+
+In `GRAPH_IF_SURE` the first rule that holds decides. `GRAPH_ONLY` has no audit and no last capture,
+and refuses where a rule says live. So does a module on `meta`, which is planned and then runs
+plainly.
+
+- Gradients are off, a tracer is at work, or another limit governs: plain, in every state.
+- `torch.func` is at work: live, this once.
+- The module has FSDP's hooks: it goes live.
+- A capture's guards hold: a graph.
+- A new capture or its pricing is refused: it goes live, or only this once for global hooks.
+- The audit has a finding: it goes live, or raises if `_miss_if_live` finds that it cannot fit.
+- It is the sixth capture, and `_miss_if_live` finds room to spare: it goes live.
+- No plan fits, and wide results are a good part of the peak: it goes live.
+- Otherwise a graph, or plain if nothing needs a gradient.
+
+A backward that needs eager's autograd shows only once a call has begun, and calls `go_live` itself.
+
+A new reason to go live belongs in `without_capture` if it can be seen at a glance, and else in
+`_why_leave`. Set `could_be_a_graph` if `mode="graph"` would do, and give it a rule here and a case
+in `tests/runtime/test_routing.py`.
+"""
 
 import contextlib
 from enum import Enum, auto

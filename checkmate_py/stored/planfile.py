@@ -1,4 +1,9 @@
-"""Plans on disk: versioned JSON that holds only numbers and names, so loading executes nothing."""
+"""Plans on disk: versioned JSON that holds only numbers and names, so loading executes nothing.
+
+`offload` holds the link's bytes in a millisecond, the host's share, whether the link was measured,
+and the host's peak. `tile_edition` is that of the rules which found the tiles, and 0 if it is left
+out. `fused` holds choices, and no code.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Each row of the page on routing in docs/internals.md."""
+"""Each rule in the docstring of runtime/routing.py."""
 
 from contextvars import ContextVar
 

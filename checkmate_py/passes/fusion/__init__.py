@@ -1,4 +1,10 @@
-"""Fusion: runs of memory-bound calls become groups, each of which is one call to the solver."""
+"""Fusion: runs of memory-bound calls become groups, each of which is one call to the solver.
+
+Groups are made before the solver runs. So they are compiled once, whatever the schedule, and the
+solver's prices and bound are those of the step that runs. Tiles are chosen on the unfused step,
+since each trial would otherwise be compiled. Matrix products, convolutions, attention and random
+draws stay torch's own.
+"""
 
 from dataclasses import replace
 
