@@ -24,16 +24,9 @@ _log = logging.getLogger("checkmate_py")
 
 
 class Variants:
-    """The inexact programs that have been made from one exact one. Each serves all its sizes.
-
-    Attributes:
-        may_go_low: No search for one that leaves most of the room free has failed.
-        has_had_tiles: Some call has needed them.
-        exact_bytes: What eager holds for the largest call that has done without.
-    """
+    """The inexact programs that have been made from one exact one. Each serves all its sizes."""
 
     def __init__(self) -> None:
-        self.may_go_low, self.has_had_tiles, self.exact_bytes = True, False, 0
         self._whole: Prepared | None = None
         self._lent: dict[int, Tensor] = {}  # only while it measures, since FSDP takes them back
         self._made: list[InexactProgram] = []

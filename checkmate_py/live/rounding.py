@@ -2,7 +2,11 @@
 
 import math
 import weakref
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import dropwhile
+
+from torch import nn
 
 from .. import _torch
 from ..layers.calls import BoundLayer, LayerCall
@@ -24,7 +28,26 @@ _RISKY_SHARE = 1 / 2  # with a layer that holds more, the rest of the step may n
 # wait while the allocator gives its cache back.
 _AMONG_FRAGMENTS = 1 / 3
 
-_variants = weakref.WeakKeyDictionary[ExactProgram, Variants]()
+
+@dataclass
+class _History:
+    """What the calls of one exact program have shown.
+
+    Attributes:
+        later_bytes: The new gradients that the backward of its first call comes on top of.
+        may_go_low: No search for a variant that leaves most of the room free has failed.
+        has_had_tiles: Some call has needed them.
+        exact_bytes: What eager holds for the largest call that has done without.
+    """
+
+    later_bytes: int
+    variants: Variants = field(default_factory=Variants)
+    may_go_low: bool = True
+    has_had_tiles: bool = False
+    exact_bytes: int = 0
+
+
+_histories = weakref.WeakKeyDictionary[ExactProgram, _History]()
 
 
 def inexact_form(tape: Tape, call: LayerCall) -> LayerCall | None:
@@ -35,32 +58,64 @@ def inexact_form(tape: Tape, call: LayerCall) -> LayerCall | None:
     for tiles in (True, False) if request.known.needs_tiles else (False, True):
         is_wanted = wants_tiles(tape, call) if tiles else request.fuse
         if is_wanted and (found := variant(tape, call, tiles)) is not None:
-            _variants_of(call).has_had_tiles |= tiles
+            _history_of(tape, call).has_had_tiles |= tiles
             return found
     return None
 
 
-def _variants_of(call: LayerCall) -> Variants:
-    exact = call.bound.guarded.program
+def _history_of(tape: Tape, call: LayerCall) -> _History:
+    exact, layer = call.bound.guarded.program, call.bound.module
     assert isinstance(exact, ExactProgram)
-    return _variants.get(exact) or _variants.setdefault(exact, Variants())
+    if exact not in _histories:
+        with _torch.function_modes_off():
+            _histories[exact] = _History(_later_gradient_bytes(tape.scopes.model, layer))
+    return _histories[exact]
+
+
+def _later_gradient_bytes(model: nn.Module | None, layer: nn.Module) -> int:
+    """A first step has yet to meet the modules that run after `layer`, so they are taken to be
+    those that `model` lists after it. A hook may free its weight's gradient at once."""
+    if model is None:
+        return 0
+    later = dropwhile(lambda each: each is not layer, nn.Module.modules(model))
+    weights = {each for module in later for each in nn.Module.parameters(module, recurse=False)}
+    return sum(
+        each.nbytes
+        for each in weights.difference(nn.Module.parameters(layer))
+        if type(each) is nn.Parameter and each.requires_grad
+        if each.grad is None and not _torch.gradient_hooks(each)
+    )
+
+
+def _left_bytes(tape: Tape, history: _History, room_bytes: float) -> float:
+    """What later layers' gradients leave of the room, where they are sure to stay in it. If they
+    alone would fill it, nothing is gained by a smaller layer."""
+    may_leave = tape.profiles.has_met_fsdp or tape.enforcer.ceiling.relieve is not None
+    if may_leave or tape.profiles.planner.request.budget.is_min:
+        return room_bytes
+    return room_bytes - history.later_bytes if history.later_bytes < room_bytes else room_bytes
 
 
 def variant(tape: Tape, call: LayerCall, tiles: bool) -> LayerCall | None:
     """With tiles or without, and fused if that was asked for. None if there is none that fits."""
-    variants, room_bytes = _variants_of(call), _room_bytes(tape, call)
+    history, room_bytes = _history_of(tape, call), _room_bytes(tape, call)
+    left_bytes = _left_bytes(tape, history, room_bytes)
 
     def find(most_bytes: float, cleanup: Cleanup) -> LayerCall | None:
         off_tape(cleanup, _unchanged, _unchanged)  # measuring runs backwards of its own
         options = tape.profiles.planner.request, tiles, most_bytes, tape.profiles.may_take
         with _torch.function_modes_off(), tape.enforcer.warner.in_charge():
-            return scripts.ungoverned(aside, variants.find, call, *options)
+            return scripts.ungoverned(aside, history.variants.find, call, *options)
 
-    if tiles and variants.may_go_low and tape.enforcer.cards.is_nearly_filled_by(room_bytes):
-        if (found := with_cleanup(partial(find, _AMONG_FRAGMENTS * room_bytes))) is not None:
+    if tiles and history.may_go_low and tape.enforcer.cards.is_nearly_filled_by(room_bytes):
+        low_bytes = min(_AMONG_FRAGMENTS * room_bytes, left_bytes)
+        if (found := with_cleanup(partial(find, low_bytes))) is not None:
             return found
-        variants.may_go_low = False
-    return with_cleanup(partial(find, room_bytes))
+        history.may_go_low = False
+    found = with_cleanup(partial(find, left_bytes))
+    if found is None and tiles and left_bytes < room_bytes:  # some of those may get no gradient
+        found = with_cleanup(partial(find, room_bytes))
+    return found
 
 
 def _room_bytes(tape: Tape, call: LayerCall) -> float:
@@ -82,15 +137,18 @@ def wants_tiles(tape: Tape, call: LayerCall) -> bool:
     room_bytes = max(_room_bytes(tape, call), tape.enforcer.ceiling.relieved_bytes)
     if request.exact or room_bytes == math.inf:
         return False
-    if sized.eager_bytes <= _SMALL_SHARE * room_bytes:
+    left_bytes = _left_bytes(tape, history := _history_of(tape, call), room_bytes)
+    if sized.eager_bytes <= min(_SMALL_SHARE * room_bytes, left_bytes):
         return False
-    variants, may_round = _variants_of(call), request.exact is False and not request.budget.is_min
     if request.known.needs_tiles:
         return True
-    if variants.has_had_tiles or may_round:  # eager's bits are not worth any risk then
-        return sized.eager_bytes > _RISKY_SHARE * room_bytes
-    if sized.eager_bytes > variants.exact_bytes:  # its backward may come on top of all of those
-        room_bytes -= tape.profiles.gradient_bytes
+    may_round = request.exact is False and not request.budget.is_min
+    if history.has_had_tiles or may_round:  # eager's bits are not worth any risk then
+        return sized.eager_bytes > min(_RISKY_SHARE * room_bytes, left_bytes)
+    if sized.eager_bytes > history.exact_bytes:  # its backward may come on top of all of those
+        if sized.eager_bytes > _SMALL_SHARE * room_bytes:
+            left_bytes = min(left_bytes, room_bytes - tape.profiles.gradient_bytes)
+        room_bytes = left_bytes
     assert isinstance(exact, ExactProgram)
     if sized.eager_bytes > room_bytes:
         least_bytes = exact.least_bytes(sized)
@@ -98,7 +156,7 @@ def wants_tiles(tape: Tape, call: LayerCall) -> bool:
             least_bytes += 2 * sum(each.nbytes for each in call.inputs)
         if tape.profiles.prefers_inexact or least_bytes > room_bytes:
             return True
-    variants.exact_bytes = max(variants.exact_bytes, sized.eager_bytes)
+    history.exact_bytes = max(history.exact_bytes, sized.eager_bytes)
     return False
 
 

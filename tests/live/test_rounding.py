@@ -84,6 +84,24 @@ def test_a_budget_just_below_the_lowest_exact_peak_has_tiles_from_the_second_ste
 
 
 @pytest.mark.slow_but_first
+@pytest.mark.parametrize("way", ["plain", "checkpoint"])
+def test_a_first_step_leaves_room_for_the_gradients_of_later_layers(way):
+    """A layer needs under 11 MiB, but the first one's backward comes on top of nearly 7."""
+    net, limit = wide(way, depth=10, width=64), within(budget := 14 * MiB)
+    for _ in range(2):
+        net.zero_grad()
+        assert peak_bytes(partial(plainly, net, limit, rows(512, 64), 0)) <= budget
+    assert not limit.plan.exact
+
+
+def test_weights_that_get_no_new_gradient_cost_no_tiles():
+    net, limit = wide(depth=10, width=64), within(14 * MiB)
+    net.layers[1:].requires_grad_(False)
+    plainly(net, limit, rows(512, 64), 0)
+    assert limit.plan.exact
+
+
+@pytest.mark.slow_but_first
 @pytest.mark.parametrize("first", [1024, 3000])
 def test_a_later_length_that_just_fails_to_fit_has_tiles_at_once(first):
     budget = int(0.98 * lowest_exact_bytes())
