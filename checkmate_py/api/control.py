@@ -13,7 +13,6 @@ from ..planning.plans import Planner
 from ..planning.request import Request
 from ..state import loading
 from ..state.placement import Placement
-from .solving import with_optimizer
 
 
 class Control:
@@ -28,16 +27,14 @@ class Control:
         """Forget all that has been learnt, since the model and the optimizer may be new."""
         if self._placement is not None:
             self._placement.give_up()
-        self.planner, self._unread = Planner(with_optimizer(self._first, optimizer)), optimizer
+        self.planner = Planner(self._first, optimizer)
         self.limit = Limit(self.planner)
         self._placement = loading.place(self.limit.adviser, None, optimizer, None)
 
     def prepared(self) -> Limit:
-        """For a step. Until the first, a checkpoint may give the optimizer its state."""
+        """For a step."""
         if not is_live():
-            optimizer, self._unread = self._unread, None
-            if optimizer is not None:
-                self.planner.request = with_optimizer(self.planner.request, optimizer)
+            self.planner.read_optimizer()
             if self._placement is not None:
                 self._placement.prepare()
         return self.limit

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from ..budget import Budget, parse_budget
-from ..costs import optimizer as optimizers
 from ..costs import timing
 from ..costs.table import Costs
 from ..errors import InputError
@@ -118,6 +117,7 @@ def solve(
     planned = wrap(module, request)
     runner = runner_of(planned)
     assert runner is not None
+    runner.planner.unread_optimizer = optimizer
     target = loading.read_device(device)
     runner.router.placement = loading.place(runner.limit.adviser, module, optimizer, target)
     if fuse or (given is not None and given.fused is not None):
@@ -152,18 +152,7 @@ def read_request(
     if pool is None and given is not None and (link := given.prices.link):
         pool = Offload(link.capacity_bytes)
     request = Request(wanted, cache_dir=folder, given=given, offload=pool, **rest)
-    return with_optimizer(request, optimizer)
-
-
-def with_optimizer(request: Request, optimizer: object) -> Request:
-    """With what that has yet to take, where the budget depends on it."""
-    if optimizer is None or not request.budget.auto:
-        return request
-    request = replace(request, optimizer=optimizers.of(optimizer))
-    if request.budget.total is None:
-        return request
-    groups = optimizers.innermost(optimizer).param_groups
-    return replace(request, weight_bytes=sum(e.nbytes for each in groups for e in each["params"]))
+    return request.with_optimizer(optimizer)
 
 
 def measure_cards(request: Request, cards: Iterable[torch.device]) -> None:

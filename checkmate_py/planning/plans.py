@@ -48,8 +48,14 @@ class Planner:
     Its `request` is replaced after each plan, and never changed.
     """
 
-    def __init__(self, request: Request) -> None:
-        self.request, self.warner, self.has_planned = request, Warner(), False
+    def __init__(self, request: Request, optimizer: object = None) -> None:
+        self.request, self.warner = request.with_optimizer(optimizer), Warner()
+        self.unread_optimizer, self.has_planned = optimizer, False
+
+    def read_optimizer(self) -> None:
+        """Call it before each step. Until the first, a checkpoint may give that its state."""
+        if (optimizer := self.unread_optimizer) is not None:
+            self.request, self.unread_optimizer = self.request.with_optimizer(optimizer), None
 
     def plan(self, prepared: Prepared, sizes: Sizes) -> Solution | Miss:
         with progress.shown(), self.warner.in_charge():

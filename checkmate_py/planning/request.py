@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from .. import solvers
 from ..budget import Budget
+from ..costs import optimizer as optimizers
 from ..costs import rates
 from ..costs.optimizer import Needs
 from ..costs.table import Costs
@@ -116,6 +117,17 @@ class Request:
             return self
         size = int(self.budget.resolve(peak_bytes))
         return replace(self, known=replace(self.known, budget_bytes=size))
+
+    def with_optimizer(self, optimizer: object) -> "Request":
+        """With what that has yet to take, where the budget depends on it."""
+        if optimizer is None or not self.budget.auto:
+            return self
+        request = replace(self, optimizer=optimizers.of(optimizer))
+        if self.budget.total is None:
+            return request
+        groups = optimizers.innermost(optimizer).param_groups
+        nbytes = sum(weight.nbytes for each in groups for weight in each["params"])
+        return replace(request, weight_bytes=max(self.weight_bytes, nbytes))
 
     def with_tiles(self) -> "Request":
         """For live steps, of which one has been found not to fit with eager's bits."""

@@ -75,8 +75,8 @@ class Runner:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], graphs: Graphs) -> Any:
         taken_bytes = threads.taken_bytes()
-        if self.router.placement is not None and not why_plain(args):
-            self.router.placement.prepare()
+        if not why_plain(args):
+            self._look_at_state()
         with accounted():
             way, reason, graph, plan = self.router.route(args, kwargs, graphs)
             if way is Way.LIVE:
@@ -94,8 +94,7 @@ class Runner:
     ) -> None:
         """Plan for this call without making it. Inputs that `are_made_up` have no values yet."""
         with torch.inference_mode(False), torch.enable_grad():
-            if self.router.placement is not None:
-                self.router.placement.prepare()
+            self._look_at_state()
             if self.planner.request.mode == "live":
                 self.router.check_example(args, kwargs, self.graphs)
             way, reason, _, plan = self.router.route(args, kwargs, self.graphs)
@@ -112,6 +111,11 @@ class Runner:
                     if not are_made_up:
                         raise
                     _log.info("the first call makes the plan, since zeros fail: %s", error)
+
+    def _look_at_state(self) -> None:
+        self.planner.read_optimizer()
+        if self.router.placement is not None:
+            self.router.placement.prepare()
 
     def run_live(self, reason: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._last_reason = reason

@@ -59,6 +59,28 @@ def test_on_the_cpu_the_whole_loop_stays_within_what_is_available(host_has, micr
         assert part in str(planned.plan)
 
 
+def test_state_that_is_loaded_after_solve_is_not_set_aside_again(host_has):
+    host_has(4 * MIB)  # with that state in it
+    module, x = summed(), rows(1024, 64)
+    module(x).backward()
+    (saved := torch.optim.AdamW(module.parameters())).step()
+    module.zero_grad()
+
+    def budget(loads_first):
+        adam = torch.optim.AdamW(module.parameters())
+        if loads_first:
+            adam.load_state_dict(saved.state_dict())
+        planned = solve(module, "auto", optimizer=adam)
+        with torch.no_grad():
+            planned(x)
+        adam.load_state_dict(saved.state_dict())
+        planned(x).backward()
+        module.zero_grad()
+        return planned.plan.budget_bytes
+
+    assert budget(loads_first=False) == budget(loads_first=True)
+
+
 def test_it_reads_the_real_host():
     plan = solve(mlp(), "auto", rows()).plan
     assert not recomputed(plan) and plan.budget_bytes > 100 * MIB
