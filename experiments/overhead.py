@@ -11,12 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import (
-    CheckpointPolicy,
-    checkpoint,
-    create_selective_checkpoint_contexts,
-)
-from torch.utils.flop_counter import flop_registry
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import checkmate_py
 from checkmate_py.runtime.planned import runner_of
@@ -24,6 +19,7 @@ from checkmate_py.runtime.planned import runner_of
 from . import harness, measuring, models, showing, work
 from .harness import Figures, Log
 from .measuring import MIB
+from .peers import keep_costly
 
 COLUMNS = harness.CHECK_COLUMNS
 _NO_LIMIT = "1000%"
@@ -39,15 +35,10 @@ def _dispatch(name: str, args: argparse.Namespace) -> Figures:
     yield "time at tiny shapes", rounds.ratio("planned", "eager"), "over eager's"
 
 
-def _save_products(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    is_saved = op.overloadpacket in flop_registry
-    return CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE
-
-
 def _per_operator(name: str, args: argparse.Namespace) -> Figures:
     """At tiny shapes the time is all overhead."""
     module, inputs, _ = models.build(name, "tiny", args.device)
-    contexts = partial(create_selective_checkpoint_contexts, _save_products)
+    contexts = partial(create_selective_checkpoint_contexts, keep_costly)
 
     class Selective(nn.Module):
         def __init__(self) -> None:

@@ -47,7 +47,7 @@ _KINDS = ("loss", "gradient", "buffer", "random state")
 _Variant = tuple[Row, Callable[[], nn.Module]]
 
 
-def _keep_costly(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+def keep_costly(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     name = op.__name__.partition(".")[0]
     costly = name in _COSTLY or "attention" in name
     return CheckpointPolicy.MUST_SAVE if costly else CheckpointPolicy.PREFER_RECOMPUTE
@@ -107,7 +107,7 @@ def _variants(
     name: str, workload: models.Workload, args: argparse.Namespace, log: Log, rows: list[Row]
 ) -> Iterator[_Variant]:
     """Each is a copy, since a step moves the buffers on. `rows` grows as they are measured."""
-    selective = partial(create_selective_checkpoint_contexts, _keep_costly)
+    selective = partial(create_selective_checkpoint_contexts, keep_costly)
     blocks = partial(models.with_block_checkpoints, workload)
     yield {"method": "eager"}, partial(copy.deepcopy, workload.module)
     yield {"method": "per-block checkpoint"}, lambda: blocks().module
