@@ -5,6 +5,7 @@ import weakref
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import dropwhile
+from operator import is_not
 
 from torch import nn
 
@@ -73,15 +74,15 @@ def _history_of(tape: Tape, call: LayerCall) -> _History:
 
 
 def _later_gradient_bytes(model: nn.Module | None, layer: nn.Module) -> int:
-    """A first step has yet to meet the modules that run after `layer`, so they are taken to be
-    those that `model` lists after it. A hook may free its weight's gradient at once."""
-    if model is None:
-        return 0
-    later = dropwhile(lambda each: each is not layer, nn.Module.modules(model))
-    weights = {each for module in later for each in nn.Module.parameters(module, recurse=False)}
+    """A first step has yet to meet the modules that run after `layer`. Only those of its own kind
+    that follow it in a stack are sure to. A hook may free its weight's gradient at once."""
+    holders = () if model is None else nn.Module.modules(model)
+    stacks = (each for each in holders if isinstance(each, nn.ModuleList | nn.Sequential))
+    later = (one for each in stacks for one in dropwhile(partial(is_not, layer), each))
+    weights = {one for each in later if type(each) is type(layer) for one in each.parameters()}
     return sum(
         each.nbytes
-        for each in weights.difference(nn.Module.parameters(layer))
+        for each in weights.difference(layer.parameters())
         if type(each) is nn.Parameter and each.requires_grad
         if each.grad is None and not _torch.gradient_hooks(each)
     )

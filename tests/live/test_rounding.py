@@ -76,10 +76,15 @@ def lowest_exact_bytes():
     return lowest.plan.budget_bytes
 
 
-def test_a_budget_just_below_the_lowest_exact_peak_has_tiles_from_the_second_step():
+def test_a_budget_just_below_the_lowest_exact_peak_has_tiles_from_the_first_step():
+    limit = within(budget := int(0.98 * lowest_exact_bytes()))
+    assert max(peaks(wide(), limit, [2048] * 2)) <= budget and not limit.plan.exact
+
+
+def test_layers_that_no_running_model_lists_have_them_from_the_second_step():
     net, limit = wide(), within(budget := int(0.98 * lowest_exact_bytes()))
     with pytest.warns(checkmate_py.BudgetWarning):
-        peaks(net, limit, [2048])
+        plainly(net.forward, limit, rows(2048), 0)
     assert max(peaks(net, limit, [2048] * 3)) <= budget and not limit.plan.exact
 
 
@@ -97,6 +102,7 @@ def test_a_first_step_leaves_room_for_the_gradients_of_later_layers(way):
 def test_weights_that_get_no_new_gradient_cost_no_tiles():
     net, limit = wide(depth=10, width=64), within(14 * MiB)
     net.layers[1:].requires_grad_(False)
+    net.unused = nn.Linear(64, 28000)
     plainly(net, limit, rows(512, 64), 0)
     assert limit.plan.exact
 
