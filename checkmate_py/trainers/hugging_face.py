@@ -20,19 +20,21 @@ def connect(trainer: Any, limit: Within) -> None:
             f"this trainer would run DataParallel on {trainer.args.n_gpu} GPUs, whose threads no"
             " limit sees. Start it with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
         )
-    create = trainer.create_optimizer
+    create, uses_its_loss = trainer.create_optimizer, _calls_compute_loss(trainer)
+    trainer.add_callback(callback := _Callback(trainer, limit, uses_its_loss))
 
     @functools.wraps(create)
     def create_optimizer(*args: Any, **kwargs: Any) -> Any:
         """Each run calls it, before anything wraps the optimizer or loads a checkpoint's state."""
         result = create(*args, **kwargs)
         limit.control.restart(trainer.optimizer)
+        trainer.remove_callback(callback)  # it goes last, since another may take memory at first
+        trainer.add_callback(callback)
         return result
 
     trainer.create_optimizer, trainer.compute_loss = create_optimizer, limit(trainer.compute_loss)
-    if not (uses_its_loss := _calls_compute_loss(trainer)):
+    if not uses_its_loss:
         trainer.training_step = limit(trainer.training_step)
-    trainer.add_callback(_Callback(trainer, limit, uses_its_loss))
 
 
 def _calls_compute_loss(trainer: Any) -> bool:

@@ -28,8 +28,8 @@ _SEARCH_SECONDS = 2
 
 def try_longest_batches(trainer: Any, loader: Any, limit: Within, teller: Teller) -> None:
     """It raises if one does not fit. Any other error is logged: the real step may not share it."""
-    if not undoing.can_undo(trainer):
-        teller.say("the longest batch is not tried, since a weight is lazy or has a hook.")
+    if cause := undoing.why_not_undone(trainer):
+        teller.say(f"the longest batch is not tried, since {cause}.")
         return
     tries = _Tries(trainer, limit.control)
     try:

@@ -1,7 +1,6 @@
 """Put a trainer and its modules back as they were before a step that was only tried."""
 
 import contextlib
-from collections import deque
 from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
@@ -10,48 +9,36 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..api.control import Control
-from ..guards.undoing import differs, refill
 from ..ir import streams
 from ..state.gradients import has_users_hooks
 from ..tracing import writes
-from ..tracing.restoring import restored
-
-_DEPTH = 3  # TRL's metrics are lists in a dict in a dict
-_MOST_ITEMS = 2**12  # a longer container is data
+from .reachable import Reachable
 
 
-def modules_of(holder: object) -> list[nn.Module]:
-    """Without DDP's wrapper, whose attributes must go on with its reducer."""
-    found = (each for each in vars(holder).values() if isinstance(each, nn.Module))
-    wrapper = nn.parallel.DistributedDataParallel
-    return [*dict.fromkeys(each.module if isinstance(each, wrapper) else each for each in found)]
-
-
-def can_undo(holder: object) -> bool:
+def why_not_undone(trainer: object) -> str | None:
     """A lazy weight would draw its values, and a gradient's hook may be an optimizer's step."""
-    weights = (weight for each in modules_of(holder) for weight in each.parameters())
-    return not any(nn.parameter.is_lazy(e) or has_users_hooks(e) for e in weights)
+    found = Reachable(trainer)
+    weights = (weight for each in found.modules for weight in each.parameters(recurse=False))
+    if any(nn.parameter.is_lazy(each) or has_users_hooks(each) for each in weights):
+        return "a weight is lazy or has a hook"
+    return "its step could advance an iterator" if found.has_iterator else None
 
 
 @contextlib.contextmanager
 def undone(trainer: object, others: Iterable[object], control: Control) -> Iterator[None]:
-    """Covers the attributes of these objects and of the trainer's modules, the containers and the
-    tensors among those, gradients, and the shared generators."""
-    modules = modules_of(trainer)
+    """Covers all that is `Reachable`, the tensors among that, gradients, and shared generators."""
+    found = Reachable(trainer, others)
     with contextlib.ExitStack() as stack:
-        values = [each for module in modules for each in stack.enter_context(restored(module))]
-        values += (vars(each) for each in (trainer, *others) if hasattr(each, "__dict__"))
-        found = [leaf for each in values for leaf in _restore_contents(each, stack, _DEPTH + 1)]
-        generators = (each for each in found if isinstance(each, torch.Generator))
-        stack.callback(streams.Bookmark(generators).rewind)
-        tensors = {id(each): each for each in found if isinstance(each, Tensor)}.values()
-        for weight in (each for each in tensors if each.is_leaf and each.requires_grad):
+        for restore in torch.clear_autocast_cache, *found.restores:
+            stack.callback(restore)
+        stack.callback(streams.Bookmark(found.generators).rewind)
+        for weight in (each for each in found.tensors if each.is_leaf and each.requires_grad):
             stack.callback(setattr, weight, "grad", weight.grad)
             weight.grad = None
-        keeper = _Keeper(tensors, stack)
-        for buffer in (each for module in modules for each in module.buffers()):
+        keeper = _Keeper(found.tensors, stack)
+        for buffer in (each for module in found.modules for each in module.buffers(recurse=False)):
             keeper.before_write(buffer)  # a kernel may write it through a pointer
-        stack.callback(_reshard, modules)
+        stack.callback(_reshard, found.modules)
         try:
             writes.listen(keeper, reads_statistics=False)
             with control.announcing_writes(keeper.before_write):
@@ -60,30 +47,9 @@ def undone(trainer: object, others: Iterable[object], control: Control) -> Itera
             writes.stop_listening(keeper)
 
 
-def _restore_contents(value: Any, stack: contextlib.ExitStack, depth: int) -> Iterator[Any]:
-    """Yields what is no container."""
-    if not isinstance(value, dict | list | set | deque):
-        yield value
-    elif depth and len(value) <= _MOST_ITEMS:
-        items = list(value.values() if isinstance(value, dict) else value)
-        stack.callback(_refill, value, list(value), items)
-        for each in items:
-            yield from _restore_contents(each, stack, depth - 1)
-
-
-def _refill(container: Any, keys: list[Any], items: list[Any]) -> None:
-    """One that has not changed is left alone, since it may forbid edits."""
-    if not isinstance(container, dict):
-        if differs(container, items):
-            refill(container, items)
-    elif differs(container.values(), items):
-        container.clear()
-        container.update(dict(zip(keys, items, strict=True)))
-
-
 def _reshard(modules: list[nn.Module]) -> None:
     """After a forward alone, FSDP2 has its gathered weights in the modules."""
-    for each in (each for module in modules for each in module.modules()):
+    for each in modules:
         if any(_torch.is_fsdps(kind.__module__) for kind in type(each).__mro__):
             getattr(each, "reshard", lambda: None)()
 

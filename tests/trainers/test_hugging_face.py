@@ -1,10 +1,12 @@
 """`attach` on Hugging Face's Trainer."""
 
+import itertools
 import logging
 import random
 import re
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -97,6 +99,77 @@ def test_the_try_leaves_no_trace(tmp_path, caplog):
         logged = torch.tensor([each.get("steps", 0) for each in trainer.state.log_history])
         runs.append(weights(trainer) | {"total": trainer.model.total, "logged": logged})
     assert differences(*runs) == [] and "tokens, fits" in caplog.text
+
+
+CALLS = 0
+
+
+class Meter:
+    __slots__ = ("count",)
+    total = 0
+
+    def __init__(self):
+        self.count = 0
+
+    def __call__(self):
+        global CALLS
+        CALLS, self.count, Meter.total = CALLS + 1, self.count + 1, Meter.total + 1
+        return CALLS + self.count + Meter.total
+
+
+def warming_up(trainer):
+    """A loss with state in each kind of place."""
+    calls, bag = 0, types.SimpleNamespace(meter=Meter(), array=np.zeros(2), pair=([], 0))
+    draws, norm = (random.Random(0), np.random.default_rng(0)), nn.BatchNorm1d(1)
+
+    def loss(outputs, labels, num_items_in_batch):
+        nonlocal calls
+        calls += 1
+        bag.array += 1
+        bag.pair[0].append(0)
+        norm(torch.arange(4.0)[:, None])
+        trainer.state.seen = getattr(trainer.state, "seen", 0) + 1
+        scale = calls + bag.meter() + bag.array[0] + len(bag.pair[0]) + trainer.state.seen
+        scale += sum(each.random() for each in draws) + norm.running_mean.item()
+        return outputs.logits.square().mean() * scale
+
+    return loss
+
+
+def test_the_try_leaves_no_trace_in_what_the_loss_can_reach(tmp_path, caplog):
+    global CALLS
+    runs = []
+    for is_attached in False, True:
+        trainer, CALLS, Meter.total = trainer_of(llama(), tmp_path, [16] * 4), 0, 0
+        trainer.compute_loss_func = warming_up(trainer)
+        if is_attached:
+            attach(trainer, "1GiB")
+        trainer.train()
+        runs.append(weights(trainer))
+    assert differences(*runs) == [] and "tokens, fits" in caplog.text
+
+
+def test_the_try_comes_after_a_callback_that_is_added_later(tmp_path):
+    trainer, plans = trainer_of(llama(), tmp_path, [16] * 2), []
+    limit = attach(trainer, "1GiB")
+
+    class Later(transformers.TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            plans.append(limit.plan)
+
+        on_step_begin = on_train_begin
+
+    trainer.add_callback(Later())
+    trainer.train()
+    assert plans[0] is None and plans[1] is not None
+
+
+def test_a_loss_that_could_advance_an_iterator_is_not_tried(tmp_path, caplog):
+    trainer, counter = trainer_of(llama(), tmp_path, [16] * 4), itertools.count(1)
+    trainer.compute_loss_func = lambda outputs, *_, **__: outputs.logits.mean() * next(counter)
+    attach(trainer, "1GiB")
+    trainer.train()
+    assert next(counter) == 3 and "could advance an iterator" in caplog.text
 
 
 @pytest.mark.slow
