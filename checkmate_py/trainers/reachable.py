@@ -2,7 +2,8 @@
 
 The walk enters containers, modules, the user's objects and those of the trainer's own libraries,
 and whatever the user's code names. Another library's objects are left to go on: they set themselves
-up at their first use, partly where no walk could undo it.
+up at their first use, partly where no walk could undo it. Callbacks and the trainer's optimizer are
+no part of a step.
 """
 
 import argparse
@@ -10,8 +11,9 @@ import io
 import random
 import threading
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
 from functools import partial
 from typing import Any
 
@@ -19,14 +21,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..costs.optimizer import innermost
 from ..guards.probes import MISSING
 from ..guards.undoing import changes_in, differs, put, refill, revert
 from ..tracing.code import is_users, names_in
 
-_MOST_ITEMS = 2**12  # a longer container is data
-_MOST_ARRAY_BYTES = 2**24
+_MOST_ITEMS = 2**12  # a longer container is data, so its items are not entered
+_MOST_ARRAY_BYTES = 2**28
 _ATOMS = {int, float, bool, str, bytes, type(None)}
-_BAGS = types.SimpleNamespace, argparse.Namespace
+_OPEN = types.SimpleNamespace, argparse.Namespace, torch.optim.Optimizer
 
 
 class Reachable:
@@ -34,7 +37,7 @@ class Reachable:
 
     Attributes:
         restores: Each puts one thing back. The contents of tensors are left to the caller.
-        has_iterator: There is one, which a step might advance for good.
+        obstacle: Something among it that could not be put back, in words.
     """
 
     def __init__(self, trainer: Any, others: Iterable[object] = ()) -> None:
@@ -42,11 +45,14 @@ class Reachable:
         self.tensors: list[Tensor] = []
         self.generators: list[torch.Generator] = []
         self.restores: list[Callable[[], Any]] = []
-        self.has_iterator = False
+        self.obstacle: str | None = None
         self._libraries = set(map(_package, type(trainer).__mro__[:-1]))
         pending = [trainer, *others]
         self._roots = set(map(id, pending))
-        seen = {id(each): each for each in (trainer.train_dataset, trainer.eval_dataset)}
+        apart = [trainer.train_dataset, trainer.eval_dataset, trainer.callback_handler]
+        if trainer.optimizer is not None:
+            apart += trainer.optimizer, innermost(trainer.optimizer)
+        seen = {id(each): each for each in apart}
         while pending:
             if id(value := pending.pop()) not in seen:
                 seen[id(value)] = value
@@ -61,14 +67,21 @@ class Reachable:
         elif isinstance(value, random.Random | np.random.RandomState | np.random.Generator):
             self._note_position(value)
         elif isinstance(value, np.ndarray):
-            if value.flags.writeable and value.nbytes <= _MOST_ARRAY_BYTES:
+            if value.flags.writeable and value.nbytes > _MOST_ARRAY_BYTES:
+                self.obstacle = "a large NumPy array"
+            elif value.flags.writeable:
                 self.restores.append(partial(_refill, value, value.copy()))
+        elif isinstance(value, threading.Thread | futures.Executor):
+            self.obstacle = "a thread"  # what that does meanwhile would be undone too
         elif isinstance(value, dict | list | set | deque | tuple):
-            return self._contents(value) if len(value) <= _MOST_ITEMS else ()
+            own = self._of_object(value) if is_users(type(value)) else ()
+            return *self._contents(value), *own
         elif isinstance(value, types.MethodType):
             return value.__self__, value.__func__
         elif isinstance(value, partial):
             return value.func, value.args, value.keywords
+        elif isinstance(value, property):
+            return value.fget, value.fset
         elif isinstance(value, staticmethod | classmethod):
             return (value.__func__,)
         elif isinstance(value, types.FunctionType):
@@ -93,10 +106,10 @@ class Reachable:
     def _contents(self, container: Any) -> Iterable[Any]:
         if isinstance(container, dict):
             self.restores.append(partial(_revert, container, before := dict(container)))
-            return before.values()
-        if not isinstance(container, tuple):
+            container = before.values()
+        elif not isinstance(container, tuple):
             self.restores.append(partial(_refill, container, list(container)))
-        return container
+        return container if len(container) <= _MOST_ITEMS else ()
 
     def _named_by(self, function: types.FunctionType) -> Iterator[Any]:
         yield from (vars(function), function.__defaults__, function.__kwdefaults__)
@@ -113,29 +126,26 @@ class Reachable:
         return value
 
     def _attribute(self, holder: object, name: str) -> Iterator[Any]:
-        if (value := _read(holder, name)) is not MISSING:
-            self.restores.append(partial(_assign, holder, name, value))
-            yield value
+        self.restores.append(partial(_assign, holder, name, value := _read(holder, name)))
+        yield value
 
     def _of_class(self, kind: type) -> Iterator[Any]:
         yield from kind.__bases__
+        self.restores.append(partial(_drop_others, kind, set(vars(kind))))
         for name in list(vars(kind)):
             yield from self._attribute(kind, name)
 
     def _of_object(self, value: Any) -> Iterator[Any]:
         kind, attributes = type(value), getattr(value, "__dict__", {})
         is_module = isinstance(value, nn.Module)
-        is_open = isinstance(value, _BAGS) or is_users(kind) or _package(kind) in self._libraries
+        is_open = isinstance(value, _OPEN) or is_users(kind) or _package(kind) in self._libraries
         if is_module:
             self.modules.append(value)
-        elif id(value) not in self._roots:
-            if not is_open or isinstance(value, types.ModuleType):
-                self.has_iterator |= isinstance(value, Iterator) and not isinstance(
-                    value, io.IOBase
-                )
-                return
-            if any(isinstance(each, threading.Thread) for each in attributes.values()):
-                return  # what that thread does meanwhile is not to be undone
+            yield from self._attribute(value, "__class__")  # a parametrization replaces it
+        elif id(value) not in self._roots and (not is_open or isinstance(value, types.ModuleType)):
+            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+                self.obstacle = "an iterator"
+            return
         yield from (attributes, kind)
         for each in kind.__mro__:
             for name, slot in vars(each).items() if "__slots__" in vars(each) else ():
@@ -158,8 +168,18 @@ def _read(holder: object, name: str) -> Any:
 
 # These leave alone what has not changed, since it may forbid edits.
 def _assign(holder: object, name: str, value: Any) -> None:
-    if _read(holder, name) is not value:
+    if _read(holder, name) is value:
+        return
+    if value is MISSING:
+        delattr(holder, name)
+    else:
         setattr(holder, name, value)
+
+
+def _drop_others(kind: type, names: set[str]) -> None:
+    for name in vars(kind).keys() - names:
+        if not name.startswith("__"):  # Python's own caches
+            delattr(kind, name)
 
 
 def _refill(container: Any, before: Any) -> None:
@@ -169,3 +189,6 @@ def _refill(container: Any, before: Any) -> None:
 
 def _revert(container: dict[Any, Any], before: dict[Any, Any]) -> None:
     revert(container, before, changes_in(container, before))
+    if isinstance(container, OrderedDict) and list(container) != list(before):
+        for key in before:
+            container.move_to_end(key)

@@ -14,6 +14,8 @@ from ..state.gradients import has_users_hooks
 from ..tracing import writes
 from .reachable import Reachable
 
+_SMALL = 2**16  # elements
+
 
 def why_not_undone(trainer: object) -> str | None:
     """A lazy weight would draw its values, and a gradient's hook may be an optimizer's step."""
@@ -21,7 +23,7 @@ def why_not_undone(trainer: object) -> str | None:
     weights = (weight for each in found.modules for weight in each.parameters(recurse=False))
     if any(nn.parameter.is_lazy(each) or has_users_hooks(each) for each in weights):
         return "a weight is lazy or has a hook"
-    return "its step could advance an iterator" if found.has_iterator else None
+    return found.obstacle and f"its step can reach {found.obstacle}"
 
 
 @contextlib.contextmanager
@@ -36,8 +38,9 @@ def undone(trainer: object, others: Iterable[object], control: Control) -> Itera
             stack.callback(setattr, weight, "grad", weight.grad)
             weight.grad = None
         keeper = _Keeper(found.tensors, stack)
-        for buffer in (each for module in found.modules for each in module.buffers(recurse=False)):
-            keeper.before_write(buffer)  # a kernel may write it through a pointer
+        buffers = [each for module in found.modules for each in module.buffers(recurse=False)]
+        for each in (*buffers, *filter(_may_be_statistics, found.tensors)):
+            keeper.before_write(each)  # a kernel may write it through a pointer, or NumPy may
         stack.callback(_reshard, found.modules)
         try:
             writes.listen(keeper, reads_statistics=False)
@@ -45,6 +48,10 @@ def undone(trainer: object, others: Iterable[object], control: Control) -> Itera
                 yield
         finally:  # the stack's own assignments are not to be undone
             writes.stop_listening(keeper)
+
+
+def _may_be_statistics(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.numel() <= _SMALL and not tensor.is_meta
 
 
 def _reshard(modules: list[nn.Module]) -> None:
@@ -68,7 +75,7 @@ class _Keeper:
         for each in self._unwritten.pop(key, ()) if key else ():
             if each.numel():
                 copy = writes.copy_of(each.detach().cpu())
-                self._stack.callback(_put_back, each.detach(), copy)
+                self._stack.callback(_put_back, each, each.detach(), copy)
 
     def before_assignment(self, tensor: Tensor, data: Any) -> None:
         """A subclass, such as a quantized weight, repacks itself and keeps its values."""
@@ -82,6 +89,9 @@ class _Keeper:
         """The step that is tried has no update."""
 
 
-def _put_back(tensor: Tensor, copy: Tensor) -> None:
-    if not writes.have_same_bits(tensor.cpu(), copy):  # an expanded one could not be written
-        tensor.copy_(copy)
+def _put_back(tensor: Tensor, alias: Tensor, copy: Tensor) -> None:
+    with torch.inference_mode(alias.is_inference()):
+        if type(tensor) is Tensor and tensor.shape != alias.shape:
+            tensor.data = alias
+        if not writes.have_same_bits(alias.cpu(), copy):  # an expanded one could not be written
+            alias.copy_(copy)

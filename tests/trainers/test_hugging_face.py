@@ -2,10 +2,12 @@
 
 import itertools
 import logging
+import queue
 import random
 import re
 import subprocess
 import sys
+import threading
 import types
 
 import numpy as np
@@ -117,20 +119,32 @@ class Meter:
         return CALLS + self.count + Meter.total
 
 
+class Window(list):
+    def __call__(self):
+        Window.calls = getattr(Window, "calls", 0) + 1
+        self.seen = getattr(self, "seen", 0) + 1
+        return Window.calls + self.seen
+
+
 def warming_up(trainer):
     """A loss with state in each kind of place."""
     calls, bag = 0, types.SimpleNamespace(meter=Meter(), array=np.zeros(2), pair=([], 0))
     draws, norm = (random.Random(0), np.random.default_rng(0)), nn.BatchNorm1d(1)
+    window, shared, adam = Window(), torch.zeros(1), torch.optim.Adam(norm.parameters(), 0.1)
 
     def loss(outputs, labels, num_items_in_batch):
         nonlocal calls
         calls += 1
         bag.array += 1
         bag.pair[0].append(0)
-        norm(torch.arange(4.0)[:, None])
+        shared.numpy()[0] += 1
+        adam.zero_grad()
+        (norm(torch.arange(4.0)[:, None]) - 1).square().sum().backward()
+        adam.step()
         trainer.state.seen = getattr(trainer.state, "seen", 0) + 1
         scale = calls + bag.meter() + bag.array[0] + len(bag.pair[0]) + trainer.state.seen
         scale += sum(each.random() for each in draws) + norm.running_mean.item()
+        scale += window() + shared.item() + norm.bias.item()
         return outputs.logits.square().mean() * scale
 
     return loss
@@ -141,6 +155,8 @@ def test_the_try_leaves_no_trace_in_what_the_loss_can_reach(tmp_path, caplog):
     runs = []
     for is_attached in False, True:
         trainer, CALLS, Meter.total = trainer_of(llama(), tmp_path, [16] * 4), 0, 0
+        if hasattr(Window, "calls"):
+            del Window.calls
         trainer.compute_loss_func = warming_up(trainer)
         if is_attached:
             attach(trainer, "1GiB")
@@ -164,12 +180,35 @@ def test_the_try_comes_after_a_callback_that_is_added_later(tmp_path):
     assert plans[0] is None and plans[1] is not None
 
 
+def test_what_a_callbacks_thread_does_during_the_try_is_kept(tmp_path, caplog):
+    trainer, monitor = trainer_of(llama(), tmp_path, [16] * 2), transformers.TrainerCallback()
+    monitor.samples, asked = [], queue.Queue()
+
+    def sample():
+        while asked.get():
+            monitor.samples.append(0)
+            asked.task_done()
+
+    def loss(outputs, *args, **kwargs):
+        asked.put(True)
+        asked.join()
+        return outputs.logits.mean()
+
+    trainer.add_callback(monitor)
+    trainer.compute_loss_func = loss
+    threading.Thread(target=sample, daemon=True).start()
+    attach(trainer, "1GiB")
+    trainer.train()
+    asked.put(False)
+    assert len(monitor.samples) > 1 and "tokens, fits" in caplog.text
+
+
 def test_a_loss_that_could_advance_an_iterator_is_not_tried(tmp_path, caplog):
     trainer, counter = trainer_of(llama(), tmp_path, [16] * 4), itertools.count(1)
     trainer.compute_loss_func = lambda outputs, *_, **__: outputs.logits.mean() * next(counter)
     attach(trainer, "1GiB")
     trainer.train()
-    assert next(counter) == 3 and "could advance an iterator" in caplog.text
+    assert next(counter) == 3 and "can reach an iterator" in caplog.text
 
 
 @pytest.mark.slow
