@@ -830,6 +830,11 @@ def storages_behind(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
     return [each.untyped_storage() for each in parts]
 
 
+def has_autocast_rule(op: Any, device_type: str) -> bool:
+    key = getattr(core.DispatchKey, f"Autocast{device_type.upper()}")
+    return op.has_kernel_for_dispatch_key(key)
+
+
 def is_composite(op: Any) -> bool:
     """Whether it is made of other operators. Only where autograd is off does a mode see one."""
     return op.has_kernel_for_dispatch_key(core.DispatchKey.CompositeImplicitAutograd)

@@ -24,6 +24,7 @@ from ..ir import (
     Ref,
     View,
     Write,
+    autocasting,
     map_leaves,
     operators,
     switches,
@@ -236,7 +237,14 @@ class Recorder(_torch.TorchDispatchMode):
                 return answer
         if self.is_careful and not self.abstract and (cause := why_untried(op, args, kwargs)):
             raise Stopped(cause + users_line())
-        result = self._compute(op, args, kwargs)
+        autocast, result = autocasting.inside(op), self._compute(op, args, kwargs)
+        first = next((each for _, each in tensors_in(result)), None)
+        if autocast and first is not None and first.dtype is torch.float32:
+            raise self.refuse(
+                f"autocast applies inside {op}, so its result may not be the float32 that it"
+                " declares",
+                "Cast its inputs, or give it a rule with torch.library.register_autocast.",
+            )
         if torch.Tag.inplace_view in op.tags:
             self._reshape_in_place(op, args[0], *recorded)
         elif not written and self._aliases(op, result, args):
@@ -244,7 +252,7 @@ class Recorder(_torch.TorchDispatchMode):
         elif written or result is None or any(tensors_in(result)):
             if not self.abstract:
                 result = as_the_kernel_lays_out(Call(op, *recorded), result, self.shapes.example)
-            self._record_call(op, *recorded, written, result)
+            self._record_call(op, *recorded, written, result, autocast)
         return result
 
     def is_known(self, tensor: Tensor) -> bool:
@@ -339,6 +347,7 @@ class Recorder(_torch.TorchDispatchMode):
         kwargs: dict[str, Any],
         written: list[Tensor],
         result: Any,
+        autocast: autocasting.Autocast,
     ) -> None:
         writes = {}
         for tensor in written:
@@ -362,7 +371,7 @@ class Recorder(_torch.TorchDispatchMode):
         if op is aten.rand.default:
             self._uniform.add(outputs[0].buffer)
         made = tuple(outputs), tuple(writes.values())
-        now = switches.read()
+        now = (*switches.read(), *autocast)
         changed = None if now == self.switches else now
         self.calls.append(
             Call(op, args, kwargs, *made, self._scope(), self.region, switches=changed)

@@ -11,9 +11,10 @@ from operator import call
 from typing import Any
 
 from .. import _torch
+from . import autocasting
 
 Switches = tuple[Any, ...]
-"""The value of every switch."""
+"""The value of every switch. A custom operator's may end with the autocast inside it."""
 
 _READERS = [reader for reader, _ in _torch.KERNEL_SWITCHES]
 
@@ -31,11 +32,13 @@ def write(*values: Any) -> None:
 @contextlib.contextmanager
 def set_to(values: Switches | None) -> Iterator[None]:
     """Set the switches, unless `values` is None, and afterwards put them back as they were."""
-    before = read()
+    before, autocast = read(), ()
     try:
         if values is not None:
-            write(*values)
-        yield
+            write(*values[: len(before)])
+            autocast = values[len(before) :]
+        with autocasting.set_to(autocast):
+            yield
     finally:
         write(*before)
 

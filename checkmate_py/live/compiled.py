@@ -29,7 +29,7 @@ from .. import _inductor, _torch
 from ..costs import rates, store
 from ..costs.kernel import indexed
 from ..costs.rates import Work
-from ..ir import draws, tensors_in
+from ..ir import autocasting, draws, tensors_in
 from ..ir.blocks import BlockOp, Kind
 from ..ir.descriptions import Description
 from ..tracing.cleanup import Cleanup, with_cleanup
@@ -41,7 +41,7 @@ from .keys import Arguments, is_ordinary
 from .reach import is_large, reached_by, saves_memory
 from .signatures import Signature
 from .tape import Tape
-from .traits import Traits, traits_of
+from .traits import Traits, as_called, traits_of
 from .watching import Watch, is_off_tape, tape_left, watch_in_force
 
 _SHOWN = "compiled"
@@ -267,8 +267,8 @@ class _Inspection(_torch.TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        traits, facts, kwargs = traits_of(op), self._facts, kwargs or {}
-        result = op(*args, **kwargs)
+        traits, facts, kwargs = as_called(traits_of(op)), self._facts, kwargs or {}
+        result = autocasting.bound(op, traits.autocast)(*args, **kwargs)
         if not traits.is_free:
             given = Arguments(traits, args, kwargs, self._setting_key)
             is_random = traits.known.is_random

@@ -10,7 +10,7 @@ import torch
 from torch import UntypedStorage
 
 from .. import _torch
-from ..ir import switches
+from ..ir import autocasting, switches
 from ..offload.copies import bytes_of
 from ..tracing.cleanup import Cleanup, with_cleanup
 from .keys import Geometry
@@ -178,6 +178,7 @@ def _as_then(operation: Operation, args: Any, kwargs: Any, cleanup: Cleanup) -> 
     if operation.draw is None:
         result = operation.traits.call(*args, **kwargs)
     else:
-        result = operation.draw.run(operation.traits.op, args, kwargs)
+        run = autocasting.bound(operation.draw.run, operation.traits.autocast)
+        result = run(operation.traits.op, args, kwargs)
     operation.demand.time_ns = min(operation.demand.time_ns, time.perf_counter_ns() - start)
     return result

@@ -13,7 +13,7 @@ from .. import _torch
 from ..costs import store
 from ..deferred.calls import DeferredCall
 from ..deferred.operands import Held
-from ..ir import Call, operators, streams, switches, tensors_in
+from ..ir import Call, autocasting, operators, streams, switches, tensors_in
 from ..ir.draws import Draw
 from ..notices import Warner
 from ..offload.copies import bytes_of
@@ -358,7 +358,8 @@ class Tape:
             return operation.traits.call
         generator = operators.argument(op, args, kwargs, "generator")
         operation.draw = draw = Draw(generator or streams.default_for(args, kwargs))
-        return lambda *args, **kwargs: draw.run(op, args, kwargs)
+        run = autocasting.bound(draw.run, operation.traits.autocast)
+        return lambda *args, **kwargs: run(op, args, kwargs)
 
     def _spoil(self, places: list[tuple[Cell, Block | None, Any]]) -> None:
         """A write has failed part of the way, and the user's code may go on."""

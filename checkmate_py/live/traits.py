@@ -1,13 +1,13 @@
 """What the tape needs to know of an operator, worked out once for each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _torch
-from ..ir import leaves, operators
+from ..ir import autocasting, leaves, operators
 from ..ir.descriptions import Description, allowed, describe
 from ..ir.filling import distinct
 
@@ -39,6 +39,8 @@ class Traits:
         is_asynchronous: It may read or write its tensors at any later time.
         varies: Its memory can depend on the values that it reads.
         chooses_by_size: It may take much workspace, by a method that depends on its sizes.
+        sees_autocast: Autocast may apply inside its kernel.
+        autocast: That which `call` sets for it.
     """
 
     op: Any
@@ -56,6 +58,8 @@ class Traits:
     writes_first: bool = False
     is_promised: bool = False
     chooses_by_size: bool = False
+    sees_autocast: bool = False
+    autocast: autocasting.Autocast = ()
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         if self.is_asynchronous:
@@ -103,6 +107,7 @@ def _target(kwargs: dict[str, Any]) -> str:
 
 
 _known: dict[int, Traits] = {}  # by the id of the operator, which they hold
+_under_autocast: dict[tuple[int, autocasting.Autocast], Traits] = {}
 
 
 def traits_of(op: Any) -> Traits:
@@ -110,6 +115,17 @@ def traits_of(op: Any) -> Traits:
     if traits is None or (allowed and traits.known is not describe(op)):
         traits = _known[id(op)] = _traits(op)
     return traits
+
+
+def as_called(traits: Traits) -> Traits:
+    """For the call that a dispatch mode has been given: under autocast it is another kernel."""
+    if not (autocast := autocasting.inside(traits.op)):
+        return traits
+    found = _under_autocast.get(key := (id(traits.op), autocast))
+    if found is None or found.known is not traits.known:
+        call, name = autocasting.bound(traits.call, autocast), f"{traits.name} {autocast}"
+        found = _under_autocast[key] = replace(traits, call=call, name=name, autocast=autocast)
+    return found
 
 
 def _traits(op: Any) -> Traits:
@@ -140,4 +156,5 @@ def _traits(op: Any) -> Traits:
         is_simple,
         op in allowed,
         any(part in op.__name__ for part in _HUNGRY),
+        autocasting.may_apply_inside(op) and not is_asynchronous,
     )

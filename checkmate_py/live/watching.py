@@ -12,7 +12,7 @@ from ..tracing.cleanup import Cleanup
 from ..tracing.patching import Patches
 from .edits import before_write_in_backward
 from .tape import Tape
-from .traits import traits_of
+from .traits import as_called, traits_of
 
 _THREAD = threading.local()
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -45,6 +45,8 @@ class Watch(_torch.TorchDispatchMode):
                 return op(*args, **kwargs)
             if kind.__torch_dispatch__ is not _PLAIN_DISPATCH and not traits.is_free:
                 return NotImplemented  # we see the operators that the subclass turns this into
+        if traits.sees_autocast:
+            traits = as_called(traits)
         with _torch.function_modes_off():
             if traits.is_free or _torch.makes_fakes() or (tape := self.find()) is None:
                 return traits.call(*args, **kwargs)

@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from .. import _torch
 from ..errors import CheckmateError
-from ..ir import leaves, operators
+from ..ir import autocasting, leaves, operators
 from ..tracing import writes
 from ..tracing.marks import record_if_traced
 from ..tracing.tensors import has_storage, whole_storage
@@ -67,7 +67,7 @@ class EditWatcher(_torch.TorchDispatchMode):
         kwargs = kwargs or {}
         if isinstance(op, _torch.OpOverload):
             _hand_out_copies(operators.written_arguments(op, args, kwargs))
-        return op(*args, **kwargs)
+        return autocasting.bound(op, autocasting.inside(op))(*args, **kwargs)
 
 
 class UnseenEdits:

@@ -98,10 +98,12 @@ def test_grpo(tmp_path):
     assert_trains_alike(train, 0.9)
 
 
-def test_qlora(tmp_path):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_qlora(tmp_path, dtype, caplog):
+    """In float32, the trainer's autocast applies inside the 4-bit product."""
     name, data = llama(tmp_path), Dataset.from_dict({"text": texts(12, 64)})
     nf4 = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
 
     def train(budget, peaks):
@@ -111,3 +113,4 @@ def test_qlora(tmp_path):
         return run(trainer, budget, peaks)
 
     assert_trains_alike(train, 0.6)  # with checkpoints the plain run is almost at the floor
+    assert "tokens, fits" in caplog.text
