@@ -50,7 +50,7 @@ class Reachable:
         pending = [trainer, *others]
         self._roots = set(map(id, pending))
         apart = [trainer.train_dataset, trainer.eval_dataset, trainer.callback_handler]
-        if trainer.optimizer is not None:
+        if isinstance(trainer.optimizer, torch.optim.Optimizer):
             apart += trainer.optimizer, innermost(trainer.optimizer)
         seen = {id(each): each for each in apart}
         while pending:
