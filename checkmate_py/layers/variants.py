@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -23,6 +23,13 @@ _MOST_TILINGS = 4  # for one program
 _log = logging.getLogger("checkmate_py")
 
 
+class LayerRoom(NamedTuple):
+    """What a whole step may take, and the most that one layer of it may hold."""
+
+    step_bytes: float
+    left_bytes: float
+
+
 class Variants:
     """The inexact programs that have been made from one exact one. Each serves all its sizes."""
 
@@ -33,10 +40,10 @@ class Variants:
         self._searched: set[tuple[object, ...]] = set()
 
     def find(
-        self, call: LayerCall, request: Request, tiles: bool, room_bytes: float, may_take: MayTake
+        self, call: LayerCall, request: Request, tiles: bool, room: LayerRoom, may_take: MayTake
     ) -> LayerCall | None:
         """`call` with a program that is fused if the request says so, that has `tiles` or has none,
-        and that holds no more than `room_bytes`. Any kernel that it runs, it first makes room for.
+        and that fits the `room`. Any kernel that it runs, it first makes room for.
         """
         exact = call.bound.guarded.program
         assert isinstance(exact, ExactProgram)
@@ -46,16 +53,17 @@ class Variants:
         try:
             self._lent.update(plain)
             return self._find(
-                call, request, tiles, room_bytes, lambda nbytes: may_take(nbytes + made_up_bytes)
+                call, request, tiles, room, lambda nbytes: may_take(nbytes + made_up_bytes)
             )
         finally:
             self._lent.clear()
 
     def _find(
-        self, call: LayerCall, request: Request, tiles: bool, room_bytes: float, may_take: MayTake
+        self, call: LayerCall, request: Request, tiles: bool, room: LayerRoom, may_take: MayTake
     ) -> LayerCall | None:
-        layer = call.bound
-        for program in self._programs(layer, request, tiles, room_bytes, may_take):
+        layer, room_bytes = call.bound, room.left_bytes
+        sought_bytes = min(room.step_bytes, 2 * room_bytes)  # a search leaves half of it free
+        for program in self._programs(layer, request, tiles, sought_bytes, may_take):
             sized = program.at(layer.sized.geometry)
             assert isinstance(sized, Sized)
             need = program.known_need(sized)

@@ -13,7 +13,7 @@ from .. import _torch
 from ..layers.calls import BoundLayer, LayerCall
 from ..layers.inexact import InexactProgram
 from ..layers.programs import ExactProgram, aside
-from ..layers.variants import Variants
+from ..layers.variants import LayerRoom, Variants
 from ..tracing.cleanup import Cleanup, with_cleanup
 from . import scripts
 from .demands import Demand
@@ -102,20 +102,20 @@ def variant(tape: Tape, call: LayerCall, tiles: bool) -> LayerCall | None:
     history, room_bytes = _history_of(tape, call), _room_bytes(tape, call)
     left_bytes = _left_bytes(tape, history, room_bytes)
 
-    def find(most_bytes: float, cleanup: Cleanup) -> LayerCall | None:
+    def find(room: LayerRoom, cleanup: Cleanup) -> LayerCall | None:
         off_tape(cleanup, _unchanged, _unchanged)  # measuring runs backwards of its own
-        options = tape.profiles.planner.request, tiles, most_bytes, tape.profiles.may_take
+        options = tape.profiles.planner.request, tiles, room, tape.profiles.may_take
         with _torch.function_modes_off(), tape.enforcer.warner.in_charge():
             return scripts.ungoverned(aside, history.variants.find, call, *options)
 
     if tiles and history.may_go_low and tape.enforcer.cards.is_nearly_filled_by(room_bytes):
-        low_bytes = min(_AMONG_FRAGMENTS * room_bytes, left_bytes)
-        if (found := with_cleanup(partial(find, low_bytes))) is not None:
+        low = LayerRoom(low_bytes := _AMONG_FRAGMENTS * room_bytes, min(low_bytes, left_bytes))
+        if (found := with_cleanup(partial(find, low))) is not None:
             return found
         history.may_go_low = False
-    found = with_cleanup(partial(find, left_bytes))
+    found = with_cleanup(partial(find, LayerRoom(room_bytes, left_bytes)))
     if found is None and tiles and left_bytes < room_bytes:  # some of those may get no gradient
-        found = with_cleanup(partial(find, room_bytes))
+        found = with_cleanup(partial(find, LayerRoom(room_bytes, room_bytes)))
     return found
 
 
